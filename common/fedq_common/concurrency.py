@@ -1,0 +1,42 @@
+"""Ways to run coroutines side by side in which no failure goes unseen."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import asynccontextmanager
+from typing import Any, ParamSpec, TypeVar
+
+Value = TypeVar("Value")
+Arguments = ParamSpec("Arguments")
+
+
+@asynccontextmanager
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A TaskGroup that raises its first error as it is, not wrapped in a group."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            yield group
+    except BaseExceptionGroup as errors:
+        first = errors.exceptions[0]
+        raise first from first.__cause__
+
+
+async def race(*contenders: Coroutine[Any, Any, Value]) -> Value:
+    """The result or error of the first to end. The others are cancelled and awaited."""
+    async with task_group() as group:
+        tasks = [group.create_task(contender) for contender in contenders]
+        done, pending = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in pending:
+            task.cancel()
+    return next(task for task in tasks if task in done).result()
+
+
+async def in_thread(
+    function: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Value:
+    """Like asyncio.to_thread, but a cancelled caller waits, so clean-up never overlaps the work."""
+    work = asyncio.ensure_future(asyncio.to_thread(function, *args, **kwargs))
+    try:
+        return await asyncio.shield(work)
+    except asyncio.CancelledError:
+        await asyncio.gather(work, return_exceptions=True)
+        raise

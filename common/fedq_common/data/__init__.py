@@ -1,0 +1,1 @@
+"""Reading examples from files and dividing them among clients."""

@@ -1,0 +1,43 @@
+"""Errors whose text is meant for a person, and is shown without a traceback."""
+
+import traceback
+
+_MACHINERY = {"fedq", "fedq_common", "fedq_worker", "torch", "importlib", "contextlib"}
+
+
+class FedqError(Exception):
+    """The base of fedq's errors."""
+
+
+class InvalidInput(FedqError):
+    """The job, a file it names or an option is wrong. Nothing has been trained or changed."""
+
+
+class RunFailed(FedqError):
+    """The run cannot go on. Its last commit is whole."""
+
+
+def one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback from the first frame that is neither fedq's nor torch's, if there is one."""
+    start = error.__traceback__
+    while start and _is_machinery(start.tb_frame.f_globals.get("__name__", "")):
+        start = start.tb_next
+    return "".join(traceback.format_exception(type(error), error, start or error.__traceback__))
+
+
+def users_line(error: BaseException) -> str | None:
+    """The innermost place in the traceback that is neither fedq's nor torch's."""
+    places = [
+        f"{frame.f_code.co_filename}, line {line}"
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not _is_machinery(frame.f_globals.get("__name__", ""))
+    ]
+    return places[-1] if places else None
+
+
+def _is_machinery(module: str) -> bool:
+    return module.partition(".")[0] in _MACHINERY

@@ -1,0 +1,62 @@
+"""Building a model from its factory, and sorting its tensors by how they travel."""
+
+import random
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedq_common import code
+from fedq_common.errors import InvalidInput
+from fedq_common.seeds import derive_seed
+from fedq_common.tensors import DTYPES, Tensors
+from fedq_protos.tasks import Code
+
+
+class Parts(NamedTuple):
+    """A model's live tensors. A tied one appears once; `aliases` holds its other names."""
+
+    parameters: Tensors
+    buffers: Tensors
+    frozen: Tensors
+    aliases: dict[str, str]
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the generators that a user's code may draw from without naming one."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
+
+
+def build_model(factory: Code, args: Mapping[str, Any], seed: int) -> nn.Module:
+    build = code.load(factory)
+    seed_globals(derive_seed(seed, "model"))
+    model = build(**args)
+    if not isinstance(model, nn.Module):
+        raise InvalidInput(f"{factory.name} returned {type(model).__name__}, not a torch.nn.Module")
+    return model
+
+
+def materialise(model: nn.Module, examples: Callable[[], Tensor]) -> None:
+    """Give lazy layers their shapes."""
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        with torch.no_grad():
+            model.eval()(examples().clone())
+
+
+def parts_of(model: nn.Module) -> Parts:
+    parts = Parts({}, {}, {}, {})
+    first_names: dict[int, str] = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, Tensor) or value.dtype not in DTYPES.values() or value.is_sparse:
+            raise InvalidInput(f"the model's entry {name!r} is not an ordinary dense tensor")
+        if (first := first_names.setdefault(id(value), name)) != name:
+            parts.aliases[name] = first
+        elif not isinstance(value, nn.Parameter):
+            parts.buffers[name] = value
+        else:
+            (parts.parameters if value.requires_grad else parts.frozen)[name] = value
+    return parts

@@ -1,0 +1,1 @@
+"""How coordinators and workers reach each other: RabbitMQ, or queues within one process."""

@@ -1,0 +1,174 @@
+"""Three aio-pika connections that live and die together, and fail in only a few known ways."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import aio_pika
+from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage, AbstractQueue
+from aiormq import exceptions
+from yarl import URL
+
+from fedq_common.errors import InvalidInput, one_line
+from fedq_common.transport.interface import AccessRefused, Gone, InboxFull, LinkLost
+
+Value = TypeVar("Value")
+
+_HEARTBEAT_SECONDS = 20
+_CONNECT_SECONDS = 10
+_CLOSE_SECONDS = 3
+CALL_SECONDS = 20
+
+
+def parse_url(text: str) -> URL:
+    """Never repeats `text` in an error, since it may hold a password."""
+    with suppress(ValueError):
+        url = URL(text)
+        # An @ further on means that a reserved character cut the password short.
+        if url.scheme in ("amqp", "amqps") and url.host and "@" not in url.path_qs + url.fragment:
+            return url
+    raise InvalidInput(
+        "the broker must be a URL like amqp://user:password@host:5672/vhost, "
+        "with any of / ? # @ in the password percent-encoded"
+    )
+
+
+def without_secrets(url: URL) -> str:
+    return str(url.with_password(None).with_query(None))
+
+
+class Session:
+    """A broker under an alarm stops reading any connection that publishes. So acknowledgements
+    have a connection of their own, and small messages one where no chunk stands before them.
+    """
+
+    def __init__(self) -> None:
+        self._connections: list[AbstractConnection] = []
+        self._calls: set[asyncio.Future[Any]] = set()
+        self._lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+
+    async def connect(self, url: URL) -> None:
+        url = url.with_query({"heartbeat": _HEARTBEAT_SECONDS, **url.query})
+        self.consuming = await self._connect(url)
+        self.small = await self.channel(await self._connect(url))
+        self.bulk = await self.channel(await self._connect(url))
+
+    async def _connect(self, url: URL) -> AbstractConnection:
+        try:
+            connection = await aio_pika.connect(url, timeout=_CONNECT_SECONDS)
+        except (exceptions.ProbableAuthenticationError, exceptions.AuthenticationError) as error:
+            raise AccessRefused("it refused the user name or password") from error
+        except exceptions.InvalidFrameError as error:
+            if "Connection.OpenOk" in str(error):
+                raise AccessRefused("it has no such virtual host for this user") from error
+            raise LinkLost("what answers there is not an AMQP broker") from error
+        except TimeoutError as error:
+            raise LinkLost(f"no answer in {_CONNECT_SECONDS} s") from error
+        except (OSError, EOFError, exceptions.AMQPError) as error:
+            raise LinkLost(str(error) or one_line(error)) from error
+        self._connections.append(connection)
+        connection.close_callbacks.add(self._on_close)
+        return connection
+
+    async def channel(self, connection: AbstractConnection) -> AbstractChannel:
+        """A channel without which the session is lost."""
+        channel = await self.passing_channel(connection)
+        channel.close_callbacks.add(self._on_close)
+        return channel
+
+    async def passing_channel(self, connection: AbstractConnection) -> AbstractChannel:
+        async def open_channel() -> AbstractChannel:
+            return await connection.channel(on_return_raises=True)
+
+        return await self.call(open_channel())
+
+    def _on_close(self, _sender: object, error: BaseException | None) -> None:
+        self.lose(one_line(error) if isinstance(error, Exception) else "the connection was closed")
+
+    def lose(self, reason: str) -> LinkLost:
+        if not self._lost.done():
+            self._lost.set_result(reason)
+        return LinkLost(self._lost.result())
+
+    async def wait_lost(self) -> str:
+        return await asyncio.shield(self._lost)
+
+    async def call(self, operation: Awaitable[Value], seconds: float = CALL_SECONDS) -> Value:
+        """Await an aio-pika call. It outlives a cancelled caller, as it would close its channel."""
+        call = asyncio.ensure_future(operation)
+        self._calls.add(call)
+        call.add_done_callback(self._forget)
+        await self._first_of(call, seconds)
+        if not call.done():
+            raise self.lose(f"no answer in {seconds:g} s; it may have a memory or disk alarm")
+        try:
+            return call.result()
+        except (exceptions.PublishError, exceptions.ChannelNotFoundEntity) as error:
+            raise Gone(str(error)) from error
+        except exceptions.DeliveryError as error:
+            raise InboxFull from error
+        except exceptions.ChannelAccessRefused as error:
+            raise AccessRefused(str(self.lose(str(error)))) from error
+        except (Exception, asyncio.CancelledError) as error:
+            # aiormq ends the calls on a dying connection with whatever ended it, even a bare
+            # Exception or a cancellation.
+            raise self.lose(one_line(error)) from error
+
+    async def wait(self, future: asyncio.Future[Value]) -> Value:
+        """Await a future that only a live session can resolve."""
+        await self._first_of(future, None)
+        if self._lost.done():
+            raise LinkLost(self._lost.result())
+        return future.result()
+
+    async def _first_of(self, future: asyncio.Future[Any], seconds: float | None) -> None:
+        await asyncio.wait(
+            [future, self._lost], timeout=seconds, return_when=asyncio.FIRST_COMPLETED
+        )
+
+    def _forget(self, call: asyncio.Future[Any]) -> None:
+        self._calls.discard(call)
+        if not call.cancelled():
+            call.exception()  # Its caller has seen it, or has left.
+
+    async def close(self) -> None:
+        self.lose("the link was closed")
+        closing = [asyncio.ensure_future(each.close()) for each in self._connections]
+        self._connections = []
+        for call in closing:
+            call.add_done_callback(self._forget)
+        if closing:
+            await asyncio.wait(closing, timeout=_CLOSE_SECONDS)
+        for unfinished in [*closing, *self._calls]:
+            unfinished.cancel()
+
+
+class Consumer:
+    """A queue's deliveries, to be awaited one at a time."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._arrived: asyncio.Queue[AbstractIncomingMessage | None] = asyncio.Queue()
+
+    async def start(self, queue: AbstractQueue, prefetch: int, **arguments: str) -> None:
+        call, channel = self._session.call, queue.channel
+        await call(channel.set_qos(prefetch_count=prefetch))
+        underlay = await call(channel.get_underlay_channel())
+        underlay.on_consumer_cancel_callbacks.add(self._on_end)
+        channel.close_callbacks.add(self._on_end)
+        await call(queue.consume(self._arrived.put, arguments=dict(arguments)))
+
+    async def _on_end(self, *_: object) -> None:
+        self._arrived.put_nowait(None)
+
+    async def next(self) -> AbstractIncomingMessage:
+        """Raises Gone if the queue was deleted."""
+        arrival = asyncio.ensure_future(self._arrived.get())
+        try:
+            message = await self._session.wait(arrival)
+        finally:
+            arrival.cancel()
+        if message is None:
+            raise Gone("the queue was deleted")
+        return message

@@ -1,0 +1,93 @@
+"""What coordinators and workers need from a broker. Bodies are opaque bytes.
+
+A link lasts as long as one connection. After that every call raises LinkLost, and whatever was
+received but not acknowledged is delivered again.
+"""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import NamedTuple, Protocol
+
+
+class LinkLost(Exception):
+    """The connection is gone or could not be made. A new link may work."""
+
+
+class AccessRefused(LinkLost):
+    """The broker answered, and turned down the user, the password or the virtual host."""
+
+
+class Gone(Exception):
+    """The inbox or stream does not exist."""
+
+
+class InboxFull(Exception):
+    """The coordinator has not kept up. Try again shortly."""
+
+
+class Census(NamedTuple):
+    workers: int  # consuming the site's tasks
+    queued: int  # tasks, of any coordinator, that no worker has taken
+    unread: int  # letters waiting in this coordinator's inbox
+
+
+class Delivery(NamedTuple):
+    body: bytes
+    redelivered: bool
+    ack: Callable[[], Awaitable[None]]
+
+
+class Letter(NamedTuple):
+    site: str  # vouched for by the broker, not by the sender
+    body: bytes
+    ack: Callable[[], Awaitable[None]]
+    reply: Callable[[bytes], Awaitable[None]]  # does nothing if no answer is awaited
+
+
+class Link(Protocol):
+    async def wait_lost(self) -> str:
+        """Wait until the link is lost, and say why."""
+
+    async def close(self) -> None: ...
+
+
+class CoordinatorLink(Link, Protocol):
+    async def send_task(self, site: str, body: bytes) -> None: ...
+
+    async def census(self, site: str) -> Census: ...
+
+    async def receive(self) -> Letter: ...
+
+    async def delete_inbox(self) -> None:
+        """Tell workers that this coordinator's tasks are void."""
+
+    async def create_stream(self, name: str) -> None: ...
+
+    async def append(self, stream: str, body: bytes) -> None: ...
+
+    async def delete_stream(self, name: str) -> None:
+        """Does nothing if there is no such stream."""
+
+
+class WorkerLink(Link, Protocol):
+    async def next_task(self) -> Delivery:
+        """Compete for the site's tasks. No other arrives until this one is acknowledged."""
+
+    async def send(self, inbox: str, body: bytes) -> None:
+        """Return once the letter is safe with the broker. May raise Gone or InboxFull."""
+
+    async def ask(self, inbox: str, body: bytes, timeout: float) -> bytes:
+        """Send a letter and return its answer. May raise Gone, InboxFull or TimeoutError."""
+
+    def read_stream(self, name: str) -> AsyncGenerator[bytes, None]:
+        """Every entry from the first, waiting for more until the stream is Gone."""
+
+
+class Transport(Protocol):
+    @property
+    def address(self) -> str:
+        """For people. Never includes a password."""
+
+    async def coordinator_link(self, inbox: str, sites: list[str]) -> CoordinatorLink:
+        """Connect, and declare the inbox and whatever the sites need."""
+
+    async def worker_link(self, site: str) -> WorkerLink: ...

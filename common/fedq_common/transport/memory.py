@@ -1,0 +1,162 @@
+"""A broker made of Python objects, for a coordinator and workers on one event loop."""
+
+import asyncio
+from collections import defaultdict, deque
+from collections.abc import AsyncGenerator, Callable
+from typing import NamedTuple
+
+from fedq_common.transport.interface import Census, Delivery, Gone, Letter, LinkLost
+
+_INBOX_LETTERS = 32
+
+
+class _Post(NamedTuple):
+    site: str
+    body: bytes
+    answer: asyncio.Future[bytes] | None
+
+
+class MemoryTransport:
+    address = "in-process"
+
+    def __init__(self) -> None:
+        self.tasks: defaultdict[str, deque[tuple[bytes, bool]]] = defaultdict(deque)
+        self.consumers: defaultdict[str, set[object]] = defaultdict(set)
+        self.inboxes: dict[str, deque[_Post]] = {}
+        self.streams: dict[str, list[bytes]] = {}
+        self.change = asyncio.Event()
+
+    def announce_change(self) -> None:
+        self.change.set()
+        self.change = asyncio.Event()
+
+    async def coordinator_link(self, inbox: str, sites: list[str]) -> "_CoordinatorLink":
+        self.inboxes.setdefault(inbox, deque())
+        return _CoordinatorLink(self, inbox)
+
+    async def worker_link(self, site: str) -> "_WorkerLink":
+        return _WorkerLink(self, site)
+
+
+class _Link:
+    def __init__(self, broker: MemoryTransport) -> None:
+        self._broker = broker
+        self._closed = asyncio.Event()
+
+    async def wait_lost(self) -> str:
+        await self._closed.wait()
+        return "the link was closed"
+
+    async def close(self) -> None:
+        self._closed.set()
+        self._broker.announce_change()
+
+    async def _when(self, condition: Callable[[], object] = lambda: True) -> MemoryTransport:
+        """The broker, once the condition holds. The caller may change it before its next await."""
+        while not self._closed.is_set():
+            if condition():
+                self._broker.announce_change()
+                return self._broker
+            await self._broker.change.wait()
+        raise LinkLost("the link was closed")
+
+
+class _CoordinatorLink(_Link):
+    def __init__(self, broker: MemoryTransport, inbox: str) -> None:
+        super().__init__(broker)
+        self._name = inbox
+        self._inbox = broker.inboxes[inbox]
+        self._unacked: list[_Post] = []
+
+    async def close(self) -> None:
+        self._inbox.extendleft(reversed(self._unacked))
+        self._unacked.clear()
+        await super().close()
+
+    async def send_task(self, site: str, body: bytes) -> None:
+        (await self._when()).tasks[site].append((body, False))
+
+    async def census(self, site: str) -> Census:
+        broker = await self._when()
+        return Census(len(broker.consumers[site]), len(broker.tasks[site]), len(self._inbox))
+
+    async def receive(self) -> Letter:
+        await self._when(lambda: self._inbox)
+        post = self._inbox.popleft()
+        self._unacked.append(post)
+
+        async def ack() -> None:
+            await self._when()
+            self._unacked.remove(post)
+
+        async def reply(body: bytes) -> None:
+            if post.answer and not post.answer.done():
+                post.answer.set_result(body)
+
+        return Letter(post.site, post.body, ack, reply)
+
+    async def delete_inbox(self) -> None:
+        (await self._when()).inboxes.pop(self._name, None)
+
+    async def create_stream(self, name: str) -> None:
+        (await self._when()).streams[name] = []
+
+    async def append(self, stream: str, body: bytes) -> None:
+        if stream not in (await self._when()).streams:
+            raise Gone(stream)
+        self._broker.streams[stream].append(body)
+
+    async def delete_stream(self, name: str) -> None:
+        (await self._when()).streams.pop(name, None)
+
+
+class _WorkerLink(_Link):
+    def __init__(self, broker: MemoryTransport, site: str) -> None:
+        super().__init__(broker)
+        self._site = site
+        self._queue = broker.tasks[site]
+        self._unacked: bytes | None = None
+
+    async def close(self) -> None:
+        self._broker.consumers[self._site].discard(self)
+        if self._unacked is not None:
+            self._queue.appendleft((self._unacked, True))
+            self._unacked = None
+        await super().close()
+
+    async def next_task(self) -> Delivery:
+        (await self._when()).consumers[self._site].add(self)
+        await self._when(lambda: self._queue and self._unacked is None)
+        self._unacked, redelivered = self._queue.popleft()
+        return Delivery(self._unacked, redelivered, self._ack)
+
+    async def _ack(self) -> None:
+        await self._when()
+        self._unacked = None
+
+    async def send(self, inbox: str, body: bytes) -> None:
+        await self._post(inbox, _Post(self._site, body, None))
+
+    async def ask(self, inbox: str, body: bytes, timeout: float) -> bytes:
+        answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        async with asyncio.timeout(timeout):
+            await self._post(inbox, _Post(self._site, body, answer))
+            return await answer
+
+    async def _post(self, inbox: str, post: _Post) -> None:
+        inboxes = self._broker.inboxes
+        await self._when(lambda: len(inboxes.get(inbox, ())) < _INBOX_LETTERS)
+        if inbox not in inboxes:
+            raise Gone(inbox)
+        inboxes[inbox].append(post)
+
+    async def read_stream(self, name: str) -> AsyncGenerator[bytes, None]:
+        streams, index = self._broker.streams, 0
+
+        def can_go_on() -> bool:
+            return name not in streams or index < len(streams[name])
+
+        while name in (await self._when(can_go_on)).streams:
+            yield streams[name][index]
+            index += 1
+        raise Gone(name)

@@ -1,0 +1,1 @@
+"""Rounds, aggregation and durable state. Holds tensors, never runs a model. Internal to fedq."""

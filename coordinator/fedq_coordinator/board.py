@@ -1,0 +1,123 @@
+"""Where each open task is: in the backlog, in the queue or with a worker. No I/O and no clock."""
+
+from dataclasses import dataclass, field
+
+from fedq_common.transport.interface import Census
+
+_TASKS_PER_WORKER = 2
+
+
+@dataclass(frozen=True)
+class Patience:
+    # For the next heartbeat of a worker that has a task.
+    silence: float = 10
+    # For a claim, once the queue is empty.
+    claim: float = 5
+    # For a claim while the queue is never empty. Doubles each time, as tasks may just be long.
+    queue: float = 60
+    # For a worker that will take a task which all the others have refused.
+    refusal: float = 5
+
+
+@dataclass
+class _Sent:
+    sent_at: float
+    # When it last could have been waiting in the queue, or its claim in the inbox.
+    accounted_at: float
+    holders: dict[str, float] = field(default_factory=dict)  # worker: when last heard
+
+
+class Board:
+    def __init__(self, patience: Patience) -> None:
+        self._patience = patience
+        self._backlog: dict[str, None] = {}
+        self._sent: dict[str, _Sent] = {}
+        self._requeues: dict[str, int] = {}
+        # Each worker that started an open task and has not been heard of since, with that task.
+        self._last_seen_on: dict[str, str] = {}
+
+    def __contains__(self, task: str) -> bool:
+        return task in self._backlog or task in self._sent
+
+    def add(self, task: str) -> None:
+        self._backlog[task] = None
+
+    def remove(self, task: str) -> None:
+        self._backlog.pop(task, None)
+        self._sent.pop(task, None)
+        self._requeues.pop(task, None)
+        self._last_seen_on = {w: on for w, on in self._last_seen_on.items() if on != task}
+
+    def holders(self) -> dict[str, str]:
+        """Each busy worker, with its task."""
+        return {worker: task for task, sent in self._sent.items() for worker in sent.holders}
+
+    def to_send(self, workers: int, now: float) -> list[str]:
+        """Move tasks from the backlog, until the queue will keep every worker fed."""
+        window = max(1, _TASKS_PER_WORKER * max(workers, len(self.holders())))
+        tasks = list(self._backlog)[: max(0, window - len(self._sent))]
+        for task in tasks:
+            del self._backlog[task]
+            self._sent[task] = _Sent(now, now)
+        return tasks
+
+    def claim(self, task: str, worker: str, now: float, *, redelivered: bool) -> bool:
+        """A redelivery means that the broker lost the holder, so it need not fall silent first."""
+        self._last_seen_on.pop(worker, None)
+        sent = self._sent.get(task)
+        if sent and sent.holders.keys() - {worker} and not redelivered:
+            return False
+        if sent:
+            sent.holders.clear()
+        return self.hear(task, worker, now)
+
+    def hear(self, task: str, worker: str, now: float) -> bool:
+        """Note a sign of life. False if the task is not open."""
+        if task not in self:
+            return False
+        self._backlog.pop(task, None)
+        self._sent.setdefault(task, _Sent(now, now)).holders[worker] = now
+        self._last_seen_on[worker] = task
+        return True
+
+    def hand_back(self, task: str, worker: str, now: float) -> None:
+        """The broker requeues the task as the worker leaves."""
+        self._last_seen_on.pop(worker, None)
+        if sent := self._sent.get(task):
+            sent.holders.pop(worker, None)
+            sent.accounted_at = now
+
+    def workers_lost_on(self, task: str) -> int:
+        return sum(on == task for on in self._last_seen_on.values()) - (
+            len(self._sent[task].holders) if task in self._sent else 0
+        )
+
+    def review(self, census: Census, now: float) -> dict[str, str]:
+        """Return to the backlog every task that seems lost, and say why each does."""
+        lost = {}
+        for task, sent in self._sent.items():
+            if census.queued or census.unread:
+                sent.accounted_at = now
+            # An unread inbox may hold the very word that we are missing.
+            if not census.unread and (reason := self._why_lost(task, sent, census, now)):
+                lost[task] = reason
+        for task in lost:
+            del self._sent[task]
+            self._requeues[task] = self._requeues.get(task, 0) + 1
+        self._backlog = dict.fromkeys(lost) | self._backlog if lost else self._backlog
+        return lost
+
+    def _why_lost(self, task: str, sent: _Sent, census: Census, now: float) -> str | None:
+        if sent.holders:
+            silent = now - max(sent.holders.values()) > self._patience.silence
+            return f"worker {', '.join(sent.holders)} fell silent" if silent else None
+        if now - sent.accounted_at > self._patience.claim:
+            return "it left the queue, but no worker started it"
+        limit = self._patience.queue * 2 ** min(self._requeues.get(task, 0), 10)
+        return "no worker has reached it" if census.workers and now - sent.sent_at > limit else None
+
+    def start_over(self) -> None:
+        """The broker may have lost everything, and that is no task's fault."""
+        self._backlog = dict.fromkeys(self._sent) | self._backlog
+        self._sent.clear()
+        self._last_seen_on.clear()

@@ -1,0 +1,103 @@
+"""Publishing blobs when a worker first asks for them, once however many others follow."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Set
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedq_common.concurrency import in_thread
+from fedq_common.transport.chunks import send_chunks
+from fedq_common.transport.interface import CoordinatorLink, Gone
+from fedq_coordinator.blobs import BlobFolder
+from fedq_protos.reports import Chunk, Fetch, Location
+from fedq_protos.tasks import Blob, Task, Train
+from fedq_protos.wire import encode
+
+# A stream costs some 20 ms to create and delete, which a blob with one reader rarely repays.
+_INLINE_BYTES = 2**20
+
+
+@dataclass
+class _Stream:
+    name: str
+    created: asyncio.Event
+    publishing: asyncio.Task[None]
+
+
+def _traffic_kind(task: Task, blob: Blob) -> str:
+    if blob not in task.work.blobs():
+        return "bytes_down"
+    states = [each.state for each in task.work.clients] if isinstance(task.work, Train) else []
+    return "bytes_state_down" if blob in states else "bytes_data"
+
+
+class Downlink:
+    """The streams of one link. Streams never expire, so each leaves a marker file until deleted."""
+
+    def __init__(
+        self,
+        link: CoordinatorLink,
+        background: asyncio.TaskGroup,
+        blobs: BlobFolder,
+        markers: Path,
+        traffic: Counter[str],
+    ) -> None:
+        self._link, self._background = link, background
+        self._blobs, self._markers, self._traffic = blobs, markers, traffic
+        self._streams: dict[Blob, _Stream] = {}
+
+    async def locate(self, task: Task, site: str, fetch: Fetch) -> Location:
+        blob = next((blob for blob in task.blobs() if blob.sha256 == fetch.sha256), None)
+        if blob is None:
+            return Location()
+        kind = _traffic_kind(task, blob)
+        if kind != "bytes_down" and blob.size <= _INLINE_BYTES:
+            try:
+                data = await in_thread(self._blobs.path(blob).read_bytes)
+            except FileNotFoundError:  # The task closed, and a commit released the blob.
+                return Location()
+            self._traffic[kind] += blob.size
+            return Location(data=data)
+        if blob in self._streams and self._streams[blob].name == fetch.broken:
+            self._retire(blob)
+        if blob not in self._streams:
+            # A site's user may read `model.*`, and of the rest only its own names.
+            prefix = "model" if kind == "bytes_down" else f"data.{site}"
+            name, created = f"{prefix}.{secrets.token_hex(16)}", asyncio.Event()
+            publishing = self._background.create_task(self._publish(blob, name, created, kind))
+            self._streams[blob] = _Stream(name, created, publishing)
+        stream = self._streams[blob]
+        await stream.created.wait()
+        return Location(stream=stream.name)
+
+    async def _publish(self, blob: Blob, name: str, created: asyncio.Event, kind: str) -> None:
+        async def send(position: int, data: bytes) -> None:
+            self._traffic[kind] += len(data)
+            await self._link.append(name, encode(Chunk(position=position, data=data)))
+
+        await in_thread((self._markers / name).touch)
+        await self._link.create_stream(name)
+        created.set()
+        # Either way, a reader that still needs the blob will ask again.
+        with suppress(Gone, FileNotFoundError):
+            await send_chunks(self._blobs.path(blob), blob.size, send)
+
+    def keep_only(self, blobs: Set[Blob]) -> None:
+        for blob in self._streams.keys() - blobs:
+            self._retire(blob)
+
+    def _retire(self, blob: Blob) -> None:
+        async def retire(stream: _Stream) -> None:
+            await stream.created.wait()
+            stream.publishing.cancel()
+            await delete_stream(self._link, self._markers / stream.name)
+
+        self._background.create_task(retire(self._streams.pop(blob)))
+
+
+async def delete_stream(link: CoordinatorLink, marker: Path) -> None:
+    await link.delete_stream(marker.name)
+    marker.unlink(missing_ok=True)

@@ -1,0 +1,157 @@
+"""The loop of a run: collect a round, commit it, evaluate it."""
+
+import asyncio
+import math
+import sqlite3
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from fedq_common.concurrency import in_thread, race, task_group
+from fedq_common.errors import RunFailed
+from fedq_common.strategies import strategy_named
+from fedq_common.tensors import TensorFile
+from fedq_common.transport.interface import Transport
+from fedq_coordinator import commits, standings, tasks
+from fedq_coordinator.board import Patience
+from fedq_coordinator.checks import Checker
+from fedq_coordinator.dispatcher import Dispatcher
+from fedq_coordinator.outputs import BEST, Outputs
+from fedq_coordinator.plan import Commit, Record
+from fedq_coordinator.rounds import Harvest, Round
+from fedq_coordinator.store import StoredRun
+from fedq_protos.reports import Failed, Scored
+
+log = structlog.get_logger()
+
+_WATCH_SECONDS = 1
+_REMINDER_SECONDS = 60
+
+
+class Engine:
+    def __init__(
+        self, run: StoredRun, transport: Transport, out: Path, patience: Patience | None = None
+    ) -> None:
+        self.run = run
+        self.dispatcher = Dispatcher(transport, run, patience or Patience())
+        self._outputs = Outputs(out, run)
+        self._strategy = strategy_named(run.plan.job.strategy)
+        weights = TensorFile(run.blobs.path(run.head.weights))
+        self._checker = Checker(weights, run.plan.parameters, self.dispatcher.spool)
+        self._round: Round | None = None
+
+    @property
+    def rounds_done(self) -> float:
+        """Counting the clients that have answered in the round under way."""
+        if self._round is None or self._round.number <= self.run.head.round:
+            return self.run.head.round
+        return self._round.number - len(self._round.tally.pending) / len(self._round.tally.sampled)
+
+    async def execute(self) -> None:
+        """Run to the end. However that goes, the output files then hold the last commit."""
+        with structlog.contextvars.bound_contextvars(run=self.run.id):
+            try:
+                await self._execute()
+            except (OSError, sqlite3.OperationalError) as error:
+                raise RunFailed(
+                    f"cannot write under {self.run.folder.parent}: {error}. Round "
+                    f"{self.run.head.round} is safe; make room, then run the same command to resume"
+                ) from error
+
+    async def _execute(self) -> None:
+        try:
+            await in_thread(self.run.blobs.keep_only, self.run.blobs_in_use())
+            await in_thread(self._outputs.write_history, self.run.history[: self.run.evaluated])
+            await race(self._loop(), self.dispatcher.serve(), self._say_what_is_awaited())
+        except BaseException:
+            with suppress(OSError):  # The first error is the one to tell.
+                await self._wind_up()
+            raise
+        await self._wind_up()
+
+    async def _wind_up(self) -> None:
+        try:
+            await in_thread(self._outputs.write_history, self.run.history)
+            if self.run.head.round:
+                await in_thread(self._outputs.write_model)
+        finally:
+            await self.dispatcher.leave()
+
+    async def _loop(self) -> None:
+        self._committed_at = time.monotonic()
+        while not standings.is_finished(self.run):
+            if self.run.head.round == self.run.plan.job.rounds:
+                await self._evaluate()
+                break
+            # The next round trains meanwhile, but is committed only if this one's scores allow.
+            self._round = Round(self.run, self.dispatcher, self._checker)
+            collecting = asyncio.create_task(self._round.collect())
+            try:
+                await self._evaluate()
+                if not standings.is_finished(self.run):
+                    await self._commit(await collecting)
+            finally:
+                collecting.cancel()
+                await asyncio.gather(collecting, return_exceptions=True)
+        await in_thread(self.dispatcher.spool.keep_only, set())
+
+    async def _commit(self, harvest: Harvest) -> None:
+        run, dispatcher = self.run, self.dispatcher
+        head = await in_thread(
+            commits.next_head, run, self._strategy, harvest, dispatcher.census.workers
+        )
+        clients = await in_thread(commits.client_progress, run, harvest)
+        traffic, now = Counter(dispatcher.traffic), time.monotonic()
+        dispatcher.traffic.clear()
+        record = commits.round_record(head.round, harvest, now - self._committed_at, traffic)
+        self._committed_at = now
+        environments = set(dispatcher.environments)
+        if environments - run.environments and len(environments | run.environments) > 1:
+            log.warning(
+                "workers differ in device or version, so the result may differ from run to run",
+                environments=sorted(environments | run.environments),
+            )
+        await in_thread(run.commit, Commit(head=head, record=record, clients=clients), environments)
+        await in_thread(run.blobs.keep_only, run.blobs_in_use() | dispatcher.open_blobs())
+        await in_thread(dispatcher.spool.keep_only, dispatcher.open_tasks())
+
+    async def _evaluate(self) -> None:
+        """Repeatable up to its last transaction, so a crash in here loses no file."""
+        run = self.run
+        if run.evaluated == run.head.round:
+            return
+        async with task_group() as group:
+            scoring = [group.create_task(self._score(split)) for split in run.plan.held_out]
+        scores = {name: value for split in scoring for name, value in split.result().items()}
+        history = [*run.history[:-1], run.history[-1] | scores]
+        if standings.best_round(run.plan.job, history) == run.head.round:
+            await in_thread(self._outputs.write_model, BEST)
+        await in_thread(self._outputs.write_checkpoint)
+        await in_thread(run.add_scores, scores)
+        await in_thread(self._outputs.append_history, history[-1])
+        log.info("round done", **{k: v for k, v in history[-1].items() if not isinstance(v, list)})
+
+    async def _score(self, split: str) -> Record:
+        task = tasks.evaluation_task(self.run, self.dispatcher.inbox, split)
+        outcome = (await self.dispatcher.perform(task)).outcome
+        if not isinstance(outcome, Scored):
+            why = outcome if isinstance(outcome, Failed) else Failed(reason="it returned no scores")
+            detail = f"{why.reason}\n\n{why.traceback or ''}".rstrip()
+            raise RunFailed(f"the {split} evaluation of round {task.round} failed: {detail}")
+        scores = {f"{split}_loss": outcome.loss, f"{split}_accuracy": outcome.accuracy}
+        # JSON has no NaN.
+        return {k: v if math.isfinite(v) else None for k, v in scores.items() if v is not None}
+
+    async def _say_what_is_awaited(self) -> NoReturn:
+        said, said_at = None, 0.0
+        while True:
+            await asyncio.sleep(_WATCH_SECONDS)
+            obstacle = self.dispatcher.obstacle()
+            if obstacle and (obstacle != said or time.monotonic() - said_at > _REMINDER_SECONDS):
+                log.info(obstacle, round=min(self.run.head.round + 1, self.run.plan.job.rounds))
+                said_at = time.monotonic()
+            said = obstacle

@@ -1,0 +1,61 @@
+"""The files that a user takes from a run. Each is derived from the store."""
+
+import json
+import os
+from pathlib import Path
+
+from fedq_common.files import replacing
+from fedq_common.tensors import save_tensors
+from fedq_coordinator.plan import Record
+from fedq_coordinator.store import StoredRun
+
+MODEL = "model.safetensors"
+BEST = "best.safetensors"
+HISTORY = "history.jsonl"
+CHECKPOINTS = "checkpoints"
+
+
+class Outputs:
+    def __init__(self, folder: Path, run: StoredRun) -> None:
+        self._folder, self._run = folder, run
+
+    def write_model(self, name: str = MODEL) -> None:
+        """The last committed weights, under every name that the user's module expects."""
+        plan, blobs = self._run.plan, self._run.blobs
+        tensors = blobs.load(self._run.head.weights) | blobs.load(plan.recipe.frozen)
+        tensors |= {alias: tensors[first] for alias, first in plan.aliases.items()}
+        with replacing(self._folder / name, drafts=blobs.folder) as draft:
+            save_tensors(tensors, draft)
+
+    def write_checkpoint(self) -> None:
+        settings, number = self._run.plan.job.checkpoints, self._run.head.round
+        if not settings.every or number % settings.every:
+            return
+        (self._folder / CHECKPOINTS).mkdir(exist_ok=True)
+        self.write_model(_checkpoint(number))
+        if settings.keep:
+            (self._folder / _checkpoint(number - settings.keep * settings.every)).unlink(
+                missing_ok=True
+            )
+
+    def write_history(self, records: list[Record]) -> None:
+        with replacing(self._folder / HISTORY, drafts=self._run.blobs.folder) as draft:
+            draft.write_text("".join(map(_line, records)))
+
+    def append_history(self, record: Record) -> None:
+        path = self._folder / HISTORY
+        whole = path.stat().st_size if path.exists() else 0
+        try:
+            with path.open("a") as history:
+                history.write(_line(record))
+        except OSError:
+            os.truncate(path, whole)  # A full disk must not leave half a line.
+            raise
+
+
+def _checkpoint(number: int) -> str:
+    return f"{CHECKPOINTS}/round-{number:05d}.safetensors"
+
+
+def _line(record: Record) -> str:
+    return json.dumps(record, allow_nan=False) + "\n"

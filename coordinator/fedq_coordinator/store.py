@@ -1,0 +1,175 @@
+"""A run's durable state: the truth, from which everything else can be made again."""
+
+import json
+import secrets
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fedq_common.errors import InvalidInput
+from fedq_common.files import blob_of
+from fedq_coordinator.blobs import BlobFolder
+from fedq_coordinator.plan import ClientProgress, Commit, Head, Plan, Record
+from fedq_protos.reports import Environment
+from fedq_protos.tasks import Blob
+
+FORMAT_VERSION = 1
+DATABASE = "fedq.sqlite"
+
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE runs (id TEXT PRIMARY KEY, plan TEXT NOT NULL, head TEXT NOT NULL);
+CREATE TABLE rounds (
+    run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
+    number INTEGER NOT NULL,
+    record TEXT NOT NULL,
+    scores TEXT,  -- NULL until the round has been evaluated
+    PRIMARY KEY (run, number)
+);
+CREATE TABLE clients (
+    run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
+    id TEXT NOT NULL,
+    progress TEXT NOT NULL,
+    PRIMARY KEY (run, id)
+);
+CREATE TABLE environments (
+    run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
+    description TEXT NOT NULL,
+    PRIMARY KEY (run, description)
+);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+@contextmanager
+def open_store(folder: Path) -> Iterator["Store"]:
+    """Open or create a state folder, and keep every other coordinator out of it."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(folder / "lock", timeout=0, thread_local=False).acquire()
+    except Timeout:
+        raise InvalidInput(f"another coordinator is using {folder}") from None
+    with held, closing(sqlite3.connect(folder / DATABASE, check_same_thread=False)) as database:
+        try:
+            (version,) = database.execute("PRAGMA user_version").fetchone()
+        except sqlite3.OperationalError:
+            raise
+        except sqlite3.DatabaseError as error:
+            raise InvalidInput(f"{folder / DATABASE} is damaged: {error}") from error
+        if version > FORMAT_VERSION:
+            raise InvalidInput(
+                f"{folder} has format {version}, and this fedq reads up to {FORMAT_VERSION}; "
+                "upgrade fedq"
+            )
+        # Exclusive locking spares WAL its shared memory, which network disks do not offer.
+        for setting in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = FULL"):
+            database.execute(f"PRAGMA {setting}")
+        database.execute("PRAGMA wal_autocheckpoint = 100")
+        database.execute("PRAGMA foreign_keys = ON")
+        if version == 0:
+            database.executescript(_SCHEMA)
+        yield Store(folder, database)
+
+
+class Store:
+    def __init__(self, folder: Path, database: sqlite3.Connection) -> None:
+        self.folder = folder
+        self.blobs = BlobFolder(folder / "blobs")
+        self._database = database
+
+    def find_run(self) -> "StoredRun | None":
+        row = self._database.execute("SELECT id FROM runs").fetchone()
+        return StoredRun(self, self._database, row[0]) if row else None
+
+    def create_run(self, plan: Plan, head: Head) -> "StoredRun":
+        """Replaces any run that the folder holds."""
+        run = secrets.token_hex(6)
+        self.blobs.sync()
+        with self._database:
+            self._database.execute("DELETE FROM runs")
+            self._database.execute(
+                "INSERT INTO runs VALUES (?, ?, ?)",
+                (run, plan.model_dump_json(), head.model_dump_json()),
+            )
+        return StoredRun(self, self._database, run)
+
+
+class StoredRun:
+    """Mirrors the database in memory. Each method that changes it is one transaction."""
+
+    def __init__(self, store: Store, database: sqlite3.Connection, run: str) -> None:
+        self.id, self.folder, self.blobs = run, store.folder, store.blobs
+        self._database = database
+        ((plan, head),) = self._select("plan, head FROM runs WHERE id = ?")
+        self.plan, self.head = Plan.model_validate_json(plan), Head.model_validate_json(head)
+        self.clients = dict.fromkeys(self.plan.clients, ClientProgress()) | {
+            client: ClientProgress.model_validate_json(progress)
+            for client, progress in self._select("id, progress FROM clients WHERE run = ?")
+        }
+        rounds = self._select("record, scores FROM rounds WHERE run = ? ORDER BY number")
+        self.history: list[Record] = [json.loads(r) | json.loads(s or "{}") for r, s in rounds]
+        self.evaluated = sum(scores is not None for _, scores in rounds)
+        self.environments = {
+            Environment.model_validate_json(description).model_dump_json()
+            for (description,) in self._select("description FROM environments WHERE run = ?")
+        }
+
+    def _select(self, query: str) -> list[tuple[str, ...]]:
+        return self._database.execute(f"SELECT {query}", (self.id,)).fetchall()
+
+    def blobs_in_use(self) -> set[Blob]:
+        states = {progress.state for progress in self.clients.values() if progress.state}
+        return self.plan.blobs() | self.head.blobs() | states
+
+    def verify(self) -> None:
+        for blob in self.blobs_in_use():
+            path = self.blobs.path(blob)
+            if not path.is_file() or blob_of(path) != blob:
+                raise InvalidInput(f"{path} is missing or damaged; restore it from a backup")
+
+    def set_rounds(self, rounds: int) -> None:
+        job = self.plan.job.model_copy(update={"rounds": rounds})
+        plan = self.plan.model_copy(update={"job": job})
+        with self._database:
+            self._database.execute(
+                "UPDATE runs SET plan = ? WHERE id = ?", (plan.model_dump_json(), self.id)
+            )
+        self.plan = plan
+
+    def commit(self, commit: Commit, environments: set[str]) -> None:
+        """The round's one commit point. Its blobs must already be in the folder."""
+        self.blobs.sync()
+        with self._database:
+            self._database.execute(
+                "INSERT INTO rounds VALUES (?, ?, ?, NULL)",
+                (self.id, commit.head.round, json.dumps(commit.record)),
+            )
+            self._database.executemany(
+                "INSERT OR REPLACE INTO clients VALUES (?, ?, ?)",
+                [(self.id, name, each.model_dump_json()) for name, each in commit.clients.items()],
+            )
+            self._database.executemany(
+                "INSERT OR IGNORE INTO environments VALUES (?, ?)",
+                [(self.id, description) for description in environments],
+            )
+            self._database.execute(
+                "UPDATE runs SET head = ? WHERE id = ?", (commit.head.model_dump_json(), self.id)
+            )
+        self.head = commit.head
+        self.clients |= commit.clients
+        self.history.append(commit.record)
+        self.environments |= environments
+
+    def add_scores(self, scores: Record) -> None:
+        """Complete the last committed round."""
+        with self._database:
+            self._database.execute(
+                "UPDATE rounds SET scores = ? WHERE run = ? AND number = ?",
+                (json.dumps(scores), self.id, self.head.round),
+            )
+        self.history[-1] = self.history[-1] | scores
+        self.evaluated = self.head.round

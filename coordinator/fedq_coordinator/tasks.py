@@ -1,0 +1,105 @@
+"""Making a round's tasks, from nothing but the last commit."""
+
+import hashlib
+
+import torch
+
+from fedq_common.batches import steps_per_epoch
+from fedq_common.seeds import derive_seed
+from fedq_coordinator.plan import Plan
+from fedq_coordinator.store import StoredRun
+from fedq_protos.tasks import Assignment, Evaluate, Named, Task, Train
+
+# Groups exist to spread the cost of a task. A longer one would only idle workers that join.
+_GROUP_SECONDS = 1.0
+_MAX_GROUP = 256
+
+
+def sample_clients(plan: Plan, round_number: int) -> list[str]:
+    generator = torch.Generator().manual_seed(derive_seed(plan.job.seed, "sample", round_number))
+    drawn = torch.randperm(len(plan.clients), generator=generator)[: plan.job.clients_per_round]
+    everyone = list(plan.clients)
+    return [everyone[index] for index in sorted(drawn.tolist())]
+
+
+def assign(run: StoredRun, clients: list[str]) -> list[Assignment]:
+    train, everyone = run.plan.job.train, run.plan.clients
+    sizes = train.batch_size * (len(everyone) // len(train.batch_size))
+    batch_sizes = dict(zip(everyone, sizes, strict=True))
+
+    def steps(client: str) -> int:
+        per_epoch = steps_per_epoch(everyone[client].rows, batch_sizes[client])
+        return per_epoch and (train.steps or per_epoch * (train.epochs or 1))
+
+    return [
+        Assignment(
+            client=client,
+            position=position,
+            shard=everyone[client],
+            batch_size=batch_sizes[client],
+            first_step=run.clients[client].steps,
+            steps=steps(client),
+            state=run.clients[client].state,
+        )
+        for position, client in enumerate(clients)
+    ]
+
+
+def groups(assignments: list[Assignment], size: int) -> list[list[Assignment]]:
+    """Aligned subtrees of the fold, since `size` is a power of two."""
+    cut = [assignments[start : start + size] for start in range(0, len(assignments), size)]
+    # An empty client has no leaf. Going singly keeps that case out of every partial sum.
+    return [
+        part
+        for group in cut
+        for part in ([group] if all(each.steps for each in group) else [[each] for each in group])
+    ]
+
+
+def next_group_size(plan: Plan, seconds_per_client: float, workers: int) -> int:
+    settings = plan.job.round
+    if settings.clients_per_task or settings.deadline:
+        # Under a deadline, one slow client must not take the rest of a group out of the round.
+        return settings.clients_per_task or 1
+    quick_enough = _GROUP_SECONDS / max(seconds_per_client, _GROUP_SECONDS / _MAX_GROUP)
+    # One worker can take it all; several need spare tasks to finish at about the same time.
+    fair_share = plan.job.clients_per_round / (2 * workers if workers > 1 else 1)
+    return 1 << (max(1, int(min(quick_enough, fair_share))).bit_length() - 1)
+
+
+def training_task(run: StoredRun, inbox: str, clients: list[Assignment]) -> Task:
+    job, round_number = run.plan.job, run.head.round + 1
+    optimizer = job.train.optimizer
+    work = Train(
+        clients=clients,
+        strategy=job.strategy,
+        optimizer=Named(name=optimizer.name, args=optimizer.model_dump(exclude={"name", "lr"})),
+        lr=optimizer.lr * job.train.schedule.factor(round_number),
+        shuffle=job.train.shuffle,
+        keep_optimizer_state=job.keeps_optimizer_state,
+    )
+    return _task(run, inbox, round_number, work, label="train")
+
+
+def evaluation_task(run: StoredRun, inbox: str, split: str) -> Task:
+    work = Evaluate(shard=run.plan.held_out[split], batch_size=max(run.plan.job.train.batch_size))
+    return _task(run, inbox, run.head.round, work, label=split)
+
+
+def _task(run: StoredRun, inbox: str, number: int, work: Train | Evaluate, label: str) -> Task:
+    job = run.plan.job
+    # Named by its inputs, so a result can never answer any task but the one it was made for.
+    inputs = f"{run.id} {run.head.weights.sha256} {work.model_dump_json()}"
+    return Task(
+        id=f"{label}-{number}-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}",
+        inbox=inbox,
+        run=run.id,
+        round=number,
+        needs=[work.kind],
+        seed=job.seed,
+        threads=job.train.threads,
+        stall_timeout=job.round.stall_timeout,
+        recipe=run.plan.recipe,
+        weights=run.head.weights,
+        work=work,
+    )

@@ -1,0 +1,1 @@
+"""Jobs and messages as versioned data. Internal to fedq."""

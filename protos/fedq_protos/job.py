@@ -1,0 +1,283 @@
+"""A job, table by table. docs/job-file.md describes each key."""
+
+import math
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationInfo,
+    model_validator,
+)
+
+from fedq_protos.settings import Settings, unknown
+from fedq_protos.tasks import Named
+
+LOSSES = ("cross_entropy", "nll", "bce", "l2")
+
+
+def _beside_the_job(path: str, info: ValidationInfo) -> str:
+    return str(info.context["folder"] / Path(path).expanduser()) if info.context else path
+
+
+def importable(name: str) -> str:
+    module, _, attribute = name.partition(":")
+    if not all(part.isidentifier() for part in (*module.split("."), *attribute.split("."))):
+        raise ValueError(f"{name!r} must have the form module:function, such as 'model:build'")
+    return name
+
+
+def _loss(name: str) -> str:
+    if name not in LOSSES and ":" not in name:
+        raise ValueError(unknown("loss", name, LOSSES))
+    return name if name in LOSSES else importable(name)
+
+
+def _table(given: Any) -> Any:
+    """Let `"iid"` stand for `{ name = "iid" }`."""
+    return {"name": given} if isinstance(given, str) else given
+
+
+def _listed(given: Any) -> Any:
+    return given if isinstance(given, list) else [given]
+
+
+FilePath = Annotated[str, AfterValidator(_beside_the_job)]
+Decay = Annotated[float, Field(ge=0, lt=1)]
+
+
+class ModelSettings(Settings):
+    factory: Annotated[str, AfterValidator(importable)]
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    weights: FilePath | None = None
+
+
+class Iid(Settings):
+    name: Literal["iid"] = "iid"
+
+
+class Dirichlet(Settings):
+    name: Literal["dirichlet"] = "dirichlet"
+    alpha: PositiveFloat = 0.5
+    min_size: NonNegativeInt = 1
+
+
+class KLabels(Settings):
+    name: Literal["k_labels"] = "k_labels"
+    k: PositiveInt = 2
+
+
+Partition = Annotated[
+    Iid | Dirichlet | KLabels, Field(discriminator="name"), BeforeValidator(_table)
+]
+
+
+class DataSettings(Settings):
+    train: Annotated[list[FilePath], Field(min_length=1), BeforeValidator(_listed)]
+    test: FilePath | None = None
+    validation: FilePath | None = None
+    clients: PositiveInt | None = None
+    partition: Partition | None = None
+    shape: list[PositiveInt] | None = None
+    divide_by: PositiveFloat | None = None
+
+    @property
+    def population(self) -> int:
+        return self.clients or len(self.train)
+
+    @property
+    def held_out(self) -> dict[str, str]:
+        splits = {"test": self.test, "validation": self.validation}
+        return {split: path for split, path in splits.items() if path is not None}
+
+    @model_validator(mode="after")
+    def _files_are_clients(self) -> Self:
+        files = len(self.train)
+        if files > 1 and (self.partition or self.population != files):
+            raise ValueError(
+                f"a list of {files} files is one client each; remove `clients` and `partition`"
+            )
+        if self.partition and not self.clients:
+            raise ValueError("`partition` needs `clients`, the number of parts")
+        return self
+
+
+class Sgd(Settings):
+    name: Literal["sgd"] = "sgd"
+    lr: NonNegativeFloat = 0.001
+    momentum: NonNegativeFloat = 0.0
+    dampening: NonNegativeFloat = 0.0
+    weight_decay: NonNegativeFloat = 0.0
+    nesterov: bool = False
+    maximize: bool = False
+
+    @model_validator(mode="after")
+    def _nesterov_needs_momentum(self) -> Self:
+        if self.nesterov and (not self.momentum or self.dampening):
+            raise ValueError("`nesterov` needs a momentum above 0 and no dampening")
+        return self
+
+
+class _AdamFamily(Settings):
+    lr: NonNegativeFloat = 0.001
+    betas: list[Decay] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
+    eps: NonNegativeFloat = 1e-8
+    amsgrad: bool = False
+    maximize: bool = False
+
+
+class Adam(_AdamFamily):
+    name: Literal["adam"] = "adam"
+    weight_decay: NonNegativeFloat = 0.0
+
+
+class AdamW(_AdamFamily):
+    name: Literal["adamw"] = "adamw"
+    weight_decay: NonNegativeFloat = 0.01
+
+
+class _Schedule(Settings):
+    warmup: NonNegativeInt = 0
+
+    def factor(self, round_number: int) -> float:
+        """What the optimizer's learning rate is multiplied by in this round."""
+        if round_number <= self.warmup:
+            return round_number / (self.warmup + 1)
+        return self._decay(round_number - 1 - self.warmup)
+
+    def _decay(self, rounds_done: int) -> float:
+        return 1.0
+
+
+class Constant(_Schedule):
+    name: Literal["constant"] = "constant"
+
+
+class StepDecay(_Schedule):
+    name: Literal["step"] = "step"
+    gamma: Annotated[float, Field(gt=0, le=1)]
+    every: PositiveInt = 1
+
+    def _decay(self, rounds_done: int) -> float:
+        return self.gamma ** (rounds_done // self.every)
+
+
+class Cosine(_Schedule):
+    name: Literal["cosine"] = "cosine"
+    # Not the job's `rounds`: raising that must leave the rounds already trained as they were.
+    rounds: PositiveInt
+    floor: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    def _decay(self, rounds_done: int) -> float:
+        wave = (1 + math.cos(math.pi * min(rounds_done / self.rounds, 1))) / 2
+        return self.floor + (1 - self.floor) * wave
+
+
+Optimizer = Annotated[Sgd | Adam | AdamW, Field(discriminator="name"), BeforeValidator(_table)]
+Schedule = Annotated[
+    Constant | StepDecay | Cosine, Field(discriminator="name"), BeforeValidator(_table)
+]
+
+
+class TrainSettings(Settings):
+    epochs: PositiveInt | None = None
+    steps: PositiveInt | None = None
+    batch_size: Annotated[list[PositiveInt], BeforeValidator(_listed)] = Field(default=[32])
+    shuffle: bool = True
+    loss: Annotated[str, AfterValidator(_loss)] = "cross_entropy"
+    optimizer: Optimizer = Sgd(lr=0.01)
+    schedule: Schedule = Constant()
+    keep_optimizer_state: bool | None = None
+    threads: PositiveInt = 1
+
+    @model_validator(mode="after")
+    def _epochs_or_steps(self) -> Self:
+        if self.epochs and self.steps:
+            raise ValueError("give `epochs` or `steps`, not both")
+        return self
+
+
+def _name_and_args(given: Any) -> Any:
+    """A strategy's parameters stand beside its name; only its class can check them."""
+    given = _table(given)
+    if not isinstance(given, dict) or given.keys() == {"name", "args"}:
+        return given
+    args = {key: value for key, value in given.items() if key != "name"}
+    return {"name": given.get("name", "fed_avg_w"), "args": args}
+
+
+class RoundSettings(Settings):
+    fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    min_clients: PositiveInt | None = None
+    deadline: PositiveFloat | None = None
+    clients_per_task: Annotated[int, Field(gt=0, le=1024)] | None = None
+    stall_timeout: PositiveFloat = 600.0
+
+    @model_validator(mode="after")
+    def _groups_are_subtrees(self) -> Self:
+        if self.clients_per_task and self.clients_per_task.bit_count() != 1:
+            raise ValueError("`clients_per_task` must be a power of two: 1, 2, 4, 8 and so on")
+        return self
+
+
+class CheckpointSettings(Settings):
+    every: PositiveInt | None = None
+    keep: PositiveInt | None = None
+    best: Literal["validation_loss", "validation_accuracy"] | None = None
+
+    @model_validator(mode="after")
+    def _keep_needs_every(self) -> Self:
+        if self.keep and not self.every:
+            raise ValueError("`keep` needs `every`, the number of rounds between checkpoints")
+        return self
+
+
+class EarlyStopping(Settings):
+    patience: PositiveInt
+    min_delta: NonNegativeFloat = 0.0
+
+
+class Job(Settings):
+    rounds: PositiveInt
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    model: ModelSettings
+    data: DataSettings
+    train: TrainSettings = TrainSettings()
+    strategy: Annotated[Named, BeforeValidator(_name_and_args)] = Named(name="fed_avg_w")
+    round: RoundSettings = RoundSettings()
+    checkpoints: CheckpointSettings = CheckpointSettings()
+    early_stopping: EarlyStopping | None = None
+
+    @property
+    def clients_per_round(self) -> int:
+        return max(1, round(self.round.fraction * self.data.population))
+
+    @property
+    def keeps_optimizer_state(self) -> bool:
+        chosen = self.train.keep_optimizer_state
+        return self.data.population == 1 if chosen is None else chosen
+
+    @property
+    def best_metric(self) -> str | None:
+        return (self.checkpoints.best or "validation_loss") if self.data.validation else None
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        sizes, population = len(self.train.batch_size), self.data.population
+        if sizes not in (1, population):
+            raise ValueError(f"train.batch_size lists {sizes} sizes for {population} clients")
+        if (self.round.min_clients or 0) > self.clients_per_round:
+            raise ValueError(
+                f"round.min_clients is {self.round.min_clients}, "
+                f"but a round samples only {self.clients_per_round}"
+            )
+        if (self.early_stopping or self.checkpoints.best) and not self.data.validation:
+            raise ValueError("early stopping and the best model need data.validation")
+        return self

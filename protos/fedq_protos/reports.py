@@ -1,0 +1,122 @@
+"""What a worker tells a coordinator about a task, and the answers it gets."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt
+
+from fedq_protos.tasks import Blob, Identifier, Sha256
+from fedq_protos.wire import Message
+
+CHUNK_BYTES = 2 * 2**20
+UPDATE_UPLOAD = "update"
+
+
+def state_upload(position: int) -> str:
+    return f"state-{position}"
+
+
+class Environment(Message):
+    """What, besides the task, decides the bits of a result."""
+
+    fedq: str
+    torch: str
+    device: str
+    abilities: list[str]
+
+
+class Report(Message):
+    task: Identifier
+    worker: Identifier
+
+
+class Claim(Report):
+    """May I start? Answered with a Verdict."""
+
+    redelivered: bool
+    environment: Environment
+
+
+class Heartbeat(Report):
+    """I am still at it. Answered with a Verdict."""
+
+
+class Verdict(Message):
+    proceed: bool
+
+
+class HandBack(Report):
+    """I am shutting down, through no fault of the task."""
+
+
+class Fetch(Report):
+    """Where can I read this blob? Answered with a Location."""
+
+    sha256: Sha256
+    # A stream that was named before, and turned out to be missing or damaged.
+    broken: str | None = None
+
+
+class Location(Message):
+    """A small blob itself, or the stream that holds a large one. Neither: it is refused."""
+
+    data: bytes | None = None
+    stream: str | None = None
+
+
+class Chunk(Message):
+    """A piece of a blob on a stream."""
+
+    position: NonNegativeInt
+    data: bytes
+
+
+class UploadChunk(Report, Chunk):
+    upload: Identifier
+
+
+class Upload(Message):
+    """Closes a series of chunks with what they must add up to."""
+
+    id: Identifier
+    blob: Blob
+
+
+class ClientOutcome(Message):
+    client: str
+    examples: NonNegativeInt
+    loss_sum: float
+    state: Upload | None = None
+
+
+class Trained(Message):
+    kind: Literal["trained"] = "trained"
+    clients: list[ClientOutcome]
+    update: Upload | None
+    seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class Scored(Message):
+    kind: Literal["scored"] = "scored"
+    loss: float
+    accuracy: float | None
+
+
+class Failed(Message):
+    kind: Literal["failed"] = "failed"
+    reason: str
+    traceback: str | None = None
+    # An error would only happen again. A crash may not, and another worker may not refuse.
+    cause: Literal["error", "crash", "refusal"] = "error"
+
+
+Outcome = Annotated[Trained | Scored | Failed, Field(discriminator="kind")]
+
+
+class Result(Report):
+    outcome: Outcome
+
+    def uploads(self) -> list[Upload]:
+        if not isinstance(self.outcome, Trained):
+            return []
+        named = [self.outcome.update, *(each.state for each in self.outcome.clients)]
+        return [upload for upload in named if upload is not None]

@@ -1,0 +1,30 @@
+"""The base of everything a person writes by hand."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, model_validator
+
+
+def unknown(what: str, name: str, known: Iterable[str]) -> str:
+    """Say that `name` is not known, and what was probably meant."""
+    choices = sorted(known)
+    if nearest := get_close_matches(name.lower(), choices, n=1):
+        return f"unknown {what} {name!r}; did you mean {nearest[0]!r}?"
+    return f"unknown {what} {name!r}; the choices are: {', '.join(choices) or 'none'}"
+
+
+class Settings(BaseModel):
+    """Immutable, strictly typed values, among which an unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            strays = [key for key in given if key not in cls.model_fields]
+            if strays:
+                raise ValueError(" ".join(unknown("key", key, cls.model_fields) for key in strays))
+        return given

@@ -1,0 +1,63 @@
+"""The envelope around every message: msgpack, a version and a type."""
+
+from typing import Any, TypeVar
+
+import msgpack
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+VERSION = 1
+MAX_MESSAGE_BYTES = 4 * 2**20
+
+
+class Message(BaseModel):
+    """Typed data that ignores unknown fields, so that a newer sender may add some."""
+
+    model_config = ConfigDict(frozen=True, extra="ignore")
+
+
+AnyMessage = TypeVar("AnyMessage", bound=Message)
+
+
+class BadMessage(ValueError):
+    """Bytes that are not a message of the expected kind."""
+
+
+def encode(message: Message) -> bytes:
+    return msgpack.packb({"v": VERSION, "type": type(message).__name__, **message.model_dump()})
+
+
+def decode(body: bytes, *kinds: type[AnyMessage]) -> AnyMessage:
+    """Read a message of one of the given kinds, or raise BadMessage."""
+    fields = _unpack(body)
+    if fields.get("v") != VERSION:
+        raise BadMessage(f"message version {fields.get('v')!r:.20} is not the supported {VERSION}")
+    for kind in kinds:
+        if fields.get("type") == kind.__name__:
+            return _validate(fields, kind)
+    raise BadMessage(f"unexpected message type {fields.get('type')!r:.40}")
+
+
+def peek(body: bytes, kind: type[AnyMessage]) -> AnyMessage:
+    """Read just the fields of `kind`, whatever the message's version and type."""
+    return _validate(_unpack(body), kind)
+
+
+def _unpack(body: bytes) -> dict[str, Any]:
+    if len(body) > MAX_MESSAGE_BYTES:
+        raise BadMessage(f"message of {len(body)} bytes is over the limit of {MAX_MESSAGE_BYTES}")
+    try:
+        fields = msgpack.unpackb(body)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise BadMessage(f"garbled or cut-short message: {error}") from error
+    if not isinstance(fields, dict):
+        raise BadMessage("garbled message: not a map")
+    return fields
+
+
+def _validate(fields: dict[str, Any], kind: type[AnyMessage]) -> AnyMessage:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise BadMessage(f"invalid {kind.__name__}: {where:.100}: {first['msg']:.200}") from error

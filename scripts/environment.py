@@ -1,0 +1,37 @@
+"""The checkout's own virtual environment, made on first use with nothing but Python."""
+
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+BIN = ROOT / ".venv" / "bin"
+
+
+def install(extra: str) -> None:
+    """Install fedq with an extra, unless that was done for this very pyproject.toml."""
+    if sys.version_info < (3, 11):  # noqa: UP036
+        sys.exit("fedq needs Python 3.11 or newer")
+    stamp = BIN.parent / f"installed-{extra}"
+    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if stamp.exists() and stamp.read_text() == wanted:
+        return
+    print(f"Installing fedq into {BIN.parent}. PyTorch takes a few minutes.", flush=True)
+    if not (BIN / "pip").exists():
+        venv.create(BIN.parent, with_pip=True)
+    run("python", "-m", "pip", "install", "--quiet", "--editable", f".[{extra}]")
+    stamp.write_text(wanted)
+
+
+def run(program: str, *arguments: str) -> None:
+    if status := subprocess.call([BIN / program, *arguments], cwd=ROOT):
+        sys.exit(status)
+
+
+def become(program: str, *arguments: str) -> None:
+    """Replace this process, so that Ctrl-C and the exit status are the program's own."""
+    os.chdir(ROOT)
+    os.execv(BIN / program, [BIN / program, *arguments])

@@ -1,0 +1,3 @@
+from fedq._cli import app
+
+app(prog_name="fedq")

@@ -1,0 +1,1 @@
+"""A private RabbitMQ node that needs neither root nor Docker."""

@@ -1,0 +1,94 @@
+"""What a person sees of a run: a progress bar on a terminal, and a summary at the end."""
+
+import asyncio
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from rich.console import Console, Group
+from rich.filesize import decimal
+from rich.live import Live
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.text import Text
+
+from fedq_coordinator import outputs, standings
+from fedq_coordinator.engine import Engine
+from fedq_coordinator.plan import Record
+from fedq_coordinator.store import StoredRun
+
+_REFRESH_SECONDS = 0.2
+
+
+class Display:
+    def __init__(self, run: StoredRun) -> None:
+        self.engine: Engine | None = None
+        self._run = run
+
+    async def show(self) -> NoReturn:
+        bar = Progress(
+            TextColumn("round {task.fields[round]}/{task.total}"),
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}"),
+            TimeRemainingColumn(compact=True),
+            TextColumn("left"),
+            speed_estimate_period=24 * 3600,
+        )
+        run, rounds = self._run, self._run.plan.job.rounds
+        line = bar.add_task("", total=rounds, completed=run.head.round, round=run.head.round)
+        console = Console(stderr=True, force_terminal=sys.stderr.isatty(), soft_wrap=True)
+        with Live(console=console, auto_refresh=False, transient=True) as live:
+            while True:
+                bar.update(
+                    line,
+                    completed=self.engine.rounds_done if self.engine else run.head.round,
+                    round=min(run.head.round + 1, rounds),
+                    description=_headline(run.history[: run.evaluated]),
+                )
+                awaited = self._awaited()
+                live.update(Group(bar, Text(awaited, "yellow")) if awaited else bar, refresh=True)
+                await asyncio.sleep(_REFRESH_SECONDS)
+
+    def _awaited(self) -> str | None:
+        return self.engine.dispatcher.obstacle() if self.engine else "starting up"
+
+
+def _figure(record: Record, key: str) -> str | None:
+    value = record.get(key)
+    if not isinstance(value, float):
+        return None
+    return f"{value:.2%}" if key.endswith("accuracy") else f"{value:.4g}"
+
+
+def _headline(history: list[Record]) -> str:
+    last = history[-1] if history else {}
+    figures = {
+        "loss": _figure(last, "train_loss"),
+        "accuracy": _figure(last, "test_accuracy") or _figure(last, "validation_accuracy"),
+    }
+    return "  ".join(f"{name} {figure}" for name, figure in figures.items() if figure)
+
+
+def summary(run: StoredRun, out: Path) -> str:
+    def total(*keys: str) -> float:
+        values = (record.get(key) for record in run.history for key in keys)
+        return sum(value for value in values if isinstance(value, int | float))
+
+    job, last = run.plan.job, run.history[-1]
+    rows = {
+        key.replace("_", " "): _figure(last, key) or "not finite"
+        for key in last
+        if key.endswith(("_loss", "_accuracy"))
+    }
+    up = total("bytes_up", "bytes_state_up")
+    down = total("bytes_down", "bytes_state_down", "bytes_data")
+    rows["traffic"] = f"{decimal(int(up))} up, {decimal(int(down))} down"
+    if incomplete := sum("left_out" in record for record in run.history):
+        rows["left out"] = f"some clients in {incomplete} of the rounds; the history says why"
+    rows["model"] = str(out / outputs.MODEL)
+    if best := standings.best_round(job, run.history):
+        rows["best model"] = f"{out / outputs.BEST} (round {best}, by {job.best_metric})"
+    rows["history"] = str(out / outputs.HISTORY)
+    ending = "Stopped early after round" if run.head.round < job.rounds else "Finished round"
+    title = f"{ending} {run.head.round} of {job.rounds} in {total('seconds'):.1f} s."
+    width = max(map(len, rows))
+    return "\n".join([title, *(f"  {name:{width}}  {value}" for name, value in rows.items())])

@@ -1,0 +1,41 @@
+"""A worker as a process: its signals, and its tie to the run that started it."""
+
+import asyncio
+import signal
+import socket
+from contextlib import suppress
+
+from fedq_common.concurrency import race
+from fedq_common.errors import InvalidInput
+from fedq_common.transport.rabbit import RabbitTransport
+from fedq_protos.job import importable
+from fedq_worker.worker import Worker, WorkerSettings
+
+
+async def serve_until_stopped(url: str, settings: WorkerSettings, *, lifeline: bool) -> None:
+    """The first SIGTERM or Ctrl-C starts the grace period, and the second ends it."""
+    try:
+        for name in settings.allow:
+            importable(name)
+    except ValueError as error:
+        raise InvalidInput(f"--allow: {error}") from None
+    worker = Worker(RabbitTransport(url), settings)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, worker.drain)
+    await (race(worker.serve(), _hold_lifeline(worker)) if lifeline else worker.serve())
+
+
+async def _hold_lifeline(worker: Worker) -> None:
+    """Standard input is a socket to `fedq run`, which closes however that process ends."""
+    inbound, outbound = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
+
+    async def announce() -> None:
+        await worker.warm.wait()
+        outbound.write(b"\n")
+        await asyncio.Future()
+
+    async def wait_for_end() -> None:
+        with suppress(ConnectionError):
+            await inbound.read()
+
+    await race(announce(), wait_for_end())

@@ -1,0 +1,1 @@
+"""One task in, one result out. Internal to fedq."""

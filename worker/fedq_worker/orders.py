@@ -1,0 +1,62 @@
+"""What a worker and its trainer say to each other, over a socket that only they share."""
+
+import struct
+from pathlib import Path
+
+from fedq_protos.reports import Environment, Outcome
+from fedq_protos.tasks import Task
+from fedq_protos.wire import Message, encode
+
+LENGTH = struct.Struct("<I")
+
+
+class Setup(Message):
+    device: str
+    allow: list[str]
+    cache_bytes: int
+    scratch: str
+    # Given to a trainer in its own process, which must then set up logs itself.
+    log_level: str | None = None
+
+    @property
+    def blobs(self) -> Path:
+        return Path(self.scratch, "blobs")
+
+    @property
+    def outbox(self) -> Path:
+        return Path(self.scratch, "outbox")
+
+
+class Ready(Message):
+    environment: Environment
+
+
+class Unusable(Message):
+    reason: str
+
+
+class Order(Message):
+    """Every blob that the task names is in the `blobs` folder."""
+
+    task: Task
+
+
+class Cancel(Message):
+    pass
+
+
+class Pulse(Message):
+    """Another step is done."""
+
+
+class Done(Message):
+    """The outcome's uploads are in the `outbox` folder."""
+
+    outcome: Outcome
+    # The device is in a state that only a new process gets out of.
+    spent: bool = False
+
+
+def frame(message: Message) -> bytes:
+    body = encode(message)
+    return LENGTH.pack(len(body)) + body

@@ -1,0 +1,148 @@
+"""Keeping a warm trainer, and replacing it after a crash or a hang."""
+
+import asyncio
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from typing import Protocol
+
+import structlog
+
+from fedq_common.concurrency import in_thread
+from fedq_common.errors import InvalidInput, RunFailed
+from fedq_protos.reports import Environment, Failed, Outcome
+from fedq_protos.tasks import Task
+from fedq_protos.wire import AnyMessage, decode
+from fedq_worker.orders import LENGTH, Cancel, Done, Order, Pulse, Ready, Setup, Unusable, frame
+
+log = structlog.get_logger()
+
+_CANCEL_SECONDS = 2
+_START_ATTEMPTS = 3
+
+
+class _Host(Protocol):
+    async def start(self, line: socket.socket) -> None: ...
+
+    async def stop(self) -> str:
+        """End the trainer, and say how it ended."""
+
+
+class _Process:
+    async def start(self, line: socket.socket) -> None:
+        with line:
+            # Its own session keeps Ctrl-C for the worker, which decides what becomes of the task.
+            self._process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "fedq_worker.trainer", str(line.fileno()), *sys.path),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=[line.fileno()],
+                start_new_session=True,
+            )
+
+    async def stop(self) -> str:
+        with suppress(TimeoutError):  # One that is already dying should tell its own cause.
+            await asyncio.wait_for(self._process.wait(), 0.2)
+        with suppress(ProcessLookupError):
+            self._process.kill()
+        status = await self._process.wait()
+        return f"exit status {status}" if status >= 0 else signal.strsignal(-status) or "a signal"
+
+
+class _Thread:
+    """Cannot be killed: a hung one is left behind, and ends at its next step if it wakes."""
+
+    async def start(self, line: socket.socket) -> None:
+        from fedq_worker.trainer.serve import serve  # A worker process never imports torch.
+
+        self._thread = threading.Thread(target=serve, args=[line], name="trainer", daemon=True)
+        self._thread.start()
+
+    async def stop(self) -> str:
+        await in_thread(self._thread.join, _CANCEL_SECONDS)
+        return "its thread ended"
+
+
+class Supervisor:
+    def __init__(self, setup: Setup, *, in_process: bool) -> None:
+        self._setup = setup
+        self._host: _Host = _Thread() if in_process else _Process()
+        self._writer: asyncio.StreamWriter | None = None
+        self._inbound = asyncio.StreamReader()
+        self._length = 0
+        self._busy = False
+
+    async def ready(self) -> Environment:
+        """Make sure that a trainer is running and idle."""
+        if self._busy:
+            await self._cancel()
+        if self._inbound.at_eof():
+            await self.stop()
+        attempts = 0
+        while self._writer is None:
+            try:
+                await self._start()
+            except (EOFError, ConnectionError):
+                ending = await self.stop()
+                if (attempts := attempts + 1) == _START_ATTEMPTS:
+                    raise RunFailed(f"the trainer dies as it starts: {ending}") from None
+        return self._environment
+
+    async def _start(self) -> None:
+        ours, theirs = socket.socketpair()
+        await self._host.start(theirs)
+        self._inbound, self._writer = await asyncio.open_unix_connection(sock=ours)
+        self._writer.write(frame(self._setup))
+        answer: Ready | Unusable = await self._receive(Ready, Unusable)
+        if isinstance(answer, Unusable):
+            raise InvalidInput(answer.reason)
+        self._environment = answer.environment
+
+    async def perform(self, task: Task) -> Outcome:
+        await self.ready()
+        assert self._writer
+        self._writer.write(frame(Order(task=task)))
+        self._busy = True
+        try:
+            return await self._outcome(patience=task.stall_timeout)
+        except TimeoutError:
+            await self.stop()
+            reason = f"training hung: no step ended in {task.stall_timeout:g} s (stall_timeout)"
+        except (EOFError, ConnectionError):
+            reason = f"the trainer process died: {await self.stop()}"
+        return Failed(reason=reason, cause="crash")
+
+    async def _outcome(self, patience: float) -> Outcome:
+        while True:
+            async with asyncio.timeout(patience):
+                news: Pulse | Done = await self._receive(Pulse, Done)
+            if isinstance(news, Done):
+                self._busy = False
+                if news.spent:
+                    await self.stop()
+                return news.outcome
+
+    async def _cancel(self) -> None:
+        assert self._writer
+        self._writer.write(frame(Cancel()))
+        try:
+            await self._outcome(patience=_CANCEL_SECONDS)
+        except (TimeoutError, EOFError, ConnectionError):
+            log.info("replacing a trainer that did not stop when asked")
+            await self.stop()
+
+    async def _receive(self, *kinds: type[AnyMessage]) -> AnyMessage:
+        # Kept across a cancellation between the two reads, which would otherwise lose our place.
+        if not self._length:
+            (self._length,) = LENGTH.unpack(await self._inbound.readexactly(LENGTH.size))
+        body = await self._inbound.readexactly(self._length)
+        self._length = 0
+        return decode(body, *kinds)
+
+    async def stop(self) -> str:
+        writer, self._writer, self._busy, self._length = self._writer, None, False, 0
+        if writer is None:
+            return "it was not running"
+        writer.close()
+        return await self._host.stop()

@@ -1,0 +1,63 @@
+"""Choosing a device, and setting it up to give the same bits every time."""
+
+import gc
+import os
+import platform
+
+import torch
+
+from fedq_common.errors import InvalidInput
+
+
+def choose_device(choice: str) -> torch.device:
+    if choice == "auto":
+        choice = "cuda" if torch.cuda.is_available() else "cpu"
+    if choice == "cpu":
+        return torch.device("cpu")
+    index, count = int(choice.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise InvalidInput(
+            f"--device {choice} was asked for, but torch {torch.__version__} finds "
+            f"{count or 'no'} CUDA GPU here; use --device cpu or --device auto"
+        )
+    return torch.device("cuda", index)
+
+
+def open_device(choice: str) -> torch.device:
+    # cuBLAS reads this as it starts, and is not repeatable without it.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    device = choose_device(choice)
+    # An operator with no deterministic kernel still runs, and torch warns about it.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = False
+    # The first optimizer costs a second of imports, which no task should wait for.
+    torch.optim.SGD([torch.zeros(1, device=device, requires_grad=True)]).zero_grad()
+    return device
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"cpu {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def seed_device(device: torch.device, seed: int) -> None:
+    if device.type == "cuda":
+        torch.cuda.default_generators[device.index].manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)
+
+
+def recover(device: torch.device) -> bool:
+    """Free what a failed task left. False after an error that CUDA keeps for the process."""
+    if device.type == "cuda":
+        gc.collect()
+        try:
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()
+        except RuntimeError:
+            return False
+    return True

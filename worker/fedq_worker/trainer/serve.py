@@ -1,0 +1,115 @@
+"""The trainer's side of the socket: one order at a time, with a pulse after each step."""
+
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib.metadata import version
+
+import structlog
+import torch
+
+from fedq_common.code import Unavailable
+from fedq_common.errors import InvalidInput, one_line, users_traceback
+from fedq_common.logs import configure_logs
+from fedq_protos.reports import Environment, Failed
+from fedq_protos.tasks import Task
+from fedq_protos.wire import Message, decode
+from fedq_worker.orders import LENGTH, Cancel, Done, Order, Pulse, Ready, Setup, Unusable, frame
+from fedq_worker.trainer import devices
+from fedq_worker.trainer.executor import ABILITIES, Executor
+
+_PULSE_SECONDS = 0.1
+_REASON_CHARACTERS = 2_000
+_TRACEBACK_CHARACTERS = 20_000
+
+
+class _Cancelled(BaseException):
+    """Not an Exception, so that the user's code cannot swallow it."""
+
+
+class _Line:
+    """Listens in a thread of its own, to hear a Cancel or the worker's death in mid-task."""
+
+    def __init__(self, line: socket.socket, when_orphaned: Callable[[], object]) -> None:
+        self._socket = line
+        self._cancelled = False
+        self._last_pulse = 0.0
+        self.received: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=[when_orphaned], daemon=True).start()
+
+    def _listen(self, when_orphaned: Callable[[], object]) -> None:
+        with suppress(OSError), self._socket.makefile("rb") as inbound:
+            while length := inbound.read(LENGTH.size):
+                message = decode(inbound.read(*LENGTH.unpack(length)), Setup, Order, Cancel)
+                self._cancelled = isinstance(message, Cancel)
+                if not self._cancelled:
+                    self.received.put(message)
+        self._cancelled = True
+        self.received.put(None)
+        when_orphaned()
+
+    def send(self, message: Message) -> None:
+        with suppress(ConnectionError):
+            self._socket.sendall(frame(message))
+
+    def pulse(self) -> None:
+        if self._cancelled:
+            raise _Cancelled
+        if (now := time.monotonic()) - self._last_pulse > _PULSE_SECONDS:
+            self._last_pulse = now
+            self.send(Pulse())
+
+
+def serve(worker: socket.socket, when_orphaned: Callable[[], object] = lambda: None) -> None:
+    with worker:
+        line = _Line(worker, when_orphaned)
+        if not isinstance(setup := line.received.get(), Setup):
+            return None
+        if setup.log_level:
+            configure_logs(setup.log_level)
+        try:
+            device = devices.open_device(setup.device)
+        except InvalidInput as error:
+            return line.send(Unusable(reason=str(error)))
+        executor = Executor(setup, device, line.pulse)
+        environment = Environment(
+            fedq=version("fedq"),
+            torch=str(torch.__version__),
+            device=devices.describe(device),
+            abilities=sorted(ABILITIES),
+        )
+        line.send(Ready(environment=environment))
+        while isinstance(order := line.received.get(), Order):
+            with structlog.contextvars.bound_contextvars(**order.task.log_fields()):
+                done = _perform(executor, order.task)
+            if isinstance(done.outcome, Failed):
+                # Only now, with the traceback gone, can a failed step's memory be freed.
+                done = Done(outcome=done.outcome, spent=not devices.recover(device))
+            line.send(done)
+    return None
+
+
+def _perform(executor: Executor, task: Task) -> Done:
+    try:
+        return Done(outcome=executor.perform(task))
+    except _Cancelled:
+        failure = Failed(reason="cancelled")
+    except Unavailable as error:
+        failure = Failed(reason=str(error), cause="refusal")
+    except InvalidInput as error:
+        failure = Failed(reason=str(error))
+    except (Exception, SystemExit) as error:
+        executor.forget()  # A model that raised in mid-step cannot be trusted again.
+        failure = Failed(
+            reason=_sendable(one_line(error))[:_REASON_CHARACTERS],
+            traceback=_sendable(users_traceback(error))[-_TRACEBACK_CHARACTERS:],
+            cause="crash" if isinstance(error, OSError) else "error",
+        )
+    return Done(outcome=failure)
+
+
+def _sendable(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

@@ -1,0 +1,163 @@
+"""Taking tasks from a site's queue, one at a time, for as long as the process lives."""
+
+import asyncio
+import secrets
+import shutil
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn
+
+import structlog
+
+from fedq_common.concurrency import in_thread, race
+from fedq_common.files import scratch_folder
+from fedq_common.transport.interface import (
+    Delivery,
+    Gone,
+    InboxFull,
+    LinkLost,
+    Transport,
+    WorkerLink,
+)
+from fedq_common.transport.reconnect import Reconnector, until_lost
+from fedq_protos.reports import Failed, Outcome
+from fedq_protos.tasks import POOL, Task, TaskHeader
+from fedq_protos.wire import BadMessage, decode, peek
+from fedq_worker.downloads import Downloads
+from fedq_worker.errand import Dropped, Errand
+from fedq_worker.orders import Setup
+from fedq_worker.supervisor import Supervisor
+
+log = structlog.get_logger()
+
+_HAND_BACK_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    device: str = "auto"
+    allow: list[str] = field(default_factory=list)
+    cache_bytes: int = 4 * 2**30
+    grace_seconds: float = 25
+    log_level: str = "info"
+    # Train in a thread of this process. Only one such worker may share torch's global state.
+    in_process: bool = False
+
+
+class Worker:
+    def __init__(self, transport: Transport, settings: WorkerSettings) -> None:
+        self.id = secrets.token_hex(6)
+        self.warm = asyncio.Event()
+        self._settings = settings
+        self._reconnector = Reconnector(transport.address, partial(transport.worker_link, POOL))
+        self._link: WorkerLink | None = None
+        self._linked = asyncio.Event()
+        self._errand: Errand | None = None
+        self._draining = asyncio.Event()
+        self._out_of_grace = asyncio.Event()
+
+    def drain(self) -> None:
+        """Make `serve` return after the current task or its grace period; called twice, now."""
+        (self._out_of_grace if self._draining.is_set() else self._draining).set()
+
+    async def serve(self) -> None:
+        settings = self._settings
+        with (
+            scratch_folder("fedq-worker-") as scratch,
+            structlog.contextvars.bound_contextvars(worker=self.id),
+        ):
+            self._setup = Setup(
+                device=settings.device,
+                allow=settings.allow,
+                cache_bytes=settings.cache_bytes,
+                scratch=str(scratch),
+                log_level=None if settings.in_process else settings.log_level,
+            )
+            self._downloads = Downloads(self._setup.blobs, settings.cache_bytes)
+            self._trainer = Supervisor(self._setup, in_process=settings.in_process)
+            try:
+                await race(self._reconnector.forever(self._hold), self._work(), self._leave())
+            finally:
+                await self._trainer.stop()
+
+    async def _hold(self, link: WorkerLink) -> NoReturn:
+        self._link = link
+        self._linked.set()
+        try:
+            await until_lost(link)
+        finally:
+            self._linked.clear()
+
+    async def _current_link(self) -> WorkerLink:
+        await self._linked.wait()
+        assert self._link
+        return self._link
+
+    async def _work(self) -> None:
+        log.info("ready", site=POOL, device=(await self._trainer.ready()).device)
+        self.warm.set()
+        while not self._draining.is_set():
+            await self._trainer.ready()
+            link = await self._current_link()
+            try:
+                delivery = await link.next_task()
+                await self._handle(delivery, link)
+                await delivery.ack()
+            except LinkLost:
+                await asyncio.sleep(0.1)  # Lets `_hold` notice too.
+
+    async def _leave(self) -> None:
+        await self._draining.wait()
+        if self._errand:
+            log.info("finishing the current task", grace_seconds=self._settings.grace_seconds)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._out_of_grace.wait(), self._settings.grace_seconds)
+        if self._errand and self._link:
+            log.info("handing the task back")
+            with suppress(LinkLost, Gone, InboxFull, TimeoutError):
+                await asyncio.wait_for(self._errand.hand_back(self._link), _HAND_BACK_SECONDS)
+
+    async def _handle(self, delivery: Delivery, link: WorkerLink) -> None:
+        try:
+            header = peek(delivery.body, TaskHeader)
+        except BadMessage as error:
+            log.warning("unreadable task dropped", reason=str(error))
+            return
+        self._errand = errand = Errand(header, self.id, link, self._current_link)
+        try:
+            task = decode(delivery.body, Task)
+        except BadMessage as error:
+            refusal = Failed(reason=f"this worker cannot read the task: {error}", cause="refusal")
+            with structlog.contextvars.bound_contextvars(task=header.id), suppress(Dropped):
+                await self._report(errand, refusal)
+        else:
+            with structlog.contextvars.bound_contextvars(**task.log_fields()):
+                await self._attempt(task, errand, redelivered=delivery.redelivered)
+        finally:
+            self._errand = None
+
+    async def _attempt(self, task: Task, errand: Errand, *, redelivered: bool) -> None:
+        try:
+            await errand.claim(await self._trainer.ready(), redelivered=redelivered)
+            log.info("task started", kind=task.work.kind)
+            await race(self._perform(task, errand), errand.keep_alive())
+        except Dropped as why:
+            log.info("task dropped", reason=str(why))
+
+    async def _perform(self, task: Task, errand: Errand) -> None:
+        outcome: Outcome
+        try:
+            await self._downloads.gather(task, errand.fetch)
+        except OSError as error:
+            outcome = Failed(reason=f"the worker could not store a blob: {error}", cause="crash")
+        else:
+            outcome = await self._trainer.perform(task)
+        await self._report(errand, outcome)
+        await in_thread(shutil.rmtree, self._setup.outbox, ignore_errors=True)
+
+    async def _report(self, errand: Errand, outcome: Outcome) -> None:
+        if isinstance(outcome, Failed):
+            log.warning("task failed", reason=outcome.reason)
+        await errand.report(outcome, self._setup.outbox)
+        log.debug("result sent")
