@@ -55,8 +55,10 @@ class Session:
         self.bulk = await self.channel(await self._connect(url))
 
     async def _connect(self, url: URL) -> AbstractConnection:
+        connection = aio_pika.Connection(url)
+        self._connections.append(connection)
         try:
-            connection = await aio_pika.connect(url, timeout=_CONNECT_SECONDS)
+            await connection.connect(timeout=_CONNECT_SECONDS)
         except (exceptions.ProbableAuthenticationError, exceptions.AuthenticationError) as error:
             raise AccessRefused("it refused the user name or password") from error
         except exceptions.InvalidFrameError as error:
@@ -67,7 +69,6 @@ class Session:
             raise LinkLost(f"no answer in {_CONNECT_SECONDS} s") from error
         except (OSError, EOFError, exceptions.AMQPError) as error:
             raise LinkLost(str(error) or one_line(error)) from error
-        self._connections.append(connection)
         connection.close_callbacks.add(self._on_close)
         return connection
 

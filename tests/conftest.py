@@ -1,0 +1,44 @@
+import asyncio
+import sys
+
+import aio_pika
+import pytest
+import structlog
+import torch
+from hypothesis import settings
+
+from support.processes import Broker, Fleet
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _own_globals(monkeypatch):
+    """Runs inside the test process set these, as a command may."""
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    structlog.contextvars.clear_contextvars()
+
+
+@pytest.fixture(scope="session")
+def shared_broker(tmp_path_factory):
+    broker = asyncio.run(Broker(tmp_path_factory.mktemp("broker")).start())
+    yield broker
+    broker.stop()
+
+
+@pytest.fixture
+async def url(shared_broker):
+    """A real RabbitMQ with default settings, and no task left by an earlier test."""
+    async with await aio_pika.connect(shared_broker.url) as connection:
+        await (await connection.channel()).queue_delete("tasks.pool")
+    return shared_broker.url
+
+
+@pytest.fixture
+def fleet(tmp_path):
+    fleet = Fleet(tmp_path)
+    yield fleet
+    fleet.close()

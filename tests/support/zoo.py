@@ -1,0 +1,154 @@
+"""Models and losses that test jobs name. Workers import this file too."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+
+
+def mlp(width=8, inputs=6, classes=3):
+    return nn.Sequential(nn.Linear(inputs, width), nn.Tanh(), nn.Linear(width, classes))
+
+
+def noisy(width=8):
+    """Has all that makes a result depend on more than the weights: dropout and statistics."""
+    return nn.Sequential(
+        nn.Linear(6, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.3), nn.Linear(width, 3)
+    )
+
+
+def lazy():
+    return nn.Sequential(nn.LazyLinear(8), nn.ReLU(), nn.LazyLinear(3))
+
+
+def tokens():
+    return nn.Sequential(nn.Embedding(20, 4), nn.Flatten(), nn.Linear(24, 3))
+
+
+def half_precision():
+    return mlp().bfloat16()
+
+
+def not_a_model():
+    return 42
+
+
+def broken_factory():
+    raise RuntimeError("the factory is broken")
+
+
+def tied_and_frozen():
+    first, second = nn.Linear(6, 6), nn.Linear(6, 6)
+    second.weight = first.weight
+    return nn.Sequential(nn.Linear(6, 6).requires_grad_(False), first, second, nn.Linear(6, 3))
+
+
+def smoothed_loss(output, target):
+    return nn.functional.cross_entropy(output, target, label_smoothing=0.2)
+
+
+class Masked(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("mask", torch.tensor([0.0, -torch.inf]))
+
+
+class Counting(nn.Linear):
+    """Remembers its calls outside the state dict, where no task carries them."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.calls = 0
+        self.register_buffer("seen", torch.zeros(()), persistent=False)
+
+    def forward(self, x):
+        self.calls += 1
+        self.seen += 1
+        return super().forward(x) * (1 + 0.01 * self.calls) + self.seen.item() * x[:, :3]
+
+
+class Scalar(nn.Module):
+    """One weight, which it gives as its answer to everything."""
+
+    def __init__(self, start=0.0, dtype="float32"):
+        super().__init__()
+        self.weight = nn.Parameter(torch.tensor([start], dtype=getattr(torch, dtype)))
+
+    def forward(self, x):
+        return self.weight.expand(len(x))
+
+
+class Ballast(nn.Module):
+    """As large as asked, and quick: each step moves every weight by a known amount."""
+
+    def __init__(self, megabytes, pieces=1):
+        super().__init__()
+        size = int(megabytes * 1e6) // 4 // pieces
+        self.pieces = nn.ParameterList(ballast_piece(size, index) for index in range(pieces))
+
+    def forward(self, x):
+        return (sum(piece.sum() for piece in self.pieces) * x[:, 0].mean()).expand(len(x))
+
+
+def ballast_piece(size, index):
+    return (torch.arange(size, dtype=torch.int32) % 8191 + index).float()
+
+
+def output_as_loss(output, target):
+    return output.mean()
+
+
+class Puppet(nn.Module):
+    """Obeys files in `stage`. The first feature of every example is its client's number.
+
+    Each training step appends a line to `stage/steps`, then does what `stage/<client>` says, or
+    what `stage/<client>.once` says to the first step that sees it.
+    """
+
+    def __init__(self, stage):
+        super().__init__()
+        self.stage = Path(stage)
+        self.net = noisy()
+
+    def forward(self, x):
+        if self.training:
+            x = self.obey(int(x[0, 0]), x)
+        return self.net(x)
+
+    def obey(self, client, x):
+        with (self.stage / "steps").open("a") as steps:
+            steps.write(f"{client} {os.getppid()} {' '.join(f'{v:g}' for v in x[:, 1].tolist())}\n")
+        script = self.stage / str(client)
+        order = script.read_text() if script.exists() else self.take(script.with_suffix(".once"))
+        match order.split():
+            case ["raise"]:
+                raise ValueError(f"client {client} has a bad day")
+            case ["out-of-memory"]:
+                raise torch.OutOfMemoryError("CUDA out of memory")
+            case ["nan"]:
+                return x * torch.nan
+            case ["kill-trainer"]:
+                os.kill(os.getpid(), signal.SIGKILL)
+            case ["kill-worker"]:
+                os.kill(os.getppid(), signal.SIGKILL)
+                os.kill(os.getpid(), signal.SIGKILL)
+            case ["wait"]:
+                while not (self.stage / "go").exists():
+                    time.sleep(0.02)
+            case ["spin", seconds]:
+                until = time.monotonic() + float(seconds)
+                while time.monotonic() < until:
+                    pass
+            case ["sleep", seconds]:
+                time.sleep(float(seconds))
+        return x
+
+    def take(self, script):
+        taken = script.with_suffix(f".{os.getpid()}")
+        try:
+            return script.rename(taken).read_text()
+        except FileNotFoundError:
+            return ""

@@ -1,0 +1,182 @@
+"""The captured step against the eager one.
+
+On a GPU these use CUDA graphs. Everywhere they also use a recorder that, like a graph, replays
+operators on the tensors it saw and skips all Python. That tests the logic around a capture, not
+CUDA's part in it.
+"""
+
+import random
+
+import pytest
+import torch
+from structlog.testing import capture_logs
+from torch import nn
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fedq_common.objectives import objective
+from fedq_protos.tasks import Named
+from fedq_worker.trainer.devices import open_device
+from fedq_worker.trainer.graphs import CapturingStepper, record_cuda_graph
+from fedq_worker.trainer.replica import Replica
+from fedq_worker.trainer.stepper import Stepper
+from support import zoo
+from support.jobs import Job, examples
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+on_each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+class OperatorTape(TorchDispatchMode):
+    def __init__(self, step):
+        super().__init__()
+        self.calls = []
+        with self:
+            step()
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is torch.ops.aten._local_scalar_dense.default:
+            raise RuntimeError("called a synchronizing operation")
+        result = operator(*args, **(kwargs or {}))
+        if operator.namespace == "aten" and not operator.is_view:
+            call = tree_map_only(torch.Tensor, lambda t: t.data, (args, kwargs or {}, result))
+            self.calls.append((operator, *call))
+        return result
+
+    def __call__(self):
+        for operator, args, kwargs, recorded in self.calls:
+            fresh = operator(*args, **kwargs)
+            for old, new in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
+                if isinstance(old, torch.Tensor):
+                    old.copy_(new)
+
+
+def convolutional():
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 2, 3)),
+        nn.Conv2d(1, 4, 2, padding=1),
+        nn.BatchNorm2d(4),
+        nn.MaxPool2d(2),
+        nn.Dropout(0.2),
+        nn.Flatten(),
+        nn.Linear(8, 3),
+    )
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > 0 else -x)
+
+
+class Late(nn.Linear):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return super().forward(x * (2 if self.calls > 12 else 1))
+
+
+class Jittery(nn.Linear):
+    def forward(self, x):
+        return super().forward(x * random.choice([1, 1, 1, 1, 1, 2]))
+
+
+class Reassigning(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.register_buffer("mean", torch.zeros(6))
+
+    def forward(self, x):
+        self.mean = 0.5 * self.mean + 0.5 * x.mean(0)
+        return super().forward(x - self.mean)
+
+
+def train(build, optimizer, kind, *, captured):
+    """Three clients in turn, each with its own rate; the last has the first's optimizer state."""
+    device = open_device(kind)
+    torch.manual_seed(0)
+    replica = Replica(build(), objective("cross_entropy"), device)
+    record = record_cuda_graph if kind == "cuda" else OperatorTape
+    stepper = Stepper(replica, optimizer, fused=True)
+    if captured:
+        stepper = CapturingStepper(replica, optimizer, record)
+    start = {name: value.clone() for name, value in replica.model.state_dict().items()}
+    ends = []
+    for client, (rows, lr) in enumerate([(37, 0.05), (33, 0.02), (16, 0.01)]):
+        x, y = (torch.tensor(array, device=device) for array in examples(rows, client))
+        replica.load(start)
+        stepper.begin(lr, ends[0]["optimizer"] if client == 2 else {})
+        for step, batch in enumerate(torch.arange(rows, device=device).split(8) * 2):
+            stepper.step(x, y, batch, seed=100 * client + step, short=len(batch) < 8)
+        end = {
+            "model": replica.model.state_dict(),
+            "optimizer": stepper.optimizer_state(),
+            "loss": stepper.loss_sum,
+        }
+        ends.append(tree_map_only(torch.Tensor, torch.clone, end))
+    return stepper, ends
+
+
+@on_each_device
+@pytest.mark.parametrize("build", [zoo.noisy, convolutional])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        Named(name="sgd"),
+        Named(name="sgd", args={"momentum": 0.9, "nesterov": True, "weight_decay": 0.01}),
+        Named(name="adam"),
+        Named(name="adamw", args={"amsgrad": True}),
+    ],
+    ids=str,
+)
+def test_the_captured_step_equals_the_eager_one_to_the_bit(kind, build, optimizer):
+    stepper, captured = train(build, optimizer, kind, captured=True)
+    _, eager = train(build, optimizer, kind, captured=False)
+
+    assert stepper.why_eager is None
+    assert stepper.replayed_steps == 2 * (4 + 4 + 2)
+    assert_close(captured, eager, atol=0, rtol=0)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        (Branching, "synchronizing"),
+        (Late, "changes an attribute"),
+        (Jittery, "draws on the host"),
+        (Reassigning, "replayed and eager steps disagree"),
+    ],
+)
+def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why_once(kind, layer, reason):
+    def build():
+        model = nn.Sequential(nn.Dropout(0.1), layer(6, 3))
+        model[1].calls = 0
+        return model
+
+    with capture_logs() as logs:
+        stepper, fallen_back = train(build, Named(name="adam"), kind, captured=True)
+    _, eager = train(build, Named(name="adam"), kind, captured=False)
+
+    (line,) = logs
+    assert reason in line["reason"]
+    assert stepper.replayed_steps == 0
+    assert_close(fallen_back, eager, atol=0, rtol=0)
+
+
+@needs_gpu
+async def test_a_job_on_the_gpu_is_captured_repeatable_and_close_to_the_cpu(tmp_path):
+    settings = {"rounds": 3, "data": {"test": "test.npz"}, "train": {"optimizer": "adam"}}
+    with capture_logs() as logs:
+        singly = await Job(tmp_path / "a", **settings).run(
+            "round.clients_per_task=1", device="cuda"
+        )
+        grouped = await Job(tmp_path / "b", **settings).run(
+            "round.clients_per_task=4", device="cuda"
+        )
+    on_cpu = await Job(tmp_path / "c", **settings).run(device="cpu")
+
+    assert not [line for line in logs if line["log_level"] == "warning"]
+    assert singly.bits == grouped.bits
+    assert_close(singly.weights, on_cpu.weights, atol=1e-4, rtol=1e-4)
