@@ -5,5 +5,5 @@ import sys
 from environment import become, install
 
 install("dev")
-# Many tests wait on other processes, so two at once help even on a small machine.
-become("pytest", "--numprocesses=2", "--dist=worksteal", *sys.argv[1:])
+# Many tests wait on other processes, so three at once help even on a small machine.
+become("pytest", "--numprocesses=3", "--dist=worksteal", *sys.argv[1:])

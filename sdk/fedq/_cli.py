@@ -99,7 +99,7 @@ def run(
         from fedq._run.command import run_job
         from fedq._run.crew import CrewSettings
 
-        crew = CrewSettings(broker, workers, device, level.value)
+        crew = CrewSettings(broker or None, workers, device, level.value)
         await run_job(settings, job, out or job.parent / "runs" / job.stem, crew)
 
     _execute(start(), level)

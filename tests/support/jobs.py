@@ -4,11 +4,13 @@ import json
 from pathlib import Path
 
 import numpy as np
+from safetensors import safe_open
 from safetensors.torch import load_file
 
 from fedq._run.command import run_job
 from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
+from support import zoo
 
 
 def examples(rows, seed=0):
@@ -111,3 +113,24 @@ class PuppetJob(Job):
         twin = PuppetJob(self.folder / "twin", [len(x) for x, _ in self.clients])
         twin.change(**{name: table for name, table in self.tables.items() if name != "model"})
         return (await twin.run()).bits
+
+
+class BallastJob(Job):
+    """Each round lowers every weight by exactly 2: the mean of client 0's 1 and client 1's 3."""
+
+    def __init__(self, folder, megabytes, pieces=1, **tables):
+        train = {"loss": "support.zoo:output_as_loss", "optimizer": {"name": "sgd", "lr": 1}}
+        args = {"megabytes": megabytes, "pieces": pieces}
+        super().__init__(folder, [1, 1], "Ballast", args, train=train)
+        self.change(**({"rounds": 1, "round": {"clients_per_task": 1}} | tables))
+        for client, pull in enumerate([1.0, 3.0]):
+            self.save(f"{client}.npz", np.array([[pull]]), np.array([0]))
+
+    def is_exact(self):
+        shift = 2 * self.tables["rounds"]
+        with safe_open(self.out / "model.safetensors", "pt") as saved:
+            pieces = (saved.get_tensor(f"pieces.{i}") for i in range(len(saved.keys())))
+            return all(
+                piece.equal(zoo.ballast_piece(len(piece), index) - shift)
+                for index, piece in enumerate(pieces)
+            )

@@ -165,8 +165,10 @@ class Fleet:
     def run(self, job, *options, **more):
         return self.start("run", job.file, "--out", job.out, *options, **more)
 
-    def worker(self, url, *options):
-        return self.start("worker", "--device=cpu", *ALLOWED, *options, FEDQ_BROKER=url)
+    def worker(self, url, *options, **variables):
+        return self.start(
+            "worker", "--device=cpu", *ALLOWED, *options, FEDQ_BROKER=url, **variables
+        )
 
     async def workers(self, url, count, *options):
         started = [self.worker(url, *options) for _ in range(count)]

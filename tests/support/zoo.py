@@ -20,6 +20,18 @@ def noisy(width=8):
     )
 
 
+def small_cnn():
+    return nn.Sequential(
+        nn.Unflatten(1, (1, 2, 3)),
+        nn.Conv2d(1, 64, 3, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(384, 640),
+        nn.ReLU(),
+        nn.Linear(640, 3),
+    )
+
+
 def lazy():
     return nn.Sequential(nn.LazyLinear(8), nn.ReLU(), nn.LazyLinear(3))
 

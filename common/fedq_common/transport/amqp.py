@@ -51,7 +51,8 @@ class Session:
     async def connect(self, url: URL) -> None:
         url = url.with_query({"heartbeat": _HEARTBEAT_SECONDS, **url.query})
         self.consuming = await self._connect(url)
-        self.small = await self.channel(await self._connect(url))
+        self.publishing = await self._connect(url)
+        self.small = await self.channel(self.publishing)
         self.bulk = await self.channel(await self._connect(url))
 
     async def _connect(self, url: URL) -> AbstractConnection:

@@ -4,12 +4,13 @@ import asyncio
 import secrets
 from collections.abc import AsyncGenerator
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from aio_pika import DeliveryMode, ExchangeType, Message
 from aio_pika.abc import AbstractChannel, AbstractIncomingMessage
 from yarl import URL
 
+from fedq_common.concurrency import race
 from fedq_common.transport.amqp import CALL_SECONDS, Consumer, Session, parse_url, without_secrets
 from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, Letter, LinkLost
 
@@ -29,6 +30,7 @@ _PREFETCH = 8
 # Long enough for a window of chunks to cross a link of 1 Mbit/s.
 _BULK_SECONDS = 180
 _QUEUE_POLL_SECONDS = 0.5
+_STUCK_SECONDS = 7
 
 
 class _Link:
@@ -62,6 +64,7 @@ class _CoordinatorLink(_Link):
         super().__init__()
         self._key, self._inbox, self._sites = inbox, f"inbox.{inbox}", sites
         self._letters = Consumer(self._session)
+        self._mending = asyncio.Lock()
 
     async def open(self, url: URL) -> None:
         await super().open(url)
@@ -76,10 +79,26 @@ class _CoordinatorLink(_Link):
         await self._letters.start(inbox, _PREFETCH)
 
     async def send_task(self, site: str, body: bytes) -> None:
+        queue = f"tasks.{site}"
         try:
-            await self._publish(self._session.small, "", f"tasks.{site}", _persistent(body))
+            await race(
+                self._publish(self._session.small, "", queue, _persistent(body)),
+                self._delete_when_stuck(queue),
+            )
         except (Gone, InboxFull) as error:
-            raise self._session.lose(f"the queue tasks.{site} did not take a task") from error
+            raise self._session.lose(f"the queue {queue} did not take a task") from error
+
+    async def _delete_when_stuck(self, queue: str) -> NoReturn:
+        """A quorum queue whose node was killed just after its birth never confirms anything again.
+        Nothing in it is lost for good: the next link declares it anew, and tasks are issued again.
+        """
+        await asyncio.sleep(_STUCK_SECONDS)
+        async with self._mending:
+            # Under an alarm this waits too, so the queue is blamed only if the connection works.
+            channel = await self._session.passing_channel(self._session.publishing)
+            await asyncio.sleep(1)
+            await self._call(channel.queue_delete(queue))
+            raise self._session.lose(f"the queue {queue} was stuck and has been deleted")
 
     async def census(self, site: str) -> Census:
         workers, queued = await self._count(f"tasks.{site}")

@@ -1,0 +1,180 @@
+"""A round under duplicates, reordering and loss."""
+
+import asyncio
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from safetensors.torch import save
+
+from fedq_common.transport.interface import Census
+from fedq_coordinator import dispatcher
+from fedq_coordinator.board import Board, Patience
+from fedq_coordinator.tally import LeftOut, Tally
+from support.jobs import Job
+from support.stand_in import Turn, run_against
+
+CLIENTS = list("abcd")
+clients, workers = st.sampled_from(CLIENTS), st.sampled_from(["w1", "w2", "w3"])
+events = st.lists(st.tuples(st.sampled_from(["accept", "reject"]), clients), max_size=12)
+
+
+@given(events, st.integers(1, 4))
+def test_a_tally_takes_each_clients_first_word_and_always_ends(events, minimum):
+    tally, first_word, counted = Tally(CLIENTS, minimum), {}, []
+    for word, client in events:
+        first_word.setdefault(client, word)
+        if word == "reject":
+            tally.reject(client, LeftOut("bad"))
+        elif tally.accept({client: 10}):
+            counted.append(client)
+    tally.expire(deadline=5)
+
+    good = [client for client, word in first_word.items() if word == "accept"]
+    assert tally.is_decided
+    assert (tally.failure() is None) == (len(good) >= minimum)
+    assert not tally.accept({"a": 10})
+    if len(good) >= minimum:
+        assert counted == good
+        assert sorted([*counted, *tally.left_out]) == CLIENTS
+
+
+class BoardMachine(RuleBasedStateMachine):
+    """Whatever is said or lost, an open task is never forgotten and a closed one never revives."""
+
+    def __init__(self):
+        super().__init__()
+        self.board, self.open, self.now = Board(Patience()), set(), 0.0
+
+    @rule(task=clients)
+    def add(self, task):
+        if task not in self.open:
+            self.open.add(task)
+            self.board.add(task)
+
+    @rule(task=clients)
+    def close(self, task):
+        self.open.discard(task)
+        self.board.remove(task)
+
+    @rule(count=st.integers(0, 3))
+    def send(self, count):
+        sent = self.board.to_send(count, self.now)
+        assert set(sent) <= self.open
+        assert self.board.to_send(count, self.now) == []
+
+    @rule(task=clients, worker=workers, redelivered=st.booleans())
+    def claim(self, task, worker, redelivered):
+        granted = self.board.claim(task, worker, self.now, redelivered=redelivered)
+        assert task in self.open if granted else not (redelivered and task in self.open)
+
+    @rule(task=clients, worker=workers)
+    def heartbeat(self, task, worker):
+        assert self.board.hear(task, worker, self.now) == (task in self.open)
+
+    @rule(task=clients, worker=workers)
+    def hand_back(self, task, worker):
+        self.board.hand_back(task, worker, self.now)
+
+    @rule(seconds=st.floats(0, 30), queued=st.integers(0, 1), unread=st.integers(0, 1))
+    def time_passes(self, seconds, queued, unread):
+        self.now += seconds
+        assert self.board.review(Census(1, queued, unread), self.now).keys() <= self.open
+
+    @rule()
+    def broker_is_lost(self):
+        self.board.start_over()
+
+    @invariant()
+    def holds_exactly_the_open_tasks(self):
+        assert {task for task in CLIENTS if task in self.board} == self.open
+
+    def teardown(self):
+        self.board.review(Census(2, 0, 0), self.now + 11)
+        assert sorted(self.board.to_send(2, self.now + 11)) == sorted(self.open)
+
+
+TestBoard = BoardMachine.TestCase
+
+
+def test_the_queue_holds_two_tasks_for_each_worker_and_at_least_one():
+    board = Board(Patience())
+    for task in "abcdefg":
+        board.add(task)
+
+    assert [board.to_send(count, 0) for count in (0, 0, 2)] == [["a"], [], ["b", "c", "d"]]
+
+
+def test_a_task_behind_a_long_queue_is_not_taken_for_lost_and_its_clock_has_not_started():
+    board = Board(Patience())
+    board.add("a")
+    board.to_send(1, now=0)
+
+    assert board.review(Census(workers=1, queued=1, unread=0), now=50) == {}
+    assert board.claim("a", "w1", now=55, redelivered=False)
+    assert not board.claim("a", "w2", now=56, redelivered=False)
+    assert board.review(Census(workers=1, queued=0, unread=0), now=64) == {}
+    assert board.review(Census(workers=1, queued=0, unread=3), now=66) == {}
+    assert board.review(Census(workers=1, queued=0, unread=0), now=66) == {
+        "a": "worker w1 fell silent"
+    }
+
+
+def test_workers_that_hand_a_task_back_do_not_count_against_it():
+    board = Board(Patience())
+    board.add("a")
+    for number in range(10):
+        board.claim("a", f"w{number}", 0, redelivered=True)
+        if number != 3:
+            board.hand_back("a", f"w{number}", 0)
+
+    assert board.workers_lost_on("a") == 1
+
+
+class Recorder(list):
+    async def send(self, inbox, body):
+        self.append((inbox, body))
+
+
+# What becomes of each result in turn. Once the list runs out, the network behaves.
+mishaps = st.lists(
+    st.sampled_from(["fine", "lost", "twice", "late", "chunk lost", "out of order", "replayed"]),
+    max_size=10,
+).filter(lambda fates: fates.count("chunk lost") + fates.count("out of order") < 3)
+
+
+@settings(max_examples=25)
+@given(mishaps)
+def test_a_whole_run_ends_the_same_under_duplicates_reordering_and_loss(tmp_path_factory, fates):
+    job = Job(tmp_path_factory.mktemp("job"), [1, 2, 5], "Scalar", train={"loss": "l2"})
+    fates, delayed, everything = iter(fates), [], []
+
+    async def play(turn):
+        recorded = Turn(job, Recorder(), turn.task)
+        # From the task alone: a task delivered late may name weights that are gone.
+        value = torch.tensor([8.0 * turn.task.round * int(turn.client)])
+        await recorded.finish(await recorded.upload(save({"weight": value})))
+        chunk, result = letters = recorded.link
+        everything.extend(letters)
+        fate = next(fates, "fine")
+        now = {
+            "fine": letters,
+            "twice": [chunk, chunk, result, chunk, result],
+            "chunk lost": [result],
+            "out of order": [result, chunk],
+            "replayed": everything,
+        }.get(fate, [])
+        for letter in [*now, *delayed]:
+            await turn.link.send(*letter)
+        delayed[:] = letters if fate == "late" else []
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dispatcher, "_CENSUS_SECONDS", 0.01)
+        asyncio.run(run_against(job, play, Patience(silence=0.05, claim=0.05)))
+
+    assert job.weights["weight"].item() == (2 * 16 + 5 * 32) / 8
+    assert [(r["round"], r["clients"], r["examples"]) for r in job.history] == [
+        (number, ["0", "1", "2"], 8) for number in (1, 2)
+    ]
