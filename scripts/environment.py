@@ -34,4 +34,4 @@ def run(program: str, *arguments: str) -> None:
 def become(program: str, *arguments: str) -> None:
     """Replace this process, so that Ctrl-C and the exit status are the program's own."""
     os.chdir(ROOT)
-    os.execv(BIN / program, [BIN / program, *arguments])
+    os.execv(BIN / program, [str(BIN / program), *arguments])

@@ -8,6 +8,7 @@ import torch
 from hypothesis import settings
 
 from support.processes import Broker, Fleet
+from support.wiretap import Wiretap
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -42,3 +43,8 @@ def fleet(tmp_path):
     fleet = Fleet(tmp_path)
     yield fleet
     fleet.close()
+
+
+@pytest.fixture
+def wiretap(monkeypatch):
+    return Wiretap(monkeypatch)

@@ -1,4 +1,4 @@
-"""From a round's spooled updates to its new weights, a slice at a time."""
+"""Merging a round's spooled updates, a slice at a time."""
 
 from dataclasses import dataclass
 
@@ -12,6 +12,8 @@ from fedq_coordinator.checks import Contribution
 
 # Small enough to stay in the processor's cache while every client is added to it.
 _SLICE_ELEMENTS = 2**18
+# For a rule that stacks the slices of all the clients.
+_STACK_ELEMENTS = 2**24
 
 
 @dataclass
@@ -19,36 +21,48 @@ class _Slice:
     """The strategies' `Updates`."""
 
     contributions: list[Contribution]
+    discounts: list[float]
     name: str
     part: slice
 
     def _read(self, contribution: Contribution) -> Tensor:
         assert contribution.update
-        return contribution.update.read(self.name, self.part)
+        values = contribution.update.read(self.name, self.part)
+        return values.to(sum_dtype(values.dtype))
 
     def total(self) -> Tensor:
         fold = Fold()
-        for each in self.contributions:
+        for each, discount in zip(self.contributions, self.discounts, strict=True):
             value = self._read(each)
-            fold.add(each.position, value if each.is_sum else weighted(value, each.examples))
+            leaf = value if each.is_sum else weighted(value, each.examples * discount)
+            fold.add(each.position, leaf)
         return fold.total()
 
     def mean(self) -> Tensor:
         first, *others = self.contributions
         if not others and not first.is_sum:
-            return self._read(first)  # n·x/n is not always x, and one client is plain training.
+            # n·x/n is not always x, and one client is plain training.
+            return self._read(first) * self.discounts[0]
         return self.total() / sum(each.examples for each in self.contributions)
 
+    def stack(self) -> Tensor:
+        return torch.stack([self._read(each) for each in self.contributions])
 
-def combine(strategy: Strategy, contributions: list[Contribution]) -> Tensors:
+
+def combine(strategy: Strategy, contributions: list[Contribution], buffers: set[str]) -> Tensors:
     """Each uploaded tensor over all the clients, in at least float32."""
-    counted = sorted((c for c in contributions if c.update), key=lambda each: each.position)
+    counted = [each for each in contributions if each.update]
+    discounts = [strategy.discount(each.staleness or 0) for each in counted]
+    length = max(1, min(_SLICE_ELEMENTS, _STACK_ELEMENTS // len(counted)))
     assert counted[0].update
     combined = {}
     for name, spec in counted[0].update.specs.items():
         flat = torch.empty(spec.numel, dtype=sum_dtype(spec.dtype))
-        for part in slices(spec.numel, _SLICE_ELEMENTS):
-            updates = _Slice(counted, name, part)
+        for part in slices(spec.numel, length):
+            # A buffer is a value, not a change: a discount would pull it toward zero.
+            updates = _Slice(
+                counted, [1] * len(counted) if name in buffers else discounts, name, part
+            )
             flat[part] = strategy.combine(updates) if is_averaged(spec.dtype) else updates.total()
         combined[name] = flat.reshape(spec.shape)
     return combined

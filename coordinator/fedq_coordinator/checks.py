@@ -1,15 +1,25 @@
 """Letting into the fold only what is a usable update."""
 
 import math
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from fedq_common.batches import examples_in
 from fedq_common.fold import is_averaged, sum_dtype
-from fedq_common.tensors import Spec, TensorFile, mismatches, slices
+from fedq_common.packing import unpack_all
+from fedq_common.strategies.base import Strategy
+from fedq_common.tensors import (
+    Spec,
+    TensorFile,
+    load_tensors,
+    mismatches,
+    save_tensors,
+    slices,
+    under,
+)
 from fedq_coordinator.spool import Spool
+from fedq_coordinator.store import StoredRun
 from fedq_coordinator.tally import LeftOut
 from fedq_protos.reports import ClientOutcome, Failed, Result, Trained
 from fedq_protos.tasks import Assignment
@@ -20,18 +30,19 @@ _HEADER_BYTES_PER_TENSOR = 1024
 
 @dataclass(frozen=True)
 class Contribution:
-    """One client's update, or a group's sum of n·x, checked and in the spool."""
+    """One client's update, or a group's sum of n·x: checked, dense and in the spool."""
 
-    task: str
+    position: int
     assignments: list[Assignment]
     outcomes: list[ClientOutcome]
     update: TensorFile | None  # None from a client with no examples
     states: dict[str, Path]
     seconds: float
+    staleness: int | None = None  # Rounds since its task was issued, if rounds are asynchronous.
 
     @property
-    def position(self) -> int:
-        return self.assignments[0].position
+    def examples_by_client(self) -> dict[str, int]:
+        return {outcome.client: outcome.examples for outcome in self.outcomes}
 
     @property
     def examples(self) -> int:
@@ -43,13 +54,19 @@ class Contribution:
 
 
 class Checker:
-    def __init__(self, weights: TensorFile, parameters: list[str], spool: Spool) -> None:
-        self._specs = weights.specs
-        self._spool = spool
+    def __init__(self, run: StoredRun, strategy: Strategy, spool: Spool) -> None:
+        self._run, self._strategy, self._spool = run, strategy, spool
+        weights, parameters = TensorFile(run.blobs.path(run.head.weights)), run.plan.parameters
+        self._specs = weights.specs | {
+            f"{extra}/{name}": weights.specs[name]
+            for extra in strategy.extras
+            for name in parameters
+        }
         # An attention mask, for one, holds infinities by design.
         self._unbounded = {
             name for name in weights.specs.keys() - parameters if weights.read(name).isinf().any()
         }
+        self._unpacking = threading.Lock()  # Each takes the memory of a whole model.
 
     def check(self, assignments: list[Assignment], result: Result) -> Contribution:
         """Raises LeftOut."""
@@ -73,38 +90,72 @@ class Checker:
         if not all(math.isfinite(client.loss_sum) for client in outcome.clients):
             raise LeftOut("its training loss is NaN or infinite")
         states = {
-            c.client: self._spool.path(result, c.state.id) for c in outcome.clients if c.state
+            client.client: state
+            for assignment, client in zip(assignments, outcome.clients, strict=True)
+            if (state := self._check_state(result, assignment, client))
         }
-        return Contribution(
-            result.task, assignments, outcome.clients, update, states, outcome.seconds
-        )
+        position = assignments[0].position
+        return Contribution(position, assignments, outcome.clients, update, states, outcome.seconds)
 
     def _check_update(self, path: Path, *, summed: bool) -> TensorFile:
-        expected = self._specs
-        if summed:
-            expected = {
-                name: Spec(sum_dtype(dtype), shape) for name, (dtype, shape) in expected.items()
-            }
+        expected = {
+            name: Spec(sum_dtype(spec.dtype), spec.shape) if summed else spec
+            for name, spec in self._specs.items()
+        }
         try:
             update = TensorFile(path)
+            if self._strategy.compresses or self._run.plan.job.compression:
+                update = self._unpack(path)
         except ValueError as error:
             raise LeftOut(f"its update is unreadable: {error}") from error
-        if problems := mismatches(expected, update.specs):
-            tensor, problem = next(iter(problems.items()))
-            raise LeftOut(problem, tensor)
-        limit = sum(
-            s.numel * s.dtype.itemsize + _HEADER_BYTES_PER_TENSOR for s in expected.values()
-        )
+        _require_match(expected, update.specs)
+        limit = sum(spec.nbytes + _HEADER_BYTES_PER_TENSOR for spec in expected.values())
         if (size := path.stat().st_size) > limit:
             raise LeftOut(f"its update has {size} bytes, where the model needs at most {limit}")
-        for name, spec in expected.items():
-            if is_averaged(spec.dtype) and not self._is_finite(update, name):
+        for name in expected:
+            if not _is_sound(update, name, may_be_infinite=name in self._unbounded):
                 raise LeftOut(f"tensor {name!r} holds NaN or infinity", name)
         return update
 
-    def _is_finite(self, update: TensorFile, name: str) -> bool:
-        for part in slices(update.specs[name].numel, _SLICE_ELEMENTS):
-            values = update.read(name, part)
-            if not (~values.isnan() if name in self._unbounded else torch.isfinite(values)).all():
-                return False
-        return True
+    def _unpack(self, path: Path) -> TensorFile:
+        run, dense_path = self._run, path.with_name(f"{path.name}.dense")
+        with self._unpacking:
+            dense = unpack_all(load_tensors(path), self._specs)
+            _require_match(self._specs, {name: Spec.of(value) for name, value in dense.items()})
+            if run.plan.job.compression and self._strategy.uploads == "weights":
+                start = TensorFile(run.blobs.path(run.head.weights))
+                for name in run.plan.parameters:
+                    dense[name] += start.read(name).reshape(dense[name].shape)
+            save_tensors(dense, dense_path)
+        return TensorFile(dense_path)
+
+    def _check_state(self, result: Result, given: Assignment, done: ClientOutcome) -> Path | None:
+        personal = self._run.plan.recipe.personal
+        if done.state is None:
+            if done.examples and (given.state or personal):
+                raise LeftOut("the result lacks the client's new state")
+            return None
+        try:
+            state = TensorFile(self._spool.path(result, done.state.id))
+        except ValueError as error:
+            raise LeftOut(f"its state is unreadable: {error}") from error
+        if personal:
+            expected = TensorFile(self._run.blobs.path(personal)).specs
+            _require_match(expected, under("personal", state.specs))
+        for name in state.specs:
+            if not _is_sound(state, name, may_be_infinite=True):
+                raise LeftOut(f"its state's tensor {name!r} holds NaN", name)
+        return state.path
+
+
+def _require_match(expected: dict[str, Spec], found: dict[str, Spec]) -> None:
+    for tensor, problem in mismatches(expected, found).items():
+        raise LeftOut(problem, tensor)
+
+
+def _is_sound(file: TensorFile, name: str, *, may_be_infinite: bool) -> bool:
+    spec = file.specs[name]
+    parts = (file.read(name, part) for part in slices(spec.numel, _SLICE_ELEMENTS))
+    return not is_averaged(spec.dtype) or all(
+        (~values.isnan() if may_be_infinite else values.isfinite()).all() for values in parts
+    )

@@ -47,7 +47,7 @@ _LEAVE_SECONDS = 5
 
 def upload_limit(task: Task) -> int:
     """Room for a half-precision model's float32 sum, or for all that a client may keep."""
-    return 12 * task.weights.size + 2**20
+    return 12 * sum(blob.size for blob in (task.weights, task.recipe.personal) if blob) + 2**20
 
 
 def inbox_of(run: str, folder: Path) -> str:
@@ -132,9 +132,6 @@ class Dispatcher:
             awaited.result.set_result(result)
         self._board.remove(task)
         self._wake.set()
-
-    def open_tasks(self) -> set[str]:
-        return set(self._open)
 
     def open_blobs(self) -> set[Blob]:
         return {blob for task in self._open.values() for blob in task.blobs()}
@@ -295,4 +292,5 @@ def _upload_kind(upload: str) -> str:
 
 
 def _subject(task: Task) -> str:
-    return f"client {', '.join(task.clients)}" if task.clients else "the evaluation"
+    trains = isinstance(task.work, Train)
+    return f"client {', '.join(task.clients)}" if trains else "the evaluation"

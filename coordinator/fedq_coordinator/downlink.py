@@ -13,7 +13,7 @@ from fedq_common.transport.chunks import send_chunks
 from fedq_common.transport.interface import CoordinatorLink, Gone
 from fedq_coordinator.blobs import BlobFolder
 from fedq_protos.reports import Chunk, Fetch, Location
-from fedq_protos.tasks import Blob, Task, Train
+from fedq_protos.tasks import Blob, Task
 from fedq_protos.wire import encode
 
 # A stream costs some 20 ms to create and delete, which a blob with one reader rarely repays.
@@ -28,10 +28,9 @@ class _Stream:
 
 
 def _traffic_kind(task: Task, blob: Blob) -> str:
-    if blob not in task.work.blobs():
-        return "bytes_down"
-    states = [each.state for each in task.work.clients] if isinstance(task.work, Train) else []
-    return "bytes_state_down" if blob in states else "bytes_data"
+    if blob in task.work.shards():
+        return "bytes_data"
+    return "bytes_state_down" if blob in task.work.states().values() else "bytes_down"
 
 
 class Downlink:

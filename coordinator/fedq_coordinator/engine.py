@@ -1,7 +1,6 @@
 """The loop of a run: collect a round, commit it, evaluate it."""
 
 import asyncio
-import math
 import sqlite3
 import time
 from collections import Counter
@@ -11,20 +10,19 @@ from typing import NoReturn
 
 import structlog
 
-from fedq_common.concurrency import in_thread, race, task_group
+from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import RunFailed
 from fedq_common.strategies import strategy_named
-from fedq_common.tensors import TensorFile
 from fedq_common.transport.interface import Transport
-from fedq_coordinator import commits, standings, tasks
+from fedq_coordinator import commits, evaluation, standings
 from fedq_coordinator.board import Patience
+from fedq_coordinator.buffered import BufferedRounds
 from fedq_coordinator.checks import Checker
 from fedq_coordinator.dispatcher import Dispatcher
 from fedq_coordinator.outputs import BEST, Outputs
-from fedq_coordinator.plan import Commit, Record
-from fedq_coordinator.rounds import Harvest, Round
+from fedq_coordinator.plan import Commit
+from fedq_coordinator.rounds import Harvest, Rounds, SynchronousRounds
 from fedq_coordinator.store import StoredRun
-from fedq_protos.reports import Failed, Scored
 
 log = structlog.get_logger()
 
@@ -40,16 +38,17 @@ class Engine:
         self.dispatcher = Dispatcher(transport, run, patience or Patience())
         self._outputs = Outputs(out, run)
         self._strategy = strategy_named(run.plan.job.strategy)
-        weights = TensorFile(run.blobs.path(run.head.weights))
-        self._checker = Checker(weights, run.plan.parameters, self.dispatcher.spool)
-        self._round: Round | None = None
+        checker = Checker(run, self._strategy, self.dispatcher.spool)
+        size = self._strategy.results_per_round(run.plan.job)
+        self._rounds: Rounds = (
+            BufferedRounds(run, self.dispatcher, checker, size)
+            if size
+            else SynchronousRounds(run, self.dispatcher, checker)
+        )
 
     @property
     def rounds_done(self) -> float:
-        """Counting the clients that have answered in the round under way."""
-        if self._round is None or self._round.number <= self.run.head.round:
-            return self.run.head.round
-        return self._round.number - len(self._round.tally.pending) / len(self._round.tally.sampled)
+        return self.run.head.round + self._rounds.progress()
 
     async def execute(self) -> None:
         """Run to the end. However that goes, the output files then hold the last commit."""
@@ -72,9 +71,12 @@ class Engine:
                 await self._wind_up()
             raise
         await self._wind_up()
+        await in_thread(self.run.blobs.keep_only, self.run.blobs_in_use())
+        await in_thread(self.dispatcher.spool.keep_only, set())
 
     async def _wind_up(self) -> None:
         try:
+            await self._rounds.stop()
             await in_thread(self._outputs.write_history, self.run.history)
             if self.run.head.round:
                 await in_thread(self._outputs.write_model)
@@ -88,8 +90,7 @@ class Engine:
                 await self._evaluate()
                 break
             # The next round trains meanwhile, but is committed only if this one's scores allow.
-            self._round = Round(self.run, self.dispatcher, self._checker)
-            collecting = asyncio.create_task(self._round.collect())
+            collecting = asyncio.create_task(self._rounds.collect())
             try:
                 await self._evaluate()
                 if not standings.is_finished(self.run):
@@ -97,7 +98,6 @@ class Engine:
             finally:
                 collecting.cancel()
                 await asyncio.gather(collecting, return_exceptions=True)
-        await in_thread(self.dispatcher.spool.keep_only, set())
 
     async def _commit(self, harvest: Harvest) -> None:
         run, dispatcher = self.run, self.dispatcher
@@ -117,34 +117,23 @@ class Engine:
             )
         await in_thread(run.commit, Commit(head=head, record=record, clients=clients), environments)
         await in_thread(run.blobs.keep_only, run.blobs_in_use() | dispatcher.open_blobs())
-        await in_thread(dispatcher.spool.keep_only, dispatcher.open_tasks())
+        await in_thread(dispatcher.spool.keep_only, self._rounds.tasks_carried_over())
 
     async def _evaluate(self) -> None:
         """Repeatable up to its last transaction, so a crash in here loses no file."""
         run = self.run
         if run.evaluated == run.head.round:
             return
-        async with task_group() as group:
-            scoring = [group.create_task(self._score(split)) for split in run.plan.held_out]
-        scores = {name: value for split in scoring for name, value in split.result().items()}
+        scores = await evaluation.score(run, self.dispatcher)
         history = [*run.history[:-1], run.history[-1] | scores]
         if standings.best_round(run.plan.job, history) == run.head.round:
             await in_thread(self._outputs.write_model, BEST)
         await in_thread(self._outputs.write_checkpoint)
         await in_thread(run.add_scores, scores)
         await in_thread(self._outputs.append_history, history[-1])
-        log.info("round done", **{k: v for k, v in history[-1].items() if not isinstance(v, list)})
-
-    async def _score(self, split: str) -> Record:
-        task = tasks.evaluation_task(self.run, self.dispatcher.inbox, split)
-        outcome = (await self.dispatcher.perform(task)).outcome
-        if not isinstance(outcome, Scored):
-            why = outcome if isinstance(outcome, Failed) else Failed(reason="it returned no scores")
-            detail = f"{why.reason}\n\n{why.traceback or ''}".rstrip()
-            raise RunFailed(f"the {split} evaluation of round {task.round} failed: {detail}")
-        scores = {f"{split}_loss": outcome.loss, f"{split}_accuracy": outcome.accuracy}
-        # JSON has no NaN.
-        return {k: v if math.isfinite(v) else None for k, v in scores.items() if v is not None}
+        log.info(
+            "round done", **{k: v for k, v in history[-1].items() if not isinstance(v, list | dict)}
+        )
 
     async def _say_what_is_awaited(self) -> NoReturn:
         said, said_at = None, 0.0

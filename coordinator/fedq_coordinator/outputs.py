@@ -2,10 +2,12 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 
 from fedq_common.files import replacing
-from fedq_common.tensors import save_tensors
+from fedq_common.tensors import Tensors, save_tensors
+from fedq_coordinator.personal import mean_personal_layers, personal_layers
 from fedq_coordinator.plan import Record
 from fedq_coordinator.store import StoredRun
 
@@ -23,8 +25,16 @@ class Outputs:
         """The last committed weights, under every name that the user's module expects."""
         plan, blobs = self._run.plan, self._run.blobs
         tensors = blobs.load(self._run.head.weights) | blobs.load(plan.recipe.frozen)
-        tensors |= {alias: tensors[first] for alias, first in plan.aliases.items()}
-        with replacing(self._folder / name, drafts=blobs.folder) as draft:
+        tensors |= mean_personal_layers(self._run)
+        self._save(tensors, self._folder / name)
+        for client, layers in personal_layers(self._run):
+            (folder := _personal(self._folder / name)).mkdir(exist_ok=True)
+            self._save(layers, folder / f"{client}.safetensors")
+
+    def _save(self, tensors: Tensors, path: Path) -> None:
+        aliases = self._run.plan.aliases.items()
+        tensors |= {alias: tensors[first] for alias, first in aliases if first in tensors}
+        with replacing(path, drafts=self._run.blobs.folder) as draft:
             save_tensors(tensors, draft)
 
     def write_checkpoint(self) -> None:
@@ -34,9 +44,9 @@ class Outputs:
         (self._folder / CHECKPOINTS).mkdir(exist_ok=True)
         self.write_model(_checkpoint(number))
         if settings.keep:
-            (self._folder / _checkpoint(number - settings.keep * settings.every)).unlink(
-                missing_ok=True
-            )
+            oldest = self._folder / _checkpoint(number - settings.keep * settings.every)
+            oldest.unlink(missing_ok=True)
+            shutil.rmtree(_personal(oldest), ignore_errors=True)
 
     def write_history(self, records: list[Record]) -> None:
         with replacing(self._folder / HISTORY, drafts=self._run.blobs.folder) as draft:
@@ -51,6 +61,10 @@ class Outputs:
         except OSError:
             os.truncate(path, whole)  # A full disk must not leave half a line.
             raise
+
+
+def _personal(model: Path) -> Path:
+    return model.with_suffix(".personal")
 
 
 def _checkpoint(number: int) -> str:

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from fedq_protos.job import Job
-from fedq_protos.tasks import Blob, Recipe, Shard
+from fedq_protos.tasks import Blob, Patch, Recipe, Shard
 
 # One line of history.jsonl.
 Record = dict[str, JsonValue]
@@ -20,14 +20,14 @@ class Plan(_Stored):
     # Hashes of the files and the code that the job names, by the key that names them.
     sources: dict[str, str]
     recipe: Recipe
-    parameters: list[str]
+    parameters: list[str]  # those that are trained and shared
     aliases: dict[str, str]
     clients: dict[str, Shard]
     held_out: dict[str, Shard]
 
     def blobs(self) -> set[Blob]:
         shards = {shard.blob for shard in (*self.clients.values(), *self.held_out.values())}
-        return shards | ({self.recipe.frozen} if self.recipe.frozen else set())
+        return shards | {blob for blob in (self.recipe.frozen, self.recipe.personal) if blob}
 
 
 class Head(_Stored):
@@ -35,11 +35,15 @@ class Head(_Stored):
 
     round: int
     weights: Blob
+    patch: Patch | None = None
+    server_state: Blob | None = None
+    shared: Blob | None = None
     # Fixed here, so that a resumed round makes the same tasks and finds their spooled results.
     clients_per_task: int = 1
 
     def blobs(self) -> set[Blob]:
-        return {self.weights}
+        named = self.weights, self.server_state, self.shared, self.patch and self.patch.blob
+        return {blob for blob in named if isinstance(blob, Blob)}
 
 
 class ClientProgress(_Stored):

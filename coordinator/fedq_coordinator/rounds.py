@@ -1,6 +1,7 @@
-"""Collecting one round's updates."""
+"""Collecting a round's updates."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from fedq_coordinator.checks import Checker, Contribution
 from fedq_coordinator.dispatcher import Dispatcher
 from fedq_coordinator.store import StoredRun
 from fedq_coordinator.tally import LeftOut, Tally
-from fedq_protos.tasks import Assignment
+from fedq_protos.tasks import Assignment, Task
 
 log = structlog.get_logger()
 
@@ -24,56 +25,84 @@ class Harvest:
     left_out: dict[str, LeftOut]
 
 
-class Round:
-    """The round after the last commit."""
-
+class Rounds(ABC):
     def __init__(self, run: StoredRun, dispatcher: Dispatcher, checker: Checker) -> None:
         self._run, self._dispatcher, self._checker = run, dispatcher, checker
-        self.number = run.head.round + 1
-        sampled = tasks.sample_clients(run.plan, self.number)
-        self.tally = Tally(sampled, run.plan.job.round.min_clients)
-        self._contributions: list[Contribution] = []
-        self._decided = asyncio.Event()
 
+    @abstractmethod
     async def collect(self) -> Harvest:
-        """Raises RunFailed if too few clients can be counted."""
-        assignments = tasks.assign(self._run, self.tally.sampled)
-        groups = tasks.groups(assignments, self._run.head.clients_per_task)
-        await race(self._attend_all(groups), self._decision())
-        if failure := self.tally.failure():
-            raise RunFailed(f"round {self.number} failed: {failure}")
-        in_order = sorted(self._contributions, key=lambda each: each.position)
-        return Harvest(in_order, self.tally.left_out)
+        """For the round after the last commit. Raises RunFailed if too few clients count."""
 
-    async def _decision(self) -> None:
-        deadline = self._run.plan.job.round.deadline
-        with suppress(TimeoutError):
-            async with asyncio.timeout(deadline):
-                await self._decided.wait()
-        if deadline:
-            self.tally.expire(deadline)
+    def progress(self) -> float:
+        """How much of the round being collected has come in, from 0 to 1."""
+        return 0
 
-    async def _attend_all(self, groups: list[list[Assignment]]) -> None:
-        async with task_group() as attending:
-            for group in groups:
-                attending.create_task(self._attend(group))
+    def tasks_carried_over(self) -> set[str]:
+        """Those whose spooled files a later round will need."""
+        return set()
 
-    async def _attend(self, group: list[Assignment]) -> None:
-        task = tasks.training_task(self._run, self._dispatcher.inbox, group)
+    async def stop(self) -> None:  # noqa: B027
+        """Withdraw whatever is carried over."""
+
+    async def _perform(self, task: Task, group: list[Assignment]) -> Contribution | LeftOut:
         result = await self._dispatcher.perform(task)
         try:
-            contribution = await in_thread(self._checker.check, group, result)
+            return await in_thread(self._checker.check, group, result)
         except LeftOut as why:
             # A resumed run should try again, in case the cause has been mended.
             await in_thread(self._dispatcher.spool.discard, result)
-            if len(group) > 1:
-                # Singly, the clients that are not to blame get counted.
-                return await self._attend_all([[each] for each in group])
-            log.warning("client left out", reason=why.reason, **task.log_fields())
-            self.tally.reject(group[0].client, why)
-        else:
-            if self.tally.accept({each.client: each.examples for each in contribution.outcomes}):
-                self._contributions.append(contribution)
-        if self.tally.is_decided:
-            self._decided.set()
-        return None
+            if len(group) == 1:
+                log.warning("client left out", reason=why.reason, **task.log_fields())
+            return why
+
+    def _harvest(self, tally: Tally, contributions: list[Contribution]) -> Harvest:
+        if failure := tally.failure():
+            raise RunFailed(f"round {self._run.head.round + 1} failed: {failure}")
+        return Harvest(sorted(contributions, key=lambda each: each.position), tally.left_out)
+
+
+class SynchronousRounds(Rounds):
+    """Every sampled client starts from the last commit, and the round waits for them."""
+
+    _tally: Tally | None = None
+    _follows = 0
+
+    def progress(self) -> float:
+        if self._tally is None or self._follows != self._run.head.round:
+            return 0
+        return 1 - len(self._tally.pending) / len(self._tally.sampled)
+
+    async def collect(self) -> Harvest:
+        run, settings = self._run, self._run.plan.job.round
+        sampled, self._follows = tasks.sample_clients(run), run.head.round
+        tally = self._tally = Tally(sampled, settings.min_clients)
+        contributions: list[Contribution] = []
+        decided = asyncio.Event()
+
+        async def attend_all(groups: list[list[Assignment]]) -> None:
+            async with task_group() as attending:
+                for group in groups:
+                    attending.create_task(attend(group))
+
+        async def attend(group: list[Assignment]) -> None:
+            task = tasks.training_task(run, self._dispatcher.inbox, group)
+            answer = await self._perform(task, group)
+            if isinstance(answer, Contribution):
+                if tally.accept(answer.examples_by_client):
+                    contributions.append(answer)
+            elif len(group) > 1:  # Singly, the clients that are not to blame get counted.
+                await attend_all([[each] for each in group])
+            else:
+                tally.reject(group[0].client, answer)
+            if tally.is_decided:
+                decided.set()
+
+        async def decision() -> None:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(decided.wait(), settings.deadline)
+            if settings.deadline:
+                tally.expire(settings.deadline)
+
+        groups = tasks.groups(tasks.assign(run, sampled), run.head.clients_per_task)
+        await race(attend_all(groups), decision())
+        return self._harvest(tally, contributions)

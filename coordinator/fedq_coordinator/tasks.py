@@ -8,18 +8,23 @@ from fedq_common.batches import steps_per_epoch
 from fedq_common.seeds import derive_seed
 from fedq_coordinator.plan import Plan
 from fedq_coordinator.store import StoredRun
-from fedq_protos.tasks import Assignment, Evaluate, Named, Task, Train
+from fedq_protos.tasks import Assignment, Evaluate, Task, Train
 
 # Groups exist to spread the cost of a task. A longer one would only idle workers that join.
 _GROUP_SECONDS = 1.0
 _MAX_GROUP = 256
 
 
-def sample_clients(plan: Plan, round_number: int) -> list[str]:
-    generator = torch.Generator().manual_seed(derive_seed(plan.job.seed, "sample", round_number))
-    drawn = torch.randperm(len(plan.clients), generator=generator)[: plan.job.clients_per_round]
-    everyone = list(plan.clients)
-    return [everyone[index] for index in sorted(drawn.tolist())]
+def draw_clients(run: StoredRun) -> list[str]:
+    """Everyone, in the random order in which the next round picks from them."""
+    seed, everyone = derive_seed(run.plan.job.seed, "sample", run.head.round + 1), list(run.clients)
+    order = torch.randperm(len(everyone), generator=torch.Generator().manual_seed(seed))
+    return [everyone[index] for index in order.tolist()]
+
+
+def sample_clients(run: StoredRun) -> list[str]:
+    drawn = set(draw_clients(run)[: run.plan.job.clients_per_round])
+    return [client for client in run.clients if client in drawn]
 
 
 def assign(run: StoredRun, clients: list[str]) -> list[Assignment]:
@@ -69,20 +74,26 @@ def next_group_size(plan: Plan, seconds_per_client: float, workers: int) -> int:
 
 def training_task(run: StoredRun, inbox: str, clients: list[Assignment]) -> Task:
     job, round_number = run.plan.job, run.head.round + 1
-    optimizer = job.train.optimizer
     work = Train(
         clients=clients,
         strategy=job.strategy,
-        optimizer=Named(name=optimizer.name, args=optimizer.model_dump(exclude={"name", "lr"})),
-        lr=optimizer.lr * job.train.schedule.factor(round_number),
+        optimizer=job.train.named_optimizer,
+        lr=job.lr(round_number),
         shuffle=job.train.shuffle,
         keep_optimizer_state=job.keeps_optimizer_state,
+        compression=job.compression.resolved() if job.compression else None,
+        shared=run.head.shared,
     )
     return _task(run, inbox, round_number, work, label="train")
 
 
-def evaluation_task(run: StoredRun, inbox: str, split: str) -> Task:
-    work = Evaluate(shard=run.plan.held_out[split], batch_size=max(run.plan.job.train.batch_size))
+def evaluation_task(run: StoredRun, inbox: str, split: str, client: str | None) -> Task:
+    work = Evaluate(
+        shard=run.plan.held_out[split],
+        batch_size=max(run.plan.job.train.batch_size),
+        client=client,
+        state=run.clients[client].state if client else None,
+    )
     return _task(run, inbox, run.head.round, work, label=split)
 
 
@@ -101,5 +112,6 @@ def _task(run: StoredRun, inbox: str, number: int, work: Train | Evaluate, label
         stall_timeout=job.round.stall_timeout,
         recipe=run.plan.recipe,
         weights=run.head.weights,
+        patch=run.head.patch,
         work=work,
     )

@@ -18,7 +18,7 @@ from pydantic import (
 )
 
 from fedq_protos.settings import Settings, unknown
-from fedq_protos.tasks import Named
+from fedq_protos.tasks import Compression, Named
 
 LOSSES = ("cross_entropy", "nll", "bce", "l2")
 
@@ -50,7 +50,7 @@ def _listed(given: Any) -> Any:
 
 
 FilePath = Annotated[str, AfterValidator(_beside_the_job)]
-Decay = Annotated[float, Field(ge=0, lt=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ModelSettings(Settings):
@@ -127,7 +127,7 @@ class Sgd(Settings):
 
 class _AdamFamily(Settings):
     lr: NonNegativeFloat = 0.001
-    betas: list[Decay] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
+    betas: list[BelowOne] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
     eps: NonNegativeFloat = 1e-8
     amsgrad: bool = False
     maximize: bool = False
@@ -197,6 +197,12 @@ class TrainSettings(Settings):
     keep_optimizer_state: bool | None = None
     threads: PositiveInt = 1
 
+    @property
+    def named_optimizer(self) -> Named:
+        """Without the learning rate, which may change from round to round."""
+        args = self.optimizer.model_dump(exclude={"name", "lr"})
+        return Named(name=self.optimizer.name, args=args)
+
     @model_validator(mode="after")
     def _epochs_or_steps(self) -> Self:
         if self.epochs and self.steps:
@@ -211,6 +217,34 @@ def _name_and_args(given: Any) -> Any:
         return given
     args = {key: value for key, value in given.items() if key != "name"}
     return {"name": given.get("name", "fed_avg_w"), "args": args}
+
+
+class CompressionSettings(Settings):
+    top_k: Annotated[float, Field(gt=0, lt=1)] | None = None
+    dtype: Literal["bf16", "int8"] | None = None
+    error_feedback: bool | None = None
+
+    def resolved(self) -> Compression:
+        # Rounding loses little, and a residual is as large as the model.
+        feedback = self.top_k is not None if self.error_feedback is None else self.error_feedback
+        return Compression(top_k=self.top_k, dtype=self.dtype, error_feedback=feedback)
+
+    @model_validator(mode="after")
+    def _has_a_step(self) -> Self:
+        if not (self.top_k or self.dtype):
+            raise ValueError("give `top_k`, `dtype` or both")
+        return self
+
+
+class PersonalSettings(Settings):
+    layers: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
+    batch_norm: bool = False
+
+    @model_validator(mode="after")
+    def _names_something(self) -> Self:
+        if not (self.layers or self.batch_norm):
+            raise ValueError("give `layers`, `batch_norm = true` or both")
+        return self
 
 
 class RoundSettings(Settings):
@@ -251,9 +285,14 @@ class Job(Settings):
     data: DataSettings
     train: TrainSettings = TrainSettings()
     strategy: Annotated[Named, BeforeValidator(_name_and_args)] = Named(name="fed_avg_w")
+    compression: CompressionSettings | None = None
+    personal: PersonalSettings | None = None
     round: RoundSettings = RoundSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
     early_stopping: EarlyStopping | None = None
+
+    def lr(self, round_number: int) -> float:
+        return self.train.optimizer.lr * self.train.schedule.factor(round_number)
 
     @property
     def clients_per_round(self) -> int:

@@ -48,6 +48,8 @@ class Recipe(Message):
     factory: Code
     args: dict[str, JsonValue]
     frozen: Blob | None
+    # The initial values of the layers that each client keeps for itself.
+    personal: Blob | None = None
     loss: Code | str
     casting: Casting
 
@@ -71,6 +73,19 @@ class Assignment(Message):
     state: Blob | None
 
 
+class Compression(Message):
+    top_k: float | None
+    dtype: Literal["bf16", "int8"] | None
+    error_feedback: bool
+
+
+class Patch(Message):
+    """Turns the weights of the round before into the current ones."""
+
+    base: Blob
+    blob: Blob
+
+
 class Train(Message):
     """Train one client and upload its update, or several and upload their weighted sum."""
 
@@ -81,9 +96,14 @@ class Train(Message):
     lr: float
     shuffle: bool
     keep_optimizer_state: bool
+    compression: Compression | None = None
+    shared: Blob | None = None
 
-    def blobs(self) -> list[Blob | None]:
-        return [blob for each in self.clients for blob in (each.shard.blob, each.state)]
+    def shards(self) -> list[Blob]:
+        return [each.shard.blob for each in self.clients]
+
+    def states(self) -> dict[str, Blob]:
+        return {each.client: each.state for each in self.clients if each.state}
 
 
 class Evaluate(Message):
@@ -92,9 +112,15 @@ class Evaluate(Message):
     kind: Literal["evaluate"] = "evaluate"
     shard: Shard
     batch_size: PositiveInt
+    # Whose personal layers to score with.
+    client: str | None = None
+    state: Blob | None = None
 
-    def blobs(self) -> list[Blob | None]:
+    def shards(self) -> list[Blob]:
         return [self.shard.blob]
+
+    def states(self) -> dict[str, Blob]:
+        return {self.client: self.state} if self.client and self.state else {}
 
 
 class TaskHeader(Message):
@@ -114,14 +140,24 @@ class Task(TaskHeader):
     stall_timeout: PositiveFloat
     recipe: Recipe
     weights: Blob
+    patch: Patch | None = None
     work: Annotated[Train | Evaluate, Field(discriminator="kind")]
 
     @property
     def clients(self) -> list[str]:
-        return [each.client for each in self.work.clients] if isinstance(self.work, Train) else []
+        if isinstance(self.work, Train):
+            return [each.client for each in self.work.clients]
+        return list(self.work.states())
 
     def blobs(self) -> list[Blob]:
-        named = [self.weights, self.recipe.frozen, *self.work.blobs()]
+        """All that a worker may fetch for this task."""
+        named = [
+            *(self.weights, self.patch.blob if self.patch else None),
+            *(self.recipe.frozen, self.recipe.personal),
+            self.work.shared if isinstance(self.work, Train) else None,
+            *self.work.shards(),
+            *self.work.states().values(),
+        ]
         return [blob for blob in named if blob is not None]
 
     def log_fields(self) -> dict[str, object]:

@@ -48,6 +48,15 @@ async def test_workers_may_start_first_and_a_queue_killed_at_birth_is_mended(tmp
     assert job.bits == await job.unbroken()
 
 
+async def test_a_resumed_run_waits_for_a_broker_that_is_down(tmp_path, fleet, unused_tcp_port):
+    job = await PuppetJob(tmp_path).run()
+
+    run = fleet.run(job, "--set=rounds=3", f"--broker=amqp://127.0.0.1:{unused_tcp_port}/")
+
+    assert str(unused_tcp_port) in (await run.logs("waiting for the broker"))["broker"]
+    assert not run.has_ended()
+
+
 @pytest.mark.parametrize("side", ["worker", "coordinator"])
 @pytest.mark.parametrize("limit", ["limit_down", "limit_up"])
 async def test_a_connection_cut_in_mid_transfer_is_made_again(tmp_path, url, fleet, side, limit):

@@ -9,6 +9,7 @@ from fedq_common.transport.rabbit import RabbitTransport
 from fedq_worker.trainer.executor import Executor
 from fedq_worker.worker import Worker, WorkerSettings
 from support.jobs import BallastJob, Job
+from support.marks import needs_gpu
 from support.processes import until
 
 
@@ -75,7 +76,7 @@ async def test_disk_broker_and_memory_stay_flat(tmp_path, fleet, clients, rounds
     assert broker.queues() == ["tasks.pool"]
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+@needs_gpu
 async def test_gpu_memory_stays_flat_over_fifty_clients(tmp_path, url, monkeypatch):
     job = Job(tmp_path, [16] * 50, "small_cnn", rounds=1, round={"clients_per_task": 1})
     worker = Worker(

@@ -134,3 +134,20 @@ class BallastJob(Job):
                 piece.equal(zoo.ballast_piece(len(piece), index) - shift)
                 for index, piece in enumerate(pieces)
             )
+
+
+class PulledJob(Job):
+    """Each step of plain SGD at rate 1 moves client k's weights by exactly `pulls[k]`."""
+
+    def __init__(self, folder, pulls, sizes=None, shapes=None, **tables):
+        sizes = sizes or [1] * len(pulls)
+        train = {"loss": "support.zoo:output_as_loss", "optimizer": {"name": "sgd", "lr": 1}}
+        args = {"shapes": shapes or [[len(pulls[0])]]}
+        super().__init__(folder, sizes, "Pulled", args, train=train)
+        self.change(**({"rounds": 1} | tables))
+        for client, (pull, size) in enumerate(zip(pulls, sizes, strict=True)):
+            self.save(f"{client}.npz", np.tile(np.float32(pull), (size, 1)), np.zeros(size))
+
+    @property
+    def values(self):
+        return self.weights["weights.0"].tolist()

@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -18,6 +19,10 @@ def noisy(width=8):
     return nn.Sequential(
         nn.Linear(6, width), nn.BatchNorm1d(width), nn.ReLU(), nn.Dropout(0.3), nn.Linear(width, 3)
     )
+
+
+def normed():
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
 
 
 def small_cnn():
@@ -107,6 +112,22 @@ class Ballast(nn.Module):
 
 def ballast_piece(size, index):
     return (torch.arange(size, dtype=torch.int32) % 8191 + index).float()
+
+
+class Pulled(nn.Module):
+    """Weights at zero whose gradient, under `output_as_loss`, is minus the batch's mean example."""
+
+    def __init__(self, shapes=((1,),)):
+        super().__init__()
+        self.weights = nn.ParameterList(torch.zeros(tuple(shape)) for shape in shapes)
+
+    def forward(self, x):
+        return -(x * torch.cat([weight.flatten() for weight in self.weights])).sum(1)
+
+
+def tanh_conv():
+    layers = {"conv": nn.Conv2d(3, 4, 3), "tanh": nn.Tanh(), "flat": nn.Flatten()}
+    return nn.Sequential(OrderedDict(**layers, fc=nn.Linear(16, 3)))
 
 
 def output_as_loss(output, target):

@@ -16,15 +16,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedq_common.objectives import objective
+from fedq_common.strategies.fed_prox import FedProx
 from fedq_protos.tasks import Named
 from fedq_worker.trainer.devices import open_device
 from fedq_worker.trainer.graphs import CapturingStepper, record_cuda_graph
 from fedq_worker.trainer.replica import Replica
-from fedq_worker.trainer.stepper import Stepper
+from fedq_worker.trainer.stepper import Stepper, StepRule
 from support import zoo
 from support.jobs import Job, examples
+from support.marks import needs_gpu
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 on_each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
@@ -92,27 +93,31 @@ class Reassigning(nn.Linear):
         return super().forward(x - self.mean)
 
 
-def train(build, optimizer, kind, *, captured):
+def train(build, optimizer, kind, *, captured, **rule):
     """Three clients in turn, each with its own rate; the last has the first's optimizer state."""
     device = open_device(kind)
     torch.manual_seed(0)
     replica = Replica(build(), objective("cross_entropy"), device)
     record = record_cuda_graph if kind == "cuda" else OperatorTape
-    stepper = Stepper(replica, optimizer, fused=True)
-    if captured:
-        stepper = CapturingStepper(replica, optimizer, record)
+    anchored = frozenset(replica.parameters if rule.pop("anchored", False) else ())
+    rule = StepRule(optimizer, FedProx(mu=0.5), anchored, **rule)
+    stepper = (
+        CapturingStepper(replica, rule, record) if captured else Stepper(replica, rule, fused=True)
+    )
     start = {name: value.clone() for name, value in replica.model.state_dict().items()}
     ends = []
     for client, (rows, lr) in enumerate([(37, 0.05), (33, 0.02), (16, 0.01)]):
         x, y = (torch.tensor(array, device=device) for array in examples(rows, client))
         replica.load(start)
-        stepper.begin(lr, ends[0]["optimizer"] if client == 2 else {})
+        anchors = {name: start[name] + client for name in anchored}
+        stepper.begin(lr, ends[0]["optimizer"] if client == 2 else {}, anchors)
         for step, batch in enumerate(torch.arange(rows, device=device).split(8) * 2):
             stepper.step(x, y, batch, seed=100 * client + step, short=len(batch) < 8)
         end = {
             "model": replica.model.state_dict(),
             "optimizer": stepper.optimizer_state(),
             "loss": stepper.loss_sum,
+            "gradients": stepper.gradient_sums,
         }
         ends.append(tree_map_only(torch.Tensor, torch.clone, end))
     return stepper, ends
@@ -137,6 +142,27 @@ def test_the_captured_step_equals_the_eager_one_to_the_bit(kind, build, optimize
     assert stepper.why_eager is None
     assert stepper.replayed_steps == 2 * (4 + 4 + 2)
     assert_close(captured, eager, atol=0, rtol=0)
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    "rule",
+    [
+        {"anchored": True},
+        {"anchored": True, "sums_gradients": True},
+        {"sums_gradients": True, "descends": False},
+    ],
+    ids=["fed_prox", "scaffold", "fed_avg_g"],
+)
+def test_a_strategys_part_of_the_step_is_captured_with_it(kind, rule):
+    momentum = Named(name="sgd", args={"momentum": 0.9})
+    stepper, captured = train(zoo.noisy, momentum, kind, captured=True, **rule)
+    _, eager = train(zoo.noisy, momentum, kind, captured=False, **rule)
+    _, plain = train(zoo.noisy, momentum, kind, captured=False)
+
+    assert stepper.replayed_steps == 2 * (4 + 4 + 2)
+    assert_close(captured, eager, atol=0, rtol=0)
+    assert not captured[-1]["model"]["0.weight"].equal(plain[-1]["model"]["0.weight"])
 
 
 @on_each_device

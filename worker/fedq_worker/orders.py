@@ -4,7 +4,7 @@ import struct
 from pathlib import Path
 
 from fedq_protos.reports import Environment, Outcome
-from fedq_protos.tasks import Task
+from fedq_protos.tasks import Patch, Task
 from fedq_protos.wire import Message, encode
 
 LENGTH = struct.Struct("<I")
@@ -21,6 +21,11 @@ class Setup(Message):
     @property
     def blobs(self) -> Path:
         return Path(self.scratch, "blobs")
+
+    @property
+    def incoming(self) -> Path:
+        """A blob that is not yet known to be whole."""
+        return Path(self.scratch, "incoming")
 
     @property
     def outbox(self) -> Path:
@@ -41,6 +46,12 @@ class Order(Message):
     task: Task
 
 
+class Rebuild(Message):
+    """Apply the patch, both of whose blobs are in the `blobs` folder, and write `incoming`."""
+
+    patch: Patch
+
+
 class Cancel(Message):
     pass
 
@@ -52,7 +63,7 @@ class Pulse(Message):
 class Done(Message):
     """The outcome's uploads are in the `outbox` folder."""
 
-    outcome: Outcome
+    outcome: Outcome | None  # None for a Rebuild that went well
     # The device is in a state that only a new process gets out of.
     spent: bool = False
 

@@ -13,13 +13,25 @@ import structlog
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_protos.reports import Environment, Failed, Outcome
-from fedq_protos.tasks import Task
+from fedq_protos.tasks import Patch, Task
 from fedq_protos.wire import AnyMessage, decode
-from fedq_worker.orders import LENGTH, Cancel, Done, Order, Pulse, Ready, Setup, Unusable, frame
+from fedq_worker.orders import (
+    LENGTH,
+    Cancel,
+    Done,
+    Order,
+    Pulse,
+    Ready,
+    Rebuild,
+    Setup,
+    Unusable,
+    frame,
+)
 
 log = structlog.get_logger()
 
 _CANCEL_SECONDS = 2
+_REBUILD_SECONDS = 600
 _START_ATTEMPTS = 3
 
 
@@ -100,20 +112,28 @@ class Supervisor:
         self._environment = answer.environment
 
     async def perform(self, task: Task) -> Outcome:
+        outcome = await self._order(Order(task=task), task.stall_timeout)
+        assert outcome
+        return outcome
+
+    async def rebuild(self, patch: Patch) -> bool:
+        return await self._order(Rebuild(patch=patch), _REBUILD_SECONDS) is None
+
+    async def _order(self, order: Order | Rebuild, patience: float) -> Outcome | None:
         await self.ready()
         assert self._writer
-        self._writer.write(frame(Order(task=task)))
+        self._writer.write(frame(order))
         self._busy = True
         try:
-            return await self._outcome(patience=task.stall_timeout)
+            return await self._outcome(patience)
         except TimeoutError:
             await self.stop()
-            reason = f"training hung: no step ended in {task.stall_timeout:g} s (stall_timeout)"
+            reason = f"training hung: no step ended in {patience:g} s (stall_timeout)"
         except (EOFError, ConnectionError):
             reason = f"the trainer process died: {await self.stop()}"
         return Failed(reason=reason, cause="crash")
 
-    async def _outcome(self, patience: float) -> Outcome:
+    async def _outcome(self, patience: float) -> Outcome | None:
         while True:
             async with asyncio.timeout(patience):
                 news: Pulse | Done = await self._receive(Pulse, Done)

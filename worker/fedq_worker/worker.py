@@ -21,7 +21,7 @@ from fedq_common.transport.interface import (
     WorkerLink,
 )
 from fedq_common.transport.reconnect import Reconnector, until_lost
-from fedq_protos.reports import Failed, Outcome
+from fedq_protos.reports import Failed, Outcome, Trained
 from fedq_protos.tasks import POOL, Task, TaskHeader
 from fedq_protos.wire import BadMessage, decode, peek
 from fedq_worker.downloads import Downloads
@@ -74,8 +74,8 @@ class Worker:
                 scratch=str(scratch),
                 log_level=None if settings.in_process else settings.log_level,
             )
-            self._downloads = Downloads(self._setup.blobs, settings.cache_bytes)
             self._trainer = Supervisor(self._setup, in_process=settings.in_process)
+            self._downloads = Downloads(self._setup, self._trainer.rebuild)
             try:
                 await race(self._reconnector.forever(self._hold), self._work(), self._leave())
             finally:
@@ -154,6 +154,8 @@ class Worker:
         else:
             outcome = await self._trainer.perform(task)
         await self._report(errand, outcome)
+        if isinstance(outcome, Trained):
+            await self._downloads.keep_states(task, outcome)
         await in_thread(shutil.rmtree, self._setup.outbox, ignore_errors=True)
 
     async def _report(self, errand: Errand, outcome: Outcome) -> None:

@@ -1,16 +1,81 @@
-"""Strategies by name."""
+"""Strategies by name, and what each allows."""
+
+from functools import cache
+from importlib.metadata import entry_points
 
 from fedq_common.code import Unavailable
+from fedq_common.errors import one_line
 from fedq_common.strategies.base import Strategy
+from fedq_common.strategies.fed_avg_g import FedAvgG
+from fedq_common.strategies.fed_avg_m import FedAvgM
+from fedq_common.strategies.fed_avg_u import FedAvgU
 from fedq_common.strategies.fed_avg_w import FedAvgW
+from fedq_common.strategies.fed_buff import FedBuff
+from fedq_common.strategies.fed_opt import FedAdagrad, FedAdam, FedYogi
+from fedq_common.strategies.fed_prox import FedProx
+from fedq_common.strategies.fed_scr import FedScr
+from fedq_common.strategies.fed_stc import FedStc
+from fedq_common.strategies.robust import Median, TrimmedMean
+from fedq_common.strategies.scaffold import Scaffold
+from fedq_protos.job import Job
 from fedq_protos.settings import unknown
 from fedq_protos.tasks import Named
 
-_BUILT_IN: dict[str, type[Strategy]] = {"fed_avg_w": FedAvgW}
+ENTRY_POINTS = "fedq.strategies"
+
+BUILT_IN: dict[str, type[Strategy]] = {
+    "fed_avg_w": FedAvgW,
+    "fed_avg_g": FedAvgG,
+    "fed_avg_u": FedAvgU,
+    "fed_prox": FedProx,
+    "fed_scr": FedScr,
+    "fed_stc": FedStc,
+    "fed_avg_m": FedAvgM,
+    "fed_adagrad": FedAdagrad,
+    "fed_adam": FedAdam,
+    "fed_yogi": FedYogi,
+    "scaffold": Scaffold,
+    "median": Median,
+    "trimmed_mean": TrimmedMean,
+    "fed_buff": FedBuff,
+}
 
 
 def strategy_named(named: Named) -> Strategy:
     """Raises Unavailable for the name, and pydantic's ValidationError for the parameters."""
-    if named.name not in _BUILT_IN:
-        raise Unavailable(unknown("strategy", named.name, _BUILT_IN))
-    return _BUILT_IN[named.name].model_validate(named.args)
+    return (BUILT_IN.get(named.name) or _plugged_in(named.name)).model_validate(named.args)
+
+
+@cache
+def _plugged_in(name: str) -> type[Strategy]:
+    installed = entry_points(group=ENTRY_POINTS)
+    if name not in installed.names:
+        raise Unavailable(unknown("strategy", name, [*BUILT_IN, *installed.names]))
+    try:
+        found = installed[name].load()
+    except Exception as error:
+        raise Unavailable(f"cannot load the strategy {name!r}: {one_line(error)}") from error
+    if not (isinstance(found, type) and issubclass(found, Strategy)):
+        raise Unavailable(f"the strategy {name!r} is not a subclass of fedq.strategies.Strategy")
+    if missing := sorted(found.__abstractmethods__):
+        raise Unavailable(f"the strategy {name!r} must define {' and '.join(missing)}")
+    return found
+
+
+def why_not_summed(strategy: Strategy, job: Job) -> str | None:
+    """Why a worker may not add several clients' updates together before uploading."""
+    if type(strategy).combine is not Strategy.combine:
+        return "it needs each client's update on its own"
+    if strategy.compresses or job.compression:
+        return "compressed updates travel singly"
+    if strategy.results_per_round(job):
+        return "asynchronous results arrive one by one"
+    return None
+
+
+def objection(strategy: Strategy, job: Job) -> str | None:
+    if strategy.compresses and job.compression:
+        return "it compresses its own uploads; remove [compression]"
+    if (job.round.clients_per_task or 1) > 1 and (reason := why_not_summed(strategy, job)):
+        return f"{reason}; remove round.clients_per_task"
+    return strategy.objection(job)

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import structlog
+import torch
 
 from fedq._run.crew import CrewSettings, assemble
 from fedq._run.display import Display, summary
@@ -24,9 +25,10 @@ log = structlog.get_logger()
 async def run_job(job: Job, job_file: Path, out: Path, settings: CrewSettings) -> None:
     folder = job_file.absolute().parent
     sys.path[:0] = [str(folder), str(Path.cwd())]
+    torch.set_num_threads(job.train.threads)  # Sums and initialisers round differently on more.
     with ExitStack() as resources:
         opening = await in_thread(Opening, job, out, resources)
-        await settings.check()
+        await settings.check(resuming=opening.resumes)
         run = await in_thread(opening.run)
         structlog.contextvars.bind_contextvars(run=run.id)
         log.info("resuming" if run.head.round else "starting", round=run.head.round + 1)

@@ -47,7 +47,8 @@ class CrewSettings:
         """To a broker that is there before this command and after it."""
         return RabbitTransport(self.broker) if self.broker and self.broker != LOCAL else None
 
-    async def check(self) -> None:
+    async def check(self, *, resuming: bool) -> None:
+        """A resumed run waits for its broker, which may be recovering from the same fault."""
         if self.worker_count:
             choose_device(self.device)
         elif self.broker in (None, LOCAL):
@@ -57,7 +58,7 @@ class CrewSettings:
                 "--device is for workers that this command starts; add --workers N, "
                 "or give the option to `fedq worker`"
             )
-        if transport := self.lasting_transport():
+        if (transport := self.lasting_transport()) and not resuming:
             try:
                 await (await transport.worker_link(POOL)).close()
             except LinkLost as error:

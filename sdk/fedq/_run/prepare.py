@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from fedq._run import fit
 from fedq._run.job_file import explain
+from fedq._run.personal import personal_names
 from fedq_common import code
 from fedq_common.data.partitions import partition
 from fedq_common.data.readers import files_of, read_examples
@@ -20,7 +21,7 @@ from fedq_common.errors import FedqError, InvalidInput
 from fedq_common.files import blob_of
 from fedq_common.models import Parts, build_model, parts_of
 from fedq_common.objectives import cast, objective
-from fedq_common.strategies import strategy_named
+from fedq_common.strategies import objection, strategy_named
 from fedq_common.tensors import Spec, load_tensors, mismatches
 from fedq_coordinator.plan import Head, Plan
 from fedq_coordinator.store import Store, StoredRun
@@ -58,9 +59,11 @@ def _loss(job: Job) -> Code | str:
 
 def check_strategy(job: Job) -> None:
     try:
-        strategy_named(job.strategy)
+        strategy = strategy_named(job.strategy)
     except ValidationError as error:
         raise InvalidInput(explain(error, job.strategy.args, within=("strategy",))) from error
+    if reason := objection(strategy, job):
+        raise InvalidInput(f"the strategy {job.strategy.name} does not suit this job: {reason}")
 
 
 def sources(job: Job) -> dict[str, str]:
@@ -86,6 +89,7 @@ class Prepared:
 
     job: Job
     parts: Parts
+    personal: set[str]
     casting: Casting
     clients: dict[str, tuple[_Data, Tensor | slice]]
     held_out: dict[str, _Data]
@@ -96,10 +100,13 @@ class Prepared:
             return Shard(blob=store.blobs.save({"x": x, "y": y}), rows=len(x))
 
         job, parts = self.job, self.parts
+        shared = parts.parameters | parts.buffers
+        personal = {name: shared.pop(name) for name in self.personal}
         recipe = Recipe(
             factory=_identify(job.model.factory),
             args=job.model.args,
             frozen=store.blobs.save(parts.frozen) if parts.frozen else None,
+            personal=store.blobs.save(personal) if personal else None,
             loss=_loss(job),
             casting=self.casting,
         )
@@ -107,18 +114,17 @@ class Prepared:
             job=job,
             sources=hashes,
             recipe=recipe,
-            parameters=list(parts.parameters),
+            parameters=[name for name in parts.parameters if name in shared],
             aliases=parts.aliases,
             clients={client: shard(*share) for client, share in self.clients.items()},
             held_out={split: shard(data) for split, data in self.held_out.items()},
         )
-        weights = store.blobs.save(parts.parameters | parts.buffers)
+        weights = store.blobs.save(shared)
         head = Head(round=0, weights=weights, clients_per_task=job.round.clients_per_task or 1)
         return store.create_run(plan, head)
 
 
 def prepare(job: Job) -> Prepared:
-    torch.set_num_threads(job.train.threads)  # Some initialisers round differently on more.
     with _users_code(f"{job.model.factory} failed"):
         model = build_model(_identify(job.model.factory), job.model.args, job.seed)
     train = [_read(job, path, "train") for path in job.data.train]
@@ -138,7 +144,8 @@ def prepare(job: Job) -> Prepared:
     for name, value in (parts.parameters | parts.frozen).items():
         if not value.isfinite().all():
             raise InvalidInput(f"the initial tensor {name!r} holds NaN or infinity")
-    return Prepared(job, parts, casting, _split(job, train), held_out)
+    personal = personal_names(job.personal, model, parts) if job.personal else set()
+    return Prepared(job, parts, personal, casting, _split(job, train), held_out)
 
 
 def _read(job: Job, path: str, split: str) -> _Data:

@@ -27,6 +27,10 @@ class Opening:
         self._store = self._open() if (out / "state" / DATABASE).exists() else None
         self._start: StoredRun | Prepared = self._resumable() or self._prepare()
 
+    @property
+    def resumes(self) -> bool:
+        return isinstance(self._start, StoredRun)
+
     def _open(self) -> Store:
         try:
             return self._resources.enter_context(open_store(self._out / "state"))

@@ -1,57 +1,102 @@
 """One client's round on a replica: what a strategy's local half is handed."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from fedq_common.batches import Batch, batches
+from fedq_common.compression import approximate, with_error_feedback
+from fedq_common.packing import pack_all
 from fedq_common.seeds import derive_seed
+from fedq_common.strategies import strategy_named
 from fedq_common.tensors import Tensors, prefixed, under
 from fedq_protos.tasks import Assignment, Train
-from fedq_worker.trainer.stepper import Stepper
+from fedq_worker.trainer.stepper import Stepper, StepRule
+from fedq_worker.trainer.workbench import Setting
 
 
-@dataclass
 class LocalClient:
-    work: Train
-    assignment: Assignment
-    seed: int
-    examples: tuple[Tensor, Tensor]
-    kept: Tensors
-    stepper: Stepper
-    pulse: Callable[[], None]
+    def __init__(
+        self, setting: Setting, work: Train, assignment: Assignment, pulse: Callable[[], None]
+    ) -> None:
+        self._setting, self._work, self._assignment, self._pulse = setting, work, assignment, pulse
+        self._strategy = strategy_named(work.strategy)
+        self._replica = setting.model.replica
+        kept = setting.load_client(assignment.state)
+        self._optimizer_state, self._residual = under("optimizer", kept), under("residual", kept)
+        self.id, self.steps = assignment.client, assignment.steps
+        self.start = {k: v for k, v in setting.weights.items() if k in self._replica.parameters}
+        self.state = under("strategy", kept)
+        self.shared = setting.shared
+        self.loss_sum = 0.0
 
     @property
     def weights(self) -> Tensors:
-        return {name: value.detach() for name, value in self.stepper.replica.parameters.items()}
+        return {name: self._replica.parameters[name].detach() for name in self.start}
 
-    def train(self) -> None:
-        self.stepper.begin(self.work.lr, under("optimizer", self.kept))
-        for batch, rows in self._batches():
-            seed = derive_seed(self.seed, "dropout", self.assignment.client, batch.step)
-            short = len(rows) < self.assignment.batch_size
-            self.stepper.step(*self.examples, rows, seed=seed, short=short)
-            self.pulse()
+    @property
+    def change(self) -> Tensors:
+        return {name: weight - self.start[name] for name, weight in self.weights.items()}
+
+    def train(self, anchors: Tensors | None = None) -> None:
+        self._take_steps(anchors or {}, sums_gradients=False, descends=True)
+
+    def sum_gradients(self, *, train: bool = False, anchors: Tensors | None = None) -> Tensors:
+        sums = self._take_steps(anchors or {}, sums_gradients=True, descends=train).gradient_sums
+        return {name: sums[name].to(start.dtype, copy=True) for name, start in self.start.items()}
+
+    def upload(self) -> Tensors:
+        """Run the strategy's local half, then the job's compression. Buffers pass by both."""
+        update = self._strategy.local_update(self)
+        if compression := self._work.compression:
+            if self._strategy.uploads == "weights":
+                update = update | {name: update[name] - start for name, start in self.start.items()}
+            residual = self._residual if compression.error_feedback else {}
+            update = with_error_feedback(partial(approximate, compression), update, residual)
+        if compression or self._strategy.compresses:
+            update = pack_all(update)
+        buffers = self._replica.buffers()
+        return update | {name: buffers[name] for name in buffers if name in self._setting.weights}
 
     def state_to_keep(self) -> Tensors:
-        if self.work.keep_optimizer_state:
-            return prefixed("optimizer", self.stepper.optimizer_state())
-        return {}
+        live = self._replica.parameters | self._replica.buffers() if self._setting.personal else {}
+        return (
+            prefixed("optimizer", self._optimizer_state if self._work.keep_optimizer_state else {})
+            | prefixed("strategy", self.state)
+            | prefixed("residual", self._residual)
+            | prefixed("personal", {name: live[name] for name in self._setting.personal})
+        )
+
+    def _take_steps(self, anchors: Tensors, *, sums_gradients: bool, descends: bool) -> Stepper:
+        work, assignment = self._work, self._assignment
+        stepper = self._setting.model.stepper(
+            StepRule(work.optimizer, self._strategy, frozenset(anchors), sums_gradients, descends)
+        )
+        x, y = self._setting.examples(assignment.shard)
+        stepper.begin(work.lr, self._optimizer_state, anchors)
+        for batch, rows in self._batches():
+            seed = derive_seed(self._setting.seed, "dropout", self.id, batch.step)
+            stepper.step(x, y, rows, seed=seed, short=len(rows) < assignment.batch_size)
+            self._pulse()
+        self.loss_sum = stepper.loss_sum.item()
+        if work.keep_optimizer_state:
+            self._optimizer_state = {k: v.clone() for k, v in stepper.optimizer_state().items()}
+        return stepper
 
     def _batches(self) -> Iterator[tuple[Batch, Tensor]]:
         epoch = None
-        for batch in batches(self.assignment):
+        for batch in batches(self._assignment):
             if batch.epoch != epoch:
                 epoch, order = batch.epoch, self._order(batch.epoch)
             yield batch, order[batch.rows]
 
     def _order(self, epoch: int) -> Tensor:
-        rows, device = self.assignment.shard.rows, self.stepper.replica.device
-        if not self.work.shuffle:
+        rows, device = self._assignment.shard.rows, self._replica.device
+        if not self._work.shuffle:
             return torch.arange(rows, device=device)
-        seed = derive_seed(self.seed, "shuffle", self.assignment.client, epoch)
+        seed = derive_seed(self._setting.seed, "shuffle", self.id, epoch)
         # Drawn on the host, so that the order is the same on every kind of device.
         order = torch.randperm(rows, generator=torch.Generator().manual_seed(seed))
         return order.to(device, non_blocking=True)

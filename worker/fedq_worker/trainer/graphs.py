@@ -17,10 +17,9 @@ from torch import Tensor
 
 from fedq_common.errors import one_line
 from fedq_common.tensors import Tensors, prefixed, under
-from fedq_protos.tasks import Named
 from fedq_worker.trainer.devices import seed_device
 from fedq_worker.trainer.replica import Replica
-from fedq_worker.trainer.stepper import Stepper, why_not_fused
+from fedq_worker.trainer.stepper import Stepper, StepRule, why_not_fused
 
 log = structlog.get_logger()
 
@@ -32,13 +31,13 @@ _CHECKED_STEPS = 4
 _MAX_GRAPHS = 4
 
 
-def stepper_for(replica: Replica, optimizer: Named) -> Stepper:
+def stepper_for(replica: Replica, rule: StepRule) -> Stepper:
     if replica.device.type != "cuda":
-        return Stepper(replica, optimizer, fused=False)
-    if reason := why_not_fused(replica, optimizer):
+        return Stepper(replica, rule, fused=False)
+    if reason := why_not_fused(replica, rule.optimizer):
         _say_why_eager(reason)
-        return Stepper(replica, optimizer, fused=False)
-    return CapturingStepper(replica, optimizer, record_cuda_graph)
+        return Stepper(replica, rule, fused=False)
+    return CapturingStepper(replica, rule, record_cuda_graph)
 
 
 def _say_why_eager(reason: str) -> None:
@@ -98,8 +97,8 @@ class _Uncapturable(Exception):
 class CapturingStepper(Stepper):
     """Replays full batches from a graph. An epoch's short last batch is one eager step."""
 
-    def __init__(self, replica: Replica, optimizer: Named, record: Callable[[Step], Step]) -> None:
-        super().__init__(replica, optimizer, fused=True)
+    def __init__(self, replica: Replica, rule: StepRule, record: Callable[[Step], Step]) -> None:
+        super().__init__(replica, rule, fused=True)
         self._record = record
         self._graphs: dict[tuple[int, ...], _Graph] = {}
         self.why_eager: str | None = None
@@ -167,8 +166,8 @@ class CapturingStepper(Stepper):
         return list(state)
 
     def _changing(self) -> Tensors:
-        model = self.replica.model
-        return {"loss": self.loss_sum} | self.replica.parameters | dict(model.named_buffers())
+        sums = prefixed("sum", {"loss": self.loss_sum} | prefixed("gradient", self.gradient_sums))
+        return sums | self.replica.parameters | dict(self.replica.model.named_buffers())
 
     def _snapshot(self) -> Tensors:
         live = self._changing() | prefixed("optimizer", self.optimizer_state())

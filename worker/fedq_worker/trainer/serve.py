@@ -15,9 +15,19 @@ from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput, one_line, users_traceback
 from fedq_common.logs import configure_logs
 from fedq_protos.reports import Environment, Failed
-from fedq_protos.tasks import Task
 from fedq_protos.wire import Message, decode
-from fedq_worker.orders import LENGTH, Cancel, Done, Order, Pulse, Ready, Setup, Unusable, frame
+from fedq_worker.orders import (
+    LENGTH,
+    Cancel,
+    Done,
+    Order,
+    Pulse,
+    Ready,
+    Rebuild,
+    Setup,
+    Unusable,
+    frame,
+)
 from fedq_worker.trainer import devices
 from fedq_worker.trainer.executor import ABILITIES, Executor
 
@@ -43,7 +53,9 @@ class _Line:
     def _listen(self, when_orphaned: Callable[[], object]) -> None:
         with suppress(OSError), self._socket.makefile("rb") as inbound:
             while length := inbound.read(LENGTH.size):
-                message = decode(inbound.read(*LENGTH.unpack(length)), Setup, Order, Cancel)
+                message = decode(
+                    inbound.read(*LENGTH.unpack(length)), Setup, Order, Rebuild, Cancel
+                )
                 self._cancelled = isinstance(message, Cancel)
                 if not self._cancelled:
                     self.received.put(message)
@@ -82,9 +94,8 @@ def serve(worker: socket.socket, when_orphaned: Callable[[], object] = lambda: N
             abilities=sorted(ABILITIES),
         )
         line.send(Ready(environment=environment))
-        while isinstance(order := line.received.get(), Order):
-            with structlog.contextvars.bound_contextvars(**order.task.log_fields()):
-                done = _perform(executor, order.task)
+        while isinstance(order := line.received.get(), Order | Rebuild):
+            done = _perform(executor, order)
             if isinstance(done.outcome, Failed):
                 # Only now, with the traceback gone, can a failed step's memory be freed.
                 done = Done(outcome=done.outcome, spent=not devices.recover(device))
@@ -92,9 +103,13 @@ def serve(worker: socket.socket, when_orphaned: Callable[[], object] = lambda: N
     return None
 
 
-def _perform(executor: Executor, task: Task) -> Done:
+def _perform(executor: Executor, order: Order | Rebuild) -> Done:
     try:
-        return Done(outcome=executor.perform(task))
+        if isinstance(order, Rebuild):
+            executor.rebuild(order.patch)
+            return Done(outcome=None)
+        with structlog.contextvars.bound_contextvars(**order.task.log_fields()):
+            return Done(outcome=executor.perform(order.task))
     except _Cancelled:
         failure = Failed(reason="cancelled")
     except Unavailable as error:

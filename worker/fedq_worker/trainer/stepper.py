@@ -1,17 +1,29 @@
 """One training step, with everything it keeps held in tensors that never move."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from fedq_common import optimizers
+from fedq_common.fold import sum_dtype
 from fedq_common.models import seed_globals
+from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors
 from fedq_protos.tasks import Named
 from fedq_worker.trainer.devices import seed_device
 from fedq_worker.trainer.replica import Replica
 
-_OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+
+class StepRule(NamedTuple):
+    """What follows each backward pass."""
+
+    optimizer: Named
+    strategy: Strategy
+    # The parameters whose gradients gain the strategy's term.
+    anchored: frozenset[str] = frozenset()
+    sums_gradients: bool = False
+    descends: bool = True
 
 
 def why_not_fused(replica: Replica, optimizer: Named) -> str | None:
@@ -27,50 +39,47 @@ def why_not_fused(replica: Replica, optimizer: Named) -> str | None:
 class Stepper:
     """Runs each step eagerly. With `fused`, no step needs a value from the host."""
 
-    def __init__(self, replica: Replica, optimizer: Named, *, fused: bool) -> None:
-        self.replica = replica
+    def __init__(self, replica: Replica, rule: StepRule, *, fused: bool) -> None:
+        self.replica, self.rule = replica, rule
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=replica.device)
+        parameters = replica.parameters
+        self.gradient_sums = {
+            name: torch.zeros_like(parameter, dtype=sum_dtype(parameter.dtype))
+            for name, parameter in parameters.items()
+            if rule.sums_gradients
+        }
+        self._anchors = {name: torch.zeros_like(parameters[name]) for name in rule.anchored}
         self._fused = fused
-        arguments: dict[str, Any] = dict(optimizer.args)
+        arguments: dict[str, Any] = {}
         if fused:
-            arguments |= {"fused": True, "lr": torch.zeros((), device=replica.device)}
-            if optimizer.name != "sgd":
+            arguments = {"fused": True, "lr": torch.zeros((), device=replica.device)}
+            if rule.optimizer.name != "sgd":
                 arguments["capturable"] = replica.device.type == "cuda"
-        self._optimizer = _OPTIMIZERS[optimizer.name](replica.parameters.values(), **arguments)
-        if fused and arguments.get("momentum"):
+        self._optimizer = optimizers.make_optimizer(rule.optimizer, parameters, **arguments)
+        if fused and rule.descends and rule.optimizer.args.get("momentum"):
             # Zero gives what torch's first step does, and lets a parameter sit out some steps.
-            for parameter in replica.parameters.values():
+            for parameter in parameters.values():
                 self._optimizer.state[parameter]["momentum_buffer"] = torch.zeros_like(parameter)
 
-    def begin(self, lr: float, optimizer_state: Tensors) -> None:
+    def begin(self, lr: float, optimizer_state: Tensors, anchors: Tensors) -> None:
         """Start on a client, whose weights are already in the replica."""
         self.replica.model.train()
-        self.loss_sum.zero_()
+        for total in (self.loss_sum, *self.gradient_sums.values()):
+            total.zero_()
+        for name, anchor in self._anchors.items():
+            anchor.copy_(anchors[name])
         if self._fused:
             self._optimizer.param_groups[0]["lr"].fill_(lr)
         else:
             self._optimizer.param_groups[0]["lr"] = lr
+            self._optimizer.state.clear()
         self.load_optimizer_state(optimizer_state)
 
     def optimizer_state(self) -> Tensors:
-        return {
-            f"{name}/{key}": value
-            for name, parameter in self.replica.parameters.items()
-            for key, value in self._optimizer.state.get(parameter, {}).items()
-        }
+        return optimizers.state_of(self._optimizer, self.replica.parameters)
 
     def load_optimizer_state(self, saved: Tensors) -> None:
-        if not self._fused:
-            self._optimizer.state.clear()
-        live = self.optimizer_state()
-        for entry in live.keys() - saved:
-            live[entry].zero_()
-        for entry, value in saved.items():
-            if entry in live:
-                live[entry].copy_(value)
-            else:
-                name, _, key = entry.rpartition("/")
-                self._optimizer.state[self.replica.parameters[name]][key] = value.clone()
+        optimizers.load_state(self._optimizer, self.replica.parameters, saved)
 
     def step(self, x: Tensor, y: Tensor, rows: Tensor, *, seed: int, short: bool) -> None:
         """Train on these rows of the client's data. `short` marks an epoch's leftover batch."""
@@ -85,5 +94,17 @@ class Stepper:
         self._optimizer.zero_grad()
         loss = self.replica.loss(x, y)
         loss.backward()
-        self._optimizer.step()
+        self._use_gradients()
         self.loss_sum.add_(loss.detach().reshape(()), alpha=len(x))
+
+    @torch.no_grad()
+    def _use_gradients(self) -> None:
+        for name, total in self.gradient_sums.items():
+            if (gradient := self.replica.parameters[name].grad) is not None:
+                total.add_(gradient)
+        for name, anchor in self._anchors.items():
+            weight = self.replica.parameters[name]
+            term = self.rule.strategy.gradient_term(weight, anchor)
+            weight.grad = term.clone() if weight.grad is None else term + weight.grad
+        if self.rule.descends:
+            self._optimizer.step()

@@ -1,7 +1,6 @@
 """The models and data that a trainer holds on its device, by hash and within a limit."""
 
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import structlog
@@ -12,28 +11,32 @@ from torch import Tensor
 from fedq_common.code import Unavailable
 from fedq_common.models import build_model, materialise
 from fedq_common.objectives import cast, objective
-from fedq_common.tensors import Tensors, load_tensors
+from fedq_common.tensors import Tensors, load_tensors, under
 from fedq_protos.tasks import Blob, Casting, Code, Shard, Task, Train
 from fedq_worker.orders import Setup
 from fedq_worker.trainer.graphs import stepper_for
 from fedq_worker.trainer.replica import Replica
-from fedq_worker.trainer.stepper import Stepper
+from fedq_worker.trainer.stepper import Stepper, StepRule
 
 log = structlog.get_logger()
 
 Value = TypeVar("Value")
 
+# A strategy may alternate between two kinds of step, and each stepper holds an optimizer.
+_STEPPERS_PER_MODEL = 2
 
-@dataclass
+
 class Model:
-    replica: Replica
-    _stepper: tuple[object, Stepper] | None = None
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self._steppers: list[Stepper] = []
 
-    def stepper(self, work: Train) -> Stepper:
-        settings = (work.optimizer, work.strategy)
-        if self._stepper is None or self._stepper[0] != settings:
-            self._stepper = settings, stepper_for(self.replica, work.optimizer)
-        return self._stepper[1]
+    def stepper(self, rule: StepRule) -> Stepper:
+        for stepper in self._steppers:
+            if stepper.rule == rule:
+                return stepper
+        self._steppers = [stepper_for(self.replica, rule), *self._steppers][:_STEPPERS_PER_MODEL]
+        return self._steppers[0]
 
 
 class Workbench:
@@ -84,3 +87,26 @@ class Workbench:
             self._held[key] = entry
         value: Value = entry[0]
         return value
+
+
+class Setting:
+    """What all the clients of one task have in common, on the device."""
+
+    def __init__(self, bench: Workbench, task: Task, shard: Shard) -> None:
+        self._bench, self._casting = bench, task.recipe.casting
+        self.seed = task.seed
+        self.model = bench.model(task, shard)
+        self.weights = bench.tensors(task.weights)
+        self.personal = bench.tensors(task.recipe.personal)
+        self.shared = bench.tensors(task.work.shared if isinstance(task.work, Train) else None)
+
+    def examples(self, shard: Shard) -> tuple[Tensor, Tensor]:
+        return self._bench.examples(shard, self._casting)
+
+    def load_client(self, state: Blob | None) -> Tensors:
+        """Put the weights and the client's own layers in the replica. Returns all it has kept."""
+        kept = self._bench.tensors(state)
+        self.model.replica.load(
+            self.weights | (under("personal", kept) if state else self.personal)
+        )
+        return kept

@@ -1,0 +1,38 @@
+"""torch's optimizers by name, with their state as named tensors."""
+
+from typing import Any
+
+import torch
+
+from fedq_common.tensors import Tensors
+from fedq_protos.tasks import Named
+
+_CLASSES = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
+
+
+def make_optimizer(named: Named, parameters: Tensors, **more: Any) -> torch.optim.Optimizer:
+    optimizer: torch.optim.Optimizer = _CLASSES[named.name](
+        parameters.values(), **(named.args | more)
+    )
+    return optimizer
+
+
+def state_of(optimizer: torch.optim.Optimizer, parameters: Tensors) -> Tensors:
+    return {
+        f"{name}/{key}": value
+        for name, parameter in parameters.items()
+        for key, value in optimizer.state.get(parameter, {}).items()
+    }
+
+
+def load_state(optimizer: torch.optim.Optimizer, parameters: Tensors, saved: Tensors) -> None:
+    """In place where the optimizer already has a tensor. One that was not saved becomes zero."""
+    live = state_of(optimizer, parameters)
+    for entry in live.keys() - saved:
+        live[entry].zero_()
+    for entry, value in saved.items():
+        if entry in live:
+            live[entry].copy_(value)
+        else:
+            name, _, key = entry.rpartition("/")
+            optimizer.state[parameters[name]][key] = value.clone()
