@@ -54,9 +54,8 @@ def main() -> None:
         for layer, (inputs, outputs) in enumerate(itertools.pairwise(CHANNELS))
     }
     dense = sum(value.nbytes for value in update.values())
-    print(
-        f"{dense / 4e6:.1f} M weights\n\n| Encoder | Encode | Decode | Smaller by |\n|---|--:|--:|--:|"
-    )
+    print(f"{dense / 4e6:.1f} M weights\n")
+    print("| Encoder | Encode | Decode | Smaller by |\n|---|--:|--:|--:|")
     for name, compress in COMPRESSORS.items():
         encode, decode, size = min(measure(compress, update) for _ in range(3))
         print(f"| {name} | {encode:.2f} s | {decode:.2f} s | {dense / size:.0f}x |")
