@@ -75,6 +75,8 @@ def pack(tensor: Tensor) -> bytes:
 
 def unpack(content: bytes, spec: Spec) -> Tensor:
     """Raises ValueError. Allocates in proportion to `spec` and `content`, whatever that claims."""
+    if not spec.dtype.is_floating_point:
+        raise ValueError("only floating-point tensors are packed")
     try:
         positions, form = msgpack.unpackb(content)
         dense = torch.zeros(spec.shape, dtype=spec.dtype)
@@ -92,7 +94,7 @@ def unpack(content: bytes, spec: Spec) -> Tensor:
                 dense[rows[:, None], columns] = block.reshape(shape)
             case _:
                 raise ValueError("unknown form of positions")
-    except (TypeError, IndexError, msgpack.UnpackException) as error:
+    except (TypeError, IndexError, RuntimeError, msgpack.UnpackException) as error:
         raise ValueError(str(error)) from error
     return dense
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedq_common.fold import Fold, is_averaged, sum_dtype, weighted
+from fedq_common.strategies import takes_the_mean
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, slices
 from fedq_coordinator.checks import Contribution
@@ -53,7 +54,9 @@ def combine(strategy: Strategy, contributions: list[Contribution], buffers: set[
     """Each uploaded tensor over all the clients, in at least float32."""
     counted = [each for each in contributions if each.update]
     discounts = [strategy.discount(each.staleness or 0) for each in counted]
-    length = max(1, min(_SLICE_ELEMENTS, _STACK_ELEMENTS // len(counted)))
+    length = _SLICE_ELEMENTS
+    if not takes_the_mean(strategy):
+        length = max(1, min(length, _STACK_ELEMENTS // len(counted)))
     assert counted[0].update
     combined = {}
     for name, spec in counted[0].update.specs.items():

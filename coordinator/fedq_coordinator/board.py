@@ -1,6 +1,7 @@
 """Where each open task is: in the backlog, in the queue or with a worker. No I/O and no clock."""
 
 from dataclasses import dataclass, field
+from itertools import islice
 
 from fedq_common.transport.interface import Census
 
@@ -55,7 +56,7 @@ class Board:
     def to_send(self, workers: int, now: float) -> list[str]:
         """Move tasks from the backlog, until the queue will keep every worker fed."""
         window = max(1, _TASKS_PER_WORKER * max(workers, len(self.holders())))
-        tasks = list(self._backlog)[: max(0, window - len(self._sent))]
+        tasks = list(islice(self._backlog, max(0, window - len(self._sent))))
         for task in tasks:
             del self._backlog[task]
             self._sent[task] = _Sent(now, now)

@@ -3,7 +3,6 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 from fedq_coordinator import tasks
@@ -12,7 +11,7 @@ from fedq_coordinator.dispatcher import Dispatcher
 from fedq_coordinator.rounds import Harvest, Rounds
 from fedq_coordinator.store import StoredRun
 from fedq_coordinator.tally import LeftOut, Tally
-from fedq_protos.tasks import Task
+from fedq_protos.tasks import Assignment, Task
 
 
 class _Outstanding(NamedTuple):
@@ -41,39 +40,66 @@ class BufferedRounds(Rounds):
 
     async def collect(self) -> Harvest:
         settings = self._run.plan.job.round
+        self._take_up_spooled_results()
         self._put_idle_clients_to_work()
         size = min(self._size, len(self._outstanding))  # Fewer clients may have examples.
-        buffer: list[str] = []
+        usable: dict[str, Contribution] = {}
+        unusable: dict[str, LeftOut] = {}
+        # Failures come fastest, so they must not fill the buffer. By default, one is too many.
         with suppress(TimeoutError):
             async with asyncio.timeout(settings.deadline):
-                while len(buffer) < size:
-                    buffer.append(await self._answered.get())
-
+                while len(usable) < size and self._outstanding:
+                    task, answering = self._outstanding.pop(client := await self._answered.get())
+                    if isinstance(answer := answering.result(), Contribution):
+                        staleness = self._run.head.round + 1 - task.round
+                        usable[client] = replace(answer, position=len(usable), staleness=staleness)
+                    else:
+                        unusable[client] = answer
+                        if not settings.min_clients:
+                            return self._close(usable, unusable, [], minimum=len(usable) + 1)
         # Past the deadline, the clients that have been out longest are the ones that were missed.
-        late = [client for client in self._outstanding if client not in buffer]
-        tally = Tally((buffer + late)[:size], settings.min_clients)
-        contributions = []
-        for position, client in enumerate(buffer):
-            task, answering = self._outstanding.pop(client)
-            if isinstance(answer := answering.result(), LeftOut):
-                tally.reject(client, answer)
-            elif tally.accept(answer.examples_by_client):
-                staleness = self._run.head.round + 1 - task.round
-                contributions.append(replace(answer, position=position, staleness=staleness))
-        if settings.deadline:
-            tally.expire(settings.deadline)
-        return self._harvest(tally, contributions)
+        late = list(self._outstanding)[: size - len(usable)]
+        return self._close(usable, unusable, late, minimum=settings.min_clients or size)
+
+    def _close(
+        self,
+        usable: dict[str, Contribution],
+        unusable: dict[str, LeftOut],
+        late: list[str],
+        minimum: int,
+    ) -> Harvest:
+        tally = Tally([*usable, *unusable, *late], minimum)
+        for contribution in usable.values():
+            tally.accept(contribution.examples_by_client)
+        for client, why in unusable.items():
+            tally.reject(client, why)
+        tally.expire(self._run.plan.job.round.deadline or 0)
+        return self._harvest(tally, list(usable.values()))
+
+    def _take_up_spooled_results(self) -> None:
+        """After a restart. A committed result no longer matches its client's step counter."""
+        run, spooled = self._run, self._dispatcher.desk.spooled
+        for number in {tasks.round_of(task) for task in spooled}:
+            for assignment in tasks.assign(run, list(run.clients)):
+                task = self._task(assignment, number)
+                if task.id in spooled and assignment.client not in self._outstanding:
+                    self._start(task, assignment)
+        for task_id in spooled.keys() - self.tasks_carried_over():
+            del spooled[task_id]
 
     def _put_idle_clients_to_work(self) -> None:
         run = self._run
         with_examples = (c for c in tasks.draw_clients(run) if run.plan.clients[c].rows)
         idle = [client for client in with_examples if client not in self._outstanding]
-        wanted = run.plan.job.clients_per_round - len(self._outstanding)
+        wanted = max(0, run.plan.job.clients_per_round - len(self._outstanding))
         for assignment in tasks.assign(run, idle[:wanted]):
-            task = tasks.training_task(run, self._dispatcher.inbox, [assignment])
-            answer = asyncio.create_task(self._perform(task, [assignment]))
-            answer.add_done_callback(partial(self._note_answer, assignment.client))
-            self._outstanding[assignment.client] = _Outstanding(task, answer)
+            self._start(self._task(assignment, run.head.round + 1), assignment)
 
-    def _note_answer(self, client: str, _answer: object) -> None:
-        self._answered.put_nowait(client)
+    def _task(self, assignment: Assignment, number: int) -> Task:
+        unplaced = assignment.model_copy(update={"position": 0})  # Arrival decides its place.
+        return tasks.training_task(self._run, self._dispatcher.inbox, [unplaced], number)
+
+    def _start(self, task: Task, assignment: Assignment) -> None:
+        answer = asyncio.create_task(self._perform(task, [assignment]))
+        answer.add_done_callback(lambda _: self._answered.put_nowait(assignment.client))
+        self._outstanding[assignment.client] = _Outstanding(task, answer)

@@ -5,6 +5,8 @@ import threading
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from fedq_common.batches import examples_in
 from fedq_common.fold import is_averaged, sum_dtype
 from fedq_common.packing import unpack_all
@@ -26,6 +28,7 @@ from fedq_protos.tasks import Assignment
 
 _SLICE_ELEMENTS = 2**22
 _HEADER_BYTES_PER_TENSOR = 1024
+_LARGEST_LOSS = 1e300  # So that a sum of them is finite too.
 
 
 @dataclass(frozen=True)
@@ -86,8 +89,8 @@ class Checker:
             if outcome.update is None:
                 raise LeftOut("the result has no update")
             path = self._spool.path(result, outcome.update.id)
-            update = self._check_update(path, summed=len(assignments) > 1)
-        if not all(math.isfinite(client.loss_sum) for client in outcome.clients):
+            update = self._check_update(path, outcome.clients)
+        if not all(abs(client.loss_sum) < _LARGEST_LOSS for client in outcome.clients):
             raise LeftOut("its training loss is NaN or infinite")
         states = {
             client.client: state
@@ -97,7 +100,9 @@ class Checker:
         position = assignments[0].position
         return Contribution(position, assignments, outcome.clients, update, states, outcome.seconds)
 
-    def _check_update(self, path: Path, *, summed: bool) -> TensorFile:
+    def _check_update(self, path: Path, clients: list[ClientOutcome]) -> TensorFile:
+        summed = len(clients) > 1
+        weight = 1 if summed else clients[0].examples
         expected = {
             name: Spec(sum_dtype(spec.dtype), spec.shape) if summed else spec
             for name, spec in self._specs.items()
@@ -113,8 +118,11 @@ class Checker:
         if (size := path.stat().st_size) > limit:
             raise LeftOut(f"its update has {size} bytes, where the model needs at most {limit}")
         for name in expected:
-            if not _is_sound(update, name, may_be_infinite=name in self._unbounded):
+            peak = _peak(update, name)
+            if math.isnan(peak) or (math.isinf(peak) and name not in self._unbounded):
                 raise LeftOut(f"tensor {name!r} holds NaN or infinity", name)
+            if peak and name not in self._unbounded and peak * weight > _largest(expected[name]):
+                raise LeftOut(f"tensor {name!r} holds {peak:.3g}, too large to average", name)
         return update
 
     def _unpack(self, path: Path) -> TensorFile:
@@ -143,7 +151,7 @@ class Checker:
             expected = TensorFile(self._run.blobs.path(personal)).specs
             _require_match(expected, under("personal", state.specs))
         for name in state.specs:
-            if not _is_sound(state, name, may_be_infinite=True):
+            if math.isnan(_peak(state, name)):
                 raise LeftOut(f"its state's tensor {name!r} holds NaN", name)
         return state.path
 
@@ -153,9 +161,13 @@ def _require_match(expected: dict[str, Spec], found: dict[str, Spec]) -> None:
         raise LeftOut(problem, tensor)
 
 
-def _is_sound(file: TensorFile, name: str, *, may_be_infinite: bool) -> bool:
-    spec = file.specs[name]
-    parts = (file.read(name, part) for part in slices(spec.numel, _SLICE_ELEMENTS))
-    return not is_averaged(spec.dtype) or all(
-        (~values.isnan() if may_be_infinite else values.isfinite()).all() for values in parts
-    )
+def _peak(file: TensorFile, name: str) -> float:
+    """The largest magnitude, or NaN if there is one. 0 for a tensor that is not averaged."""
+    spec, peak = file.specs[name], torch.zeros((), dtype=torch.float64)
+    for part in slices(spec.numel if is_averaged(spec.dtype) else 0, _SLICE_ELEMENTS):
+        peak = peak.maximum(file.read(name, part).abs().max())
+    return peak.item()
+
+
+def _largest(spec: Spec) -> float:
+    return torch.finfo(sum_dtype(spec.dtype)).max

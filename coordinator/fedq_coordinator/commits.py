@@ -86,7 +86,7 @@ def round_record(number: int, harvest: Harvest, seconds: float, traffic: Counter
         "bytes_down": 0,
         **traffic,
         "examples": examples,
-        "train_loss": math.fsum(outcome.loss_sum for outcome in outcomes) / examples,
+        "train_loss": math.fsum(outcome.loss_sum / examples for outcome in outcomes),
     }
     if stale := [each for each in harvest.contributions if each.staleness is not None]:
         record["staleness"] = {each.outcomes[0].client: each.staleness for each in stale}

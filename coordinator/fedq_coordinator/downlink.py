@@ -3,12 +3,12 @@
 import asyncio
 import secrets
 from collections import Counter
-from collections.abc import Set
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedq_common.concurrency import in_thread
+from fedq_common.errors import RunFailed
 from fedq_common.transport.chunks import send_chunks
 from fedq_common.transport.interface import CoordinatorLink, Gone
 from fedq_coordinator.blobs import BlobFolder
@@ -43,9 +43,11 @@ class Downlink:
         blobs: BlobFolder,
         markers: Path,
         traffic: Counter[str],
+        open_blobs: Callable[[], set[Blob]],
     ) -> None:
         self._link, self._background = link, background
         self._blobs, self._markers, self._traffic = blobs, markers, traffic
+        self._open_blobs = open_blobs
         self._streams: dict[Blob, _Stream] = {}
 
     async def locate(self, task: Task, site: str, fetch: Fetch) -> Location:
@@ -56,12 +58,12 @@ class Downlink:
         if kind != "bytes_down" and blob.size <= _INLINE_BYTES:
             try:
                 data = await in_thread(self._blobs.path(blob).read_bytes)
-            except FileNotFoundError:  # The task closed, and a commit released the blob.
+            except FileNotFoundError:
+                self._require_released(blob)
                 return Location()
             self._traffic[kind] += blob.size
             return Location(data=data)
-        if blob in self._streams and self._streams[blob].name == fetch.broken:
-            self._retire(blob)
+        self._retire(blob, fetch.broken)
         if blob not in self._streams:
             # A site's user may read `model.*`, and of the rest only its own names.
             prefix = "model" if kind == "bytes_down" else f"data.{site}"
@@ -80,23 +82,34 @@ class Downlink:
         await in_thread((self._markers / name).touch)
         await self._link.create_stream(name)
         created.set()
-        # Either way, a reader that still needs the blob will ask again.
-        with suppress(Gone, FileNotFoundError):
+        try:
             await send_chunks(self._blobs.path(blob), blob.size, send)
+        except FileNotFoundError:
+            self._require_released(blob)
+        except Gone:  # Its readers will ask again, and must not be sent to half a stream.
+            self._retire(blob, name)
 
-    def keep_only(self, blobs: Set[Blob]) -> None:
-        for blob in self._streams.keys() - blobs:
-            self._retire(blob)
+    def _require_released(self, blob: Blob) -> None:
+        """A blob may vanish only because its task closed and a commit removed it."""
+        if blob in self._open_blobs():
+            raise RunFailed(f"{self._blobs.path(blob)} is missing; restore it from a backup")
 
-    def _retire(self, blob: Blob) -> None:
+    def delete_unneeded(self) -> None:
+        needed = self._open_blobs() if self._streams else set()
+        for blob in self._streams.keys() - needed:
+            self._retire(blob, self._streams[blob].name)
+
+    def _retire(self, blob: Blob, name: str | None) -> None:
         async def retire(stream: _Stream) -> None:
             await stream.created.wait()
             stream.publishing.cancel()
-            await delete_stream(self._link, self._markers / stream.name)
+            await delete_streams(self._link, [self._markers / stream.name])
 
-        self._background.create_task(retire(self._streams.pop(blob)))
+        if blob in self._streams and self._streams[blob].name == name:
+            self._background.create_task(retire(self._streams.pop(blob)))
 
 
-async def delete_stream(link: CoordinatorLink, marker: Path) -> None:
-    await link.delete_stream(marker.name)
-    marker.unlink(missing_ok=True)
+async def delete_streams(link: CoordinatorLink, markers: list[Path]) -> None:
+    for marker in markers:
+        await link.delete_stream(marker.name)
+        marker.unlink(missing_ok=True)

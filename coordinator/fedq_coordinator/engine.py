@@ -101,15 +101,18 @@ class Engine:
 
     async def _commit(self, harvest: Harvest) -> None:
         run, dispatcher = self.run, self.dispatcher
-        head = await in_thread(
-            commits.next_head, run, self._strategy, harvest, dispatcher.census.workers
-        )
+        workers = dispatcher.census.workers
+        try:
+            head = await in_thread(commits.next_head, run, self._strategy, harvest, workers)
+        except RunFailed:  # Kept, these updates would fail every resumed run in the same way.
+            await in_thread(dispatcher.spool.keep_only, self._rounds.tasks_carried_over())
+            raise
         clients = await in_thread(commits.client_progress, run, harvest)
         traffic, now = Counter(dispatcher.traffic), time.monotonic()
         dispatcher.traffic.clear()
         record = commits.round_record(head.round, harvest, now - self._committed_at, traffic)
         self._committed_at = now
-        environments = set(dispatcher.environments)
+        environments = set(dispatcher.desk.environments)
         if environments - run.environments and len(environments | run.environments) > 1:
             log.warning(
                 "workers differ in device or version, so the result may differ from run to run",

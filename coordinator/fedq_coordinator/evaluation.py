@@ -2,7 +2,7 @@
 
 import math
 
-from fedq_common.concurrency import task_group
+from fedq_common.concurrency import in_thread, task_group
 from fedq_common.errors import RunFailed
 from fedq_coordinator import tasks
 from fedq_coordinator.dispatcher import Dispatcher
@@ -40,9 +40,10 @@ def _models(run: StoredRun) -> dict[str | None, float]:
 
 async def _score(run: StoredRun, dispatcher: Dispatcher, split: str, client: str | None) -> Scored:
     task = tasks.evaluation_task(run, dispatcher.inbox, split, client)
-    outcome = (await dispatcher.perform(task)).outcome
-    if isinstance(outcome, Scored):
+    result = await dispatcher.perform(task)
+    if isinstance(outcome := result.outcome, Scored):
         return outcome
+    await in_thread(dispatcher.spool.discard, result)
     why = outcome if isinstance(outcome, Failed) else Failed(reason="it returned no scores")
     detail = f"{why.reason}\n\n{why.traceback or ''}".rstrip()
     raise RunFailed(f"the {split} evaluation of round {task.round} failed: {detail}")

@@ -85,7 +85,7 @@ class SynchronousRounds(Rounds):
                     attending.create_task(attend(group))
 
         async def attend(group: list[Assignment]) -> None:
-            task = tasks.training_task(run, self._dispatcher.inbox, group)
+            task = tasks.training_task(run, self._dispatcher.inbox, group, run.head.round + 1)
             answer = await self._perform(task, group)
             if isinstance(answer, Contribution):
                 if tally.accept(answer.examples_by_client):
@@ -104,5 +104,10 @@ class SynchronousRounds(Rounds):
                 tally.expire(settings.deadline)
 
         groups = tasks.groups(tasks.assign(run, sampled), run.head.clients_per_task)
+        if (
+            settings.deadline
+        ):  # If workers are too few, it must not always cut off the same clients.
+            rank = {client: place for place, client in enumerate(tasks.draw_clients(run))}
+            groups.sort(key=lambda group: rank[group[0].client])
         await race(attend_all(groups), decision())
         return self._harvest(tally, contributions)

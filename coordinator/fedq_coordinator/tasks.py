@@ -72,8 +72,8 @@ def next_group_size(plan: Plan, seconds_per_client: float, workers: int) -> int:
     return 1 << (max(1, int(min(quick_enough, fair_share))).bit_length() - 1)
 
 
-def training_task(run: StoredRun, inbox: str, clients: list[Assignment]) -> Task:
-    job, round_number = run.plan.job, run.head.round + 1
+def training_task(run: StoredRun, inbox: str, clients: list[Assignment], round_number: int) -> Task:
+    job = run.plan.job
     work = Train(
         clients=clients,
         strategy=job.strategy,
@@ -97,16 +97,21 @@ def evaluation_task(run: StoredRun, inbox: str, split: str, client: str | None) 
     return _task(run, inbox, run.head.round, work, label=split)
 
 
+def round_of(task_id: str) -> int:
+    return int(task_id.split("-")[1])
+
+
 def _task(run: StoredRun, inbox: str, number: int, work: Train | Evaluate, label: str) -> Task:
     job = run.plan.job
     # Named by its inputs, so a result can never answer any task but the one it was made for.
-    inputs = f"{run.id} {run.head.weights.sha256} {work.model_dump_json()}"
+    inputs = f"{run.id} {work.model_dump_json()}"
+    optional = {"compression": job.compression, "personal": job.personal, "shared": run.head.shared}
     return Task(
         id=f"{label}-{number}-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}",
         inbox=inbox,
         run=run.id,
         round=number,
-        needs=[work.kind],
+        needs=[work.kind, *(ability for ability, used in optional.items() if used)],
         seed=job.seed,
         threads=job.train.threads,
         stall_timeout=job.round.stall_timeout,

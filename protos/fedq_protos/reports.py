@@ -105,7 +105,8 @@ class Failed(Message):
     kind: Literal["failed"] = "failed"
     reason: str
     traceback: str | None = None
-    # An error would only happen again. A crash may not, and another worker may not refuse.
+    # An error would only happen again, and a crash may not. A refusal is about this worker: its
+    # policy, its version or its disk.
     cause: Literal["error", "crash", "refusal"] = "error"
 
 

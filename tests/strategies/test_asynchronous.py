@@ -79,3 +79,42 @@ async def test_failing_clients_end_the_run_and_it_resumes(tmp_path):
     await job.run("rounds=5")
     assert [record["round"] for record in job.history] == [1, 2, 3, 4, 5]
     assert not list((job.out / "state" / "spool").iterdir())
+
+
+async def test_clients_that_always_fail_do_not_fill_the_buffer(tmp_path):
+    job = Job(tmp_path, [1] * 5, "Scalar", rounds=8, train={"loss": "l2"}, strategy=buffered(1))
+
+    async def play(turn):
+        await turn.answer({"weight": torch.tensor([torch.nan if turn.client < "2" else 0.0])})
+
+    await run_against(job.change(round={"min_clients": 1}), play)
+
+    assert all(record["clients"] in (["2"], ["3"], ["4"]) for record in job.history)
+    left_out = {each["client"] for record in job.history for each in record.get("left_out", [])}
+    assert left_out == {"0", "1"}
+
+
+async def test_a_stale_result_in_the_spool_is_counted_once_after_a_restart(tmp_path):
+    job = Job(tmp_path, [1, 1, 1], "Scalar", rounds=3, train={"loss": "l2"}, strategy=buffered(2))
+    spool, slow = job.out / "state" / "spool", []
+
+    async def stop_in_round_3(turn):
+        if turn.client == "2":
+            slow.append(turn)
+        elif turn.task.round < 3:
+            await turn.answer({"weight": torch.ones(1)})
+        else:
+            await slow[0].answer({"weight": torch.tensor([8.0])})
+            await until(lambda: list(spool.glob("train-1-*.result")))
+            raise RunFailed("stopped")
+
+    async def only_client_0(turn):
+        if turn.client == "0":
+            await turn.answer({"weight": torch.ones(1)})
+
+    with pytest.raises(RunFailed):
+        await run_against(job, stop_in_round_3)
+    await run_against(job, only_client_0)
+
+    assert job.history[2]["staleness"] == {"0": 0, "2": 2}
+    assert job.weights["weight"].item() == pytest.approx(2 + (1 + 8 / 3**0.5) / 2)

@@ -96,3 +96,8 @@ def test_int8_errs_by_less_than_a_127th_of_the_largest_and_packs_to_a_byte_each(
 
     assert (rounded.double() - tensor).abs().max() <= tensor.double().abs().max() / 127
     assert len(pack(rounded)) <= tensor.numel() + 32
+
+
+def test_an_integer_tensor_is_never_unpacked():
+    with pytest.raises(ValueError, match="only floating-point"):
+        unpack(pack(torch.tensor([0.0, 1.0])), Spec(torch.int64, (2,)))

@@ -1,6 +1,6 @@
 """The blobs that a worker keeps on disk, so that it need not fetch them again."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
@@ -33,12 +33,14 @@ class Downloads:
         setup.blobs.mkdir()
         self._setup, self._rebuild = setup, rebuild
         self._held: OrderedDict[Role, Blob] = OrderedDict()
-        self._on_disk: set[Blob] = set()
+        self._roles_of = Counter[Blob]()
+        self._bytes_held = 0
 
     async def gather(self, task: Task, fetch: Fetcher) -> None:
         """Bring every blob that the task reads into the folder, under its hash."""
         patch = task.patch
-        if patch and patch.base in self._on_disk and task.weights not in self._on_disk:
+        if patch and self._has(patch.base) and not self._has(task.weights):
+            await self._hold({(task.run, "patch"): patch.blob}, evict=False)
             await self._download(patch.blob, fetch)
             rebuilt = self._setup.incoming
             if await self._rebuild(patch) and await in_thread(blob_of, rebuilt) == task.weights:
@@ -57,21 +59,33 @@ class Downloads:
         await self._hold(_roles(task) | newer)
 
     async def _download(self, blob: Blob, fetch: Fetcher) -> None:
-        if blob not in self._on_disk:
+        if not self._has(blob):
             await fetch(blob, self._setup.incoming)
             self._take(self._setup.incoming, blob)
 
-    def _take(self, file: Path, blob: Blob) -> None:
-        file.replace(self._setup.blobs / blob.sha256)
-        self._on_disk.add(blob)
+    def _path(self, blob: Blob) -> Path:
+        return self._setup.blobs / blob.sha256
 
-    async def _hold(self, roles: dict[Role, Blob]) -> None:
-        for role, blob in roles.items():
-            self._held[role] = blob
-            self._held.move_to_end(role)
-        size = sum(blob.size for blob in self._held.values())
-        while size > self._setup.cache_bytes and len(self._held) > len(roles):
-            size -= self._held.popitem(last=False)[1].size
-        for blob in self._on_disk - set(self._held.values()):
-            self._on_disk.remove(blob)
-            await in_thread((self._setup.blobs / blob.sha256).unlink, missing_ok=True)
+    def _has(self, blob: Blob) -> bool:
+        return self._path(blob).exists()  # Temporary folders get cleaned.
+
+    def _take(self, file: Path, blob: Blob) -> None:
+        file.replace(self._path(blob))
+
+    async def _hold(self, roles: dict[Role, Blob], *, evict: bool = True) -> None:
+        released = [self._release(role) for role in roles if role in self._held]
+        self._held.update(roles)
+        self._roles_of.update(roles.values())
+        self._bytes_held += sum(blob.size for blob in roles.values())
+        while evict and self._bytes_held > self._setup.cache_bytes and len(self._held) > len(roles):
+            released.append(self._release(next(iter(self._held))))
+        for blob in released:
+            if not self._roles_of[blob]:
+                del self._roles_of[blob]
+                await in_thread(self._path(blob).unlink, missing_ok=True)
+
+    def _release(self, role: Role) -> Blob:
+        blob = self._held.pop(role)
+        self._roles_of[blob] -= 1
+        self._bytes_held -= blob.size
+        return blob

@@ -15,8 +15,7 @@ class Setup(Message):
     allow: list[str]
     cache_bytes: int
     scratch: str
-    # Given to a trainer in its own process, which must then set up logs itself.
-    log_level: str | None = None
+    log_level: str
 
     @property
     def blobs(self) -> Path:

@@ -6,6 +6,7 @@ import socket
 import sys
 import threading
 from contextlib import suppress
+from functools import partial
 from typing import Protocol
 
 import structlog
@@ -33,6 +34,7 @@ log = structlog.get_logger()
 _CANCEL_SECONDS = 2
 _REBUILD_SECONDS = 600
 _START_ATTEMPTS = 3
+_START_SECONDS = 300
 
 
 class _Host(Protocol):
@@ -65,10 +67,15 @@ class _Process:
 class _Thread:
     """Cannot be killed: a hung one is left behind, and ends at its next step if it wakes."""
 
+    @property
+    def is_left_behind(self) -> bool:
+        return self._thread.is_alive()
+
     async def start(self, line: socket.socket) -> None:
         from fedq_worker.trainer.serve import serve  # A worker process never imports torch.
 
-        self._thread = threading.Thread(target=serve, args=[line], name="trainer", daemon=True)
+        work = partial(serve, line, own_process=False)
+        self._thread = threading.Thread(target=work, name="trainer", daemon=True)
         self._thread.start()
 
     async def stop(self) -> str:
@@ -84,21 +91,23 @@ class Supervisor:
         self._inbound = asyncio.StreamReader()
         self._length = 0
         self._busy = False
+        self._environment: Environment | None = None  # Set only once the trainer is ready.
 
     async def ready(self) -> Environment:
         """Make sure that a trainer is running and idle."""
         if self._busy:
             await self._cancel()
-        if self._inbound.at_eof():
+        if self._inbound.at_eof() or not self._environment:
             await self.stop()
         attempts = 0
-        while self._writer is None:
+        while self._environment is None:
             try:
-                await self._start()
-            except (EOFError, ConnectionError):
+                async with asyncio.timeout(_START_SECONDS):
+                    await self._start()
+            except (EOFError, ConnectionError, TimeoutError):
                 ending = await self.stop()
                 if (attempts := attempts + 1) == _START_ATTEMPTS:
-                    raise RunFailed(f"the trainer dies as it starts: {ending}") from None
+                    raise RunFailed(f"the trainer does not start: {ending}") from None
         return self._environment
 
     async def _start(self) -> None:
@@ -162,7 +171,12 @@ class Supervisor:
 
     async def stop(self) -> str:
         writer, self._writer, self._busy, self._length = self._writer, None, False, 0
+        self._environment = None
         if writer is None:
             return "it was not running"
         writer.close()
-        return await self._host.stop()
+        ending = await self._host.stop()
+        if isinstance(self._host, _Thread) and self._host.is_left_behind:
+            # It could wake and draw from the random generators of any thread that followed it.
+            self._host = _Process()
+        return ending

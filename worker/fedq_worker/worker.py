@@ -72,7 +72,7 @@ class Worker:
                 allow=settings.allow,
                 cache_bytes=settings.cache_bytes,
                 scratch=str(scratch),
-                log_level=None if settings.in_process else settings.log_level,
+                log_level=settings.log_level,
             )
             self._trainer = Supervisor(self._setup, in_process=settings.in_process)
             self._downloads = Downloads(self._setup, self._trainer.rebuild)
@@ -150,7 +150,7 @@ class Worker:
         try:
             await self._downloads.gather(task, errand.fetch)
         except OSError as error:
-            outcome = Failed(reason=f"the worker could not store a blob: {error}", cause="crash")
+            outcome = Failed(reason=f"the worker could not store a blob: {error}", cause="refusal")
         else:
             outcome = await self._trainer.perform(task)
         await self._report(errand, outcome)

@@ -62,9 +62,13 @@ def _plugged_in(name: str) -> type[Strategy]:
     return found
 
 
+def takes_the_mean(strategy: Strategy) -> bool:
+    return type(strategy).combine is Strategy.combine
+
+
 def why_not_summed(strategy: Strategy, job: Job) -> str | None:
     """Why a worker may not add several clients' updates together before uploading."""
-    if type(strategy).combine is not Strategy.combine:
+    if not takes_the_mean(strategy):
         return "it needs each client's update on its own"
     if strategy.compresses or job.compression:
         return "compressed updates travel singly"

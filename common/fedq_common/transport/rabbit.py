@@ -2,7 +2,7 @@
 
 import asyncio
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
@@ -13,6 +13,8 @@ from yarl import URL
 from fedq_common.concurrency import race
 from fedq_common.transport.amqp import CALL_SECONDS, Consumer, Session, parse_url, without_secrets
 from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, Letter, LinkLost
+
+Value = TypeVar("Value")
 
 _TASK_QUEUE: dict[str, Any] = {
     "x-queue-type": "quorum",
@@ -97,7 +99,7 @@ class _CoordinatorLink(_Link):
             # Under an alarm this waits too, so the queue is blamed only if the connection works.
             channel = await self._session.passing_channel(self._session.publishing)
             await asyncio.sleep(1)
-            await self._call(channel.queue_delete(queue))
+            await self._manage(channel.queue_delete(queue))
             raise self._session.lose(f"the queue {queue} was stuck and has been deleted")
 
     async def census(self, site: str) -> Census:
@@ -106,12 +108,16 @@ class _CoordinatorLink(_Link):
         return Census(workers, queued, unread)
 
     async def _count(self, queue: str) -> tuple[int, int]:
-        try:
-            found = await self._call(self._session.small.declare_queue(queue, passive=True))
-        except Gone as error:
-            raise self._session.lose(f"the queue {queue} is gone") from error
+        found = await self._manage(self._session.small.declare_queue(queue, passive=True))
         counts = found.declaration_result
         return counts.consumer_count or 0, counts.message_count or 0
+
+    async def _manage(self, operation: Awaitable[Value]) -> Value:
+        """One missing queue closes the channel, and fails every call that is on it."""
+        try:
+            return await self._call(operation)
+        except Gone as error:
+            raise self._session.lose(str(error)) from error
 
     async def receive(self) -> Letter:
         try:
@@ -130,11 +136,13 @@ class _CoordinatorLink(_Link):
         return Letter(site, message.body, lambda: self._call(message.ack()), reply)
 
     async def delete_inbox(self) -> None:
-        await self._call(self._session.small.queue_delete(self._inbox))
+        await self._manage(self._session.small.queue_delete(self._inbox))
 
     async def create_stream(self, name: str) -> None:
         arguments: dict[str, Any] = {"x-queue-type": "stream"}
-        await self._call(self._session.small.declare_queue(name, durable=True, arguments=arguments))
+        await self._manage(
+            self._session.small.declare_queue(name, durable=True, arguments=arguments)
+        )
 
     async def append(self, stream: str, body: bytes) -> None:
         try:
@@ -143,7 +151,7 @@ class _CoordinatorLink(_Link):
             raise Gone(stream) from error
 
     async def delete_stream(self, name: str) -> None:
-        await self._call(self._session.small.queue_delete(name))
+        await self._manage(self._session.small.queue_delete(name))
 
 
 class _WorkerLink(_Link):

@@ -31,7 +31,7 @@ from fedq_worker.trainer.devices import seed_device
 from fedq_worker.trainer.evaluation import evaluate
 from fedq_worker.trainer.workbench import Setting, Workbench
 
-ABILITIES = frozenset({"train", "evaluate"})
+ABILITIES = frozenset({"train", "evaluate", "compression", "personal", "shared"})
 
 
 class Executor:

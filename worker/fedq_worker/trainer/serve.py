@@ -1,10 +1,10 @@
 """The trainer's side of the socket: one order at a time, with a pulse after each step."""
 
+import os
 import queue
 import socket
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import version
 
@@ -43,14 +43,14 @@ class _Cancelled(BaseException):
 class _Line:
     """Listens in a thread of its own, to hear a Cancel or the worker's death in mid-task."""
 
-    def __init__(self, line: socket.socket, when_orphaned: Callable[[], object]) -> None:
+    def __init__(self, line: socket.socket, own_process: bool) -> None:
         self._socket = line
         self._cancelled = False
         self._last_pulse = 0.0
         self.received: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, args=[when_orphaned], daemon=True).start()
+        threading.Thread(target=self._listen, args=[own_process], daemon=True).start()
 
-    def _listen(self, when_orphaned: Callable[[], object]) -> None:
+    def _listen(self, own_process: bool) -> None:
         with suppress(OSError), self._socket.makefile("rb") as inbound:
             while length := inbound.read(LENGTH.size):
                 message = decode(
@@ -61,7 +61,8 @@ class _Line:
                     self.received.put(message)
         self._cancelled = True
         self.received.put(None)
-        when_orphaned()
+        if own_process:
+            os._exit(0)  # Even if the step under way would never end.
 
     def send(self, message: Message) -> None:
         with suppress(ConnectionError):
@@ -75,12 +76,12 @@ class _Line:
             self.send(Pulse())
 
 
-def serve(worker: socket.socket, when_orphaned: Callable[[], object] = lambda: None) -> None:
+def serve(worker: socket.socket, *, own_process: bool) -> None:
     with worker:
-        line = _Line(worker, when_orphaned)
+        line = _Line(worker, own_process)
         if not isinstance(setup := line.received.get(), Setup):
             return None
-        if setup.log_level:
+        if own_process:
             configure_logs(setup.log_level)
         try:
             device = devices.open_device(setup.device)
@@ -121,7 +122,7 @@ def _perform(executor: Executor, order: Order | Rebuild) -> Done:
         failure = Failed(
             reason=_sendable(one_line(error))[:_REASON_CHARACTERS],
             traceback=_sendable(users_traceback(error))[-_TRACEBACK_CHARACTERS:],
-            cause="crash" if isinstance(error, OSError) else "error",
+            cause="refusal" if isinstance(error, OSError) else "error",
         )
     return Done(outcome=failure)
 
