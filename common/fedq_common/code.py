@@ -1,12 +1,15 @@
 """Importing the user's functions by name, and noticing another version of them."""
 
+import ast
 import hashlib
 import importlib
-import inspect
-import linecache
-from collections.abc import Callable
+import json
+import sys
+import threading
+from collections.abc import Callable, Iterator
 from functools import reduce
-from types import ModuleType
+from importlib.util import decode_source, find_spec
+from pathlib import Path
 from typing import Any
 
 from fedq_common.errors import InvalidInput
@@ -16,7 +19,8 @@ from fedq_protos.tasks import Code
 # Sites upgrade these at their own pace. Their builders are checked by the tensors they produce.
 _LIBRARIES = {"torch", "torchvision", "transformers"}
 
-_digests_at_import: dict[str, str | None] = {}
+_sources_at_import: dict[str, str] = {}
+_parsing = threading.Lock()  # Python 3.11's ast.parse fails when two threads are in it.
 
 
 class Unavailable(InvalidInput):
@@ -25,55 +29,89 @@ class Unavailable(InvalidInput):
 
 def identify(name: str) -> Code:
     """The version of `module:function` that this process sees on disk."""
-    module = _import(name)
-    _attribute(module, name)
-    return Code(name=name, digest=_digest(module))
+    code = Code(name=name, digest=_digest(_sources(name)))
+    load(code)
+    return code
 
 
 def load(code: Code) -> Callable[..., Any]:
-    """Import exactly this version, reloading a module that was edited since its import."""
-    module = _import(code.name)
-    if _digests_at_import[module.__name__] != code.digest:
-        if _digest(module) != code.digest:
-            raise Unavailable(
-                f"{module.__file__} differs from the module that the job was started with; "
-                "give the coordinator and every worker the same version of it"
-            )
-        importlib.reload(module)
-        _digests_at_import[module.__name__] = code.digest
-    return _attribute(module, code.name)
-
-
-def _import(name: str) -> ModuleType:
-    module_name = name.partition(":")[0]
-    importlib.invalidate_caches()
+    """Import exactly this version, afresh if any of its files was edited since the last time."""
+    sources = _sources(code.name)
+    if _digest(sources) != code.digest:
+        raise Unavailable(
+            f"the source of {code.name} ({', '.join(sorted(sources))}) differs from the job's; "
+            "give the coordinator and every worker the same version of it"
+        )
+    if any(_sources_at_import.get(module, text) != text for module, text in sources.items()):
+        for module in sources:
+            sys.modules.pop(module, None)
+    _sources_at_import.update(sources)
+    module_name, _, path = code.name.partition(":")
     try:
-        module = importlib.import_module(module_name)
+        imported = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
-        raise Unavailable(f"cannot import {name}: {error}") from error
-    if module_name not in _digests_at_import:
-        _digests_at_import[module_name] = _digest(module)
-    return module
-
-
-def _attribute(module: ModuleType, name: str) -> Callable[..., Any]:
-    path = name.partition(":")[2]
+        raise Unavailable(f"cannot import {code.name}: {error}") from error
     try:
-        found: Any = reduce(getattr, path.split("."), module)
+        found: Any = reduce(getattr, path.split("."), imported)
     except AttributeError:
-        known = [key for key, value in vars(module).items() if callable(value)]
-        raise Unavailable(f"{module.__name__}: {unknown('name', path, known)}") from None
+        known = [key for key, value in vars(imported).items() if callable(value)]
+        raise Unavailable(f"{module_name}: {unknown('name', path, known)}") from None
     if not callable(found):
-        raise Unavailable(f"{name} is a {type(found).__name__}, not a function or a class")
+        raise Unavailable(f"{code.name} is a {type(found).__name__}, not a function or a class")
     function: Callable[..., Any] = found
     return function
 
 
-def _digest(module: ModuleType) -> str | None:
-    if module.__name__.partition(".")[0] in _LIBRARIES:
-        return None
-    linecache.checkcache(module.__file__)
+def _digest(sources: dict[str, str]) -> str | None:
+    listing = json.dumps(sources, sort_keys=True).encode()
+    return hashlib.sha256(listing).hexdigest() if sources else None
+
+
+def _sources(name: str) -> dict[str, str]:
+    """The text of the function's module, and of all that it imports from the same place."""
+    module = name.partition(":")[0]
+    top = module.partition(".")[0]
+    if top in _LIBRARIES:
+        return {}
+    importlib.invalidate_caches()
     try:
-        return hashlib.sha256(inspect.getsource(module).encode()).hexdigest()
-    except (OSError, TypeError):  # A compiled module has no source.
-        return None
+        spec = find_spec(module)
+    except ModuleNotFoundError:
+        spec = None
+    if spec is None:
+        raise Unavailable(f"cannot import {name}: No module named {module!r}")
+    if not (spec.origin or "").endswith(".py"):  # A compiled module has no source.
+        return {}
+    root = Path(spec.origin or "").parents[
+        module.count(".") + bool(spec.submodule_search_locations)
+    ]
+    # Beside an installed package lie other people's.
+    is_installed = root.name in ("site-packages", "dist-packages")
+    sources, waiting = {}, [module]
+    while waiting:
+        current = waiting.pop()
+        if current in sources or (is_installed and current.partition(".")[0] != top):
+            continue
+        base = root.joinpath(*current.split("."))
+        for file in (base / "__init__.py", base.parent / f"{base.name}.py"):
+            if current and file.is_file():
+                sources[current] = decode_source(file.read_bytes())
+                waiting += _imports(sources[current], file, root)
+                break
+        if "." in current:
+            waiting.append(current.rpartition(".")[0])
+    return sources
+
+
+def _imports(source: str, file: Path, root: Path) -> Iterator[str]:
+    """Every dotted name that the file's import statements might load."""
+    package = file.parent.relative_to(root).parts
+    with _parsing:
+        tree = ast.parse(source, str(file))
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            anchor = package[: len(package) + 1 - node.level] if node.level else ()
+            parent = [*anchor, *filter(None, [node.module])]
+            yield from (".".join([*parent, alias.name]) for alias in node.names)

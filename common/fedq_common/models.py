@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fedq_common import code
 from fedq_common.errors import InvalidInput
-from fedq_common.seeds import derive_seed
 from fedq_common.tensors import DTYPES, Tensors
 from fedq_protos.tasks import Code
 
@@ -33,7 +32,7 @@ def seed_globals(seed: int) -> None:
 
 def build_model(factory: Code, args: Mapping[str, Any], seed: int) -> nn.Module:
     build = code.load(factory)
-    seed_globals(derive_seed(seed, "model"))
+    seed_globals(seed)  # As torch.manual_seed(seed) does, so a user can build the same one.
     model = build(**args)
     if not isinstance(model, nn.Module):
         raise InvalidInput(f"{factory.name} returned {type(model).__name__}, not a torch.nn.Module")

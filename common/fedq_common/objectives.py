@@ -1,5 +1,6 @@
 """Losses, each with the accuracy that goes with it."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ IGNORED_LABEL = -100
 class Objective(NamedTuple):
     # (output, targets) to the batch's mean loss
     loss: Callable[[Tensor, Tensor], Tensor]
-    # (output, targets) to one truth value per prediction, or None where accuracy means nothing
+    # (output, targets) to 1, 0 or NaN (ignored) per prediction; None where accuracy means nothing
     hits: Callable[[Tensor, Tensor], Tensor | None]
 
 
@@ -33,7 +34,7 @@ def _shaped_like(output: Tensor, targets: Tensor) -> Tensor:
 
 def _class_hits(output: Tensor, targets: Tensor) -> Tensor:
     labels = targets.argmax(1) if targets.is_floating_point() else targets
-    return (output.argmax(1) == labels)[labels != IGNORED_LABEL]
+    return (output.argmax(1) == labels).float().masked_fill(labels == IGNORED_LABEL, math.nan)
 
 
 def _hits_if_classes(output: Tensor, targets: Tensor) -> Tensor | None:
@@ -47,7 +48,7 @@ _BUILT_IN = {
     "nll": Objective(functional.nll_loss, _class_hits),
     "bce": Objective(
         lambda out, y: functional.binary_cross_entropy_with_logits(out, _shaped_like(out, y)),
-        lambda out, y: (out > 0) == (_shaped_like(out, y) > 0.5),
+        lambda out, y: ((out > 0) == (_shaped_like(out, y) > 0.5)).float(),
     ),
     "l2": Objective(
         lambda out, y: functional.mse_loss(out, _shaped_like(out, y)), lambda out, y: None

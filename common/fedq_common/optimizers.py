@@ -35,4 +35,7 @@ def load_state(optimizer: torch.optim.Optimizer, parameters: Tensors, saved: Ten
             live[entry].copy_(value)
         else:
             name, _, key = entry.rpartition("/")
-            optimizer.state[parameters[name]][key] = value.clone()
+            # A fused optimizer needs its state laid out as the parameter is: channels last, say.
+            like = parameters[name] if parameters[name].shape == value.shape else value
+            optimizer.state[parameters[name]][key] = torch.empty_like(like, dtype=value.dtype)
+            optimizer.state[parameters[name]][key].copy_(value)

@@ -68,7 +68,7 @@ def next_group_size(plan: Plan, seconds_per_client: float, workers: int) -> int:
         return settings.clients_per_task or 1
     quick_enough = _GROUP_SECONDS / max(seconds_per_client, _GROUP_SECONDS / _MAX_GROUP)
     # One worker can take it all; several need spare tasks to finish at about the same time.
-    fair_share = plan.job.clients_per_round / (2 * workers if workers > 1 else 1)
+    fair_share = plan.job.clients_per_round / (2 * workers) if workers > 1 else _MAX_GROUP
     return 1 << (max(1, int(min(quick_enough, fair_share))).bit_length() - 1)
 
 

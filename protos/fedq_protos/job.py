@@ -40,9 +40,15 @@ def _loss(name: str) -> str:
     return name if name in LOSSES else importable(name)
 
 
-def _table(given: Any) -> Any:
-    """Let `"iid"` stand for `{ name = "iid" }`."""
+def _table(given: Any, default: str) -> Any:
+    """Let `"iid"` stand for `{ name = "iid" }`, and a table go without the default's name."""
+    if isinstance(given, dict):
+        return {"name": default} | given
     return {"name": given} if isinstance(given, str) else given
+
+
+def _named(default: str) -> BeforeValidator:
+    return BeforeValidator(lambda given: _table(given, default))
 
 
 def _listed(given: Any) -> Any:
@@ -74,9 +80,7 @@ class KLabels(Settings):
     k: PositiveInt = 2
 
 
-Partition = Annotated[
-    Iid | Dirichlet | KLabels, Field(discriminator="name"), BeforeValidator(_table)
-]
+Partition = Annotated[Iid | Dirichlet | KLabels, Field(discriminator="name"), _named("iid")]
 
 
 class DataSettings(Settings):
@@ -111,7 +115,7 @@ class DataSettings(Settings):
 
 class Sgd(Settings):
     name: Literal["sgd"] = "sgd"
-    lr: NonNegativeFloat = 0.001
+    lr: NonNegativeFloat = 0.01
     momentum: NonNegativeFloat = 0.0
     dampening: NonNegativeFloat = 0.0
     weight_decay: NonNegativeFloat = 0.0
@@ -180,10 +184,8 @@ class Cosine(_Schedule):
         return self.floor + (1 - self.floor) * wave
 
 
-Optimizer = Annotated[Sgd | Adam | AdamW, Field(discriminator="name"), BeforeValidator(_table)]
-Schedule = Annotated[
-    Constant | StepDecay | Cosine, Field(discriminator="name"), BeforeValidator(_table)
-]
+Optimizer = Annotated[Sgd | Adam | AdamW, Field(discriminator="name"), _named("sgd")]
+Schedule = Annotated[Constant | StepDecay | Cosine, Field(discriminator="name"), _named("constant")]
 
 
 class TrainSettings(Settings):
@@ -192,7 +194,7 @@ class TrainSettings(Settings):
     batch_size: Annotated[list[PositiveInt], BeforeValidator(_listed)] = Field(default=[32])
     shuffle: bool = True
     loss: Annotated[str, AfterValidator(_loss)] = "cross_entropy"
-    optimizer: Optimizer = Sgd(lr=0.01)
+    optimizer: Optimizer = Sgd()
     schedule: Schedule = Constant()
     keep_optimizer_state: bool | None = None
     threads: PositiveInt = 1
@@ -212,11 +214,11 @@ class TrainSettings(Settings):
 
 def _name_and_args(given: Any) -> Any:
     """A strategy's parameters stand beside its name; only its class can check them."""
-    given = _table(given)
+    given = _table(given, "fed_avg_w")
     if not isinstance(given, dict) or given.keys() == {"name", "args"}:
         return given
     args = {key: value for key, value in given.items() if key != "name"}
-    return {"name": given.get("name", "fed_avg_w"), "args": args}
+    return {"name": given["name"], "args": args}
 
 
 class CompressionSettings(Settings):

@@ -180,17 +180,22 @@ async def test_a_refused_task_waits_for_a_worker_that_allows_it(tmp_path, url, f
 
 
 async def test_another_version_of_the_model_is_refused_until_it_is_updated(tmp_path, url, fleet):
-    source = "from torch import nn\ndef build():\n    return nn.Sequential(nn.Linear(6, 3), {})\n"
-    job = Job(tmp_path, model={"factory": "versioned:build"})
-    (tmp_path / "versioned.py").write_text(source.format("nn.Tanh()"))
-    (site := tmp_path / "site").mkdir()
-    (site / "versioned.py").write_text(source.format("nn.Sigmoid()"))
+    source = "from torch import nn\nfrom activation import act\n"
+    source += "def build(): return nn.Sequential(nn.Linear(6, 3), act())\n"
+    job, site = Job(tmp_path, model={"factory": "versioned:build"}), tmp_path / "site"
+    site.mkdir()
+    for folder in (tmp_path, site):
+        (folder / "versioned.py").write_text(source)
+        (folder / "activation.py").write_text("from torch.nn import Sigmoid as act\n")
     fleet.worker(url, "--allow=versioned:build", f"--path={site}")
+    await job.run(broker=url)
 
-    with pytest.raises(RunFailed, match=r"versioned\.py differs from the module"):
+    job.out = tmp_path / "edited"
+    (tmp_path / "activation.py").write_text(edited := "from torch.nn import Tanh as act\n")
+    with pytest.raises(RunFailed, match=r"\(activation, versioned\) differs from the job's"):
         await job.run(broker=url)
 
-    (site / "versioned.py").write_text(source.format("nn.Tanh()"), newline="\r\n")
+    (site / "activation.py").write_text(edited, newline="\r\n")
     remote = (await job.run(broker=url)).bits
     job.out = tmp_path / "embedded"
     assert remote == (await job.run()).bits

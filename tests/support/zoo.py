@@ -21,6 +21,33 @@ def noisy(width=8):
     )
 
 
+def log_probabilities():
+    return mlp().append(nn.LogSoftmax(1))
+
+
+def classes_last():
+    return nn.Embedding(20, 20)
+
+
+class Unpooling(nn.Linear):
+    """Uses an operator that has no deterministic kernel."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+
+    def forward(self, x):
+        pooled = nn.functional.max_pool1d(x[:, None], 2, return_indices=True)
+        return super().forward(nn.functional.max_unpool1d(*pooled, 2)[:, 0])
+
+
+def with_a_spare_part():
+    model = mlp()
+    model.spare = nn.Parameter(torch.ones(2))
+    model.register_buffer("unsaved", torch.randn(3), persistent=False)
+    model.register_forward_hook(lambda module, _, output: output + module.unsaved)
+    return model
+
+
 def normed():
     return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Linear(8, 3))
 

@@ -16,6 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedq_common.objectives import objective
+from fedq_common.optimizers import load_state, make_optimizer
 from fedq_common.strategies.fed_prox import FedProx
 from fedq_protos.tasks import Named
 from fedq_worker.trainer.devices import open_device
@@ -189,6 +190,35 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why_once(kind, la
     assert reason in line["reason"]
     assert stepper.replayed_steps == 0
     assert_close(fallen_back, eager, atol=0, rtol=0)
+
+
+class Stubborn(nn.Linear):
+    def forward(self, x):
+        if torch.cuda.is_current_stream_capturing():
+            torch.cuda.synchronize()
+        return super().forward(x)
+
+
+@needs_gpu
+def test_the_gpu_still_trains_and_captures_after_a_capture_that_broke():
+    def build():
+        return nn.Sequential(nn.Dropout(0.1), Stubborn(6, 3))
+
+    stepper, fallen_back = train(build, Named(name="adam"), "cuda", captured=True)
+
+    assert stepper.why_eager
+    assert_close(fallen_back, train(build, Named(name="adam"), "cuda", captured=False)[1])
+    assert train(zoo.noisy, Named(name="adam"), "cuda", captured=True)[0].replayed_steps
+
+
+def test_saved_optimizer_state_takes_its_parameters_layout():
+    parameters = {"w": torch.zeros(2, 3, 4, 4).to(memory_format=torch.channels_last)}
+    adam = make_optimizer(Named(name="adam"), parameters)
+
+    load_state(adam, parameters, {"w/exp_avg": torch.ones(2, 3, 4, 4), "w/step": torch.tensor(2.0)})
+
+    assert adam.state[parameters["w"]]["exp_avg"].stride() == parameters["w"].stride()
+    assert adam.state[parameters["w"]]["step"] == 2
 
 
 @needs_gpu

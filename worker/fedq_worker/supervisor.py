@@ -150,6 +150,7 @@ class Supervisor:
                 self._busy = False
                 if news.spent:
                     await self.stop()
+                    self._host = _Process()  # A new thread would inherit the device's state.
                 return news.outcome
 
     async def _cancel(self) -> None:

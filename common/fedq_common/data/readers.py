@@ -93,6 +93,8 @@ def _numbers(array: NDArray[Any], name: str) -> NDArray[Any]:
     """The array in a form that torch takes, or an error that says why it has none."""
     if array.ndim == 0:
         raise InvalidInput(f"{name} is a single value, not one row for each example")
+    if 0 in array.shape[1:]:
+        raise InvalidInput(f"{name} has shape {array.shape}, so its rows are empty")
     if array.dtype.kind not in "biuf" or array.dtype.itemsize > 8:
         held = "text" if array.dtype.kind in "SU" else array.dtype.name
         raise InvalidInput(f"{name} holds {held}; it must hold numbers")

@@ -34,7 +34,7 @@ class _FedOpt(FedAvgU):
 
 
 class FedAdagrad(_FedOpt):
-    server_lr: PositiveFloat = 0.03
+    server_lr: PositiveFloat = 0.02
     beta1: BelowOne = 0.0
 
     def second_moment(self, v: Tensor, square: Tensor) -> Tensor:

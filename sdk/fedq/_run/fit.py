@@ -1,6 +1,7 @@
 """Finding out, before any training, whether the model, the data and the loss go together."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor, nn
@@ -24,13 +25,23 @@ def float_dtype(model: nn.Module) -> torch.dtype:
     return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
 
 
+def telling_rows(x: Tensor) -> list[int]:
+    """A few rows to try the model on, among them those with the extreme values, such as tokens."""
+    values = x.numpy()
+    extremes = (int(index) // x[0].numel() for index in (values.argmin(), values.argmax()))
+    return [0, len(x) - 1, *extremes]
+
+
 def as_labels(y: Tensor, loss: Code | str, source: str) -> Tensor:
     """Class indices as int64 without a trailing axis of one, however they were saved."""
     if loss not in _CLASS_LOSSES:
         return y
     y = y.squeeze(1) if y.ndim == 2 and y.shape[1] == 1 else y
-    if loss == "cross_entropy" and y.ndim == 2 and len(y) and _are_probabilities(y):
-        return y.float()
+    if y.ndim == 2 and len(y) and _are_probabilities(y):
+        if (y == y.long()).all():  # One-hot.
+            return y.long().argmax(1)
+        if loss == "cross_entropy":
+            return y.float()
     if (fractional := y != y.long()).any():
         raise InvalidInput(
             f"{source}: {loss} needs whole-number class labels, but y holds "
@@ -87,11 +98,21 @@ def check_labels(y: Tensor, output: object, loss: Code | str, source: str) -> No
             f'the model has one output, but {loss} needs one for each class; use loss = "bce" '
             'for two classes or "l2" for regression'
         )
+    if output.ndim > 2 and output.shape[1:-1] == y.shape[1:] != output.shape[2:]:
+        raise InvalidInput(
+            f"the model's output has shape {tuple(output.shape[1:])} for each example, but {loss} "
+            "needs the classes first; return output.transpose(1, -1)"
+        )
     labels = y[y != IGNORED_LABEL]
     if not y.is_floating_point() and len(strays := labels[(labels < 0) | (labels >= classes)]):
         raise InvalidInput(
             f"{source}: label {strays[0]} is out of range: the model has {classes} outputs, "
             f"so labels must run from 0 to {classes - 1}"
+        )
+    if loss == "nll" and output.float().logsumexp(1).abs().max() > 0.05:
+        raise InvalidInput(
+            "nll needs log-probabilities, and cannot converge on the raw scores that this model "
+            'returns; use loss = "cross_entropy", or end the model with log_softmax'
         )
 
 
@@ -99,7 +120,9 @@ def check_labels(y: Tensor, output: object, loss: Code | str, source: str) -> No
 def check_loss(objective: Objective, output: Tensor, y: Tensor, source: str) -> bool:
     """Whether this model and loss have an accuracy."""
     try:
-        loss, hits = objective.loss(output, y), objective.hits(output, y)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Using a target size")  # Torch would broadcast.
+            loss, hits = objective.loss(output, y), objective.hits(output, y)
     except InvalidInput as error:
         raise InvalidInput(f"the model does not fit {source}: {error}") from error
     except Exception as error:

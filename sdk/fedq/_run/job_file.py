@@ -79,12 +79,10 @@ def _sentence(problem: ErrorDetails) -> str:
             return str(context["error"])
         case "missing":
             return "this key is required"
-        case "union_tag_not_found":
-            return "the key `name` is required"
         case "union_tag_invalid":
             return unknown(
                 "name", context["tag"], context["expected_tags"].replace("'", "").split(", ")
             )
-        case "model_type" | "model_attributes_type" | "dict_type":
+        case "model_type" | "union_tag_not_found" | "model_attributes_type" | "dict_type":
             return f"should be a table, not {problem['input']!r:.60}"
     return f"{problem['msg'].removeprefix('Input ')}, not {problem['input']!r:.60}"

@@ -17,7 +17,7 @@ from fedq._run.personal import personal_names
 from fedq_common import code
 from fedq_common.data.partitions import partition
 from fedq_common.data.readers import files_of, read_examples
-from fedq_common.errors import FedqError, InvalidInput
+from fedq_common.errors import FedqError, InvalidInput, users_line
 from fedq_common.files import blob_of
 from fedq_common.models import Parts, build_model, parts_of
 from fedq_common.objectives import cast, objective
@@ -27,8 +27,6 @@ from fedq_coordinator.plan import Head, Plan
 from fedq_coordinator.store import Store, StoredRun
 from fedq_protos.job import LOSSES, Iid, Job
 from fedq_protos.tasks import Casting, Code, Recipe, Shard
-
-_PROBED_ROWS = 4
 
 
 class _Data(NamedTuple):
@@ -44,6 +42,11 @@ def _users_code(what: str) -> Iterator[None]:
         yield
     except FedqError:
         raise
+    except SystemExit as error:
+        raise InvalidInput(
+            f"{what}: it tried to exit, as sys.exit and argparse do ({users_line(error)}); "
+            'put script code under `if __name__ == "__main__":`'
+        ) from None
     except Exception as error:
         raise fit.user_error(what, error) from error
 
@@ -160,17 +163,20 @@ def _check_fit(job: Job, model: nn.Module, everything: list[_Data]) -> Casting:
     # Files may differ in type, and a float among them must not be cut to a whole number.
     x_type = next((d.x.dtype for d in everything if d.x.is_floating_point()), first.x.dtype)
     y_type = next((d.y.dtype for d in everything if d.y.is_floating_point()), first.y.dtype)
-    outputs = {}
     for data in everything:
         if data.divide_by != first.divide_by:
             raise InvalidInput(
                 f"only one of {first.source} and {data.source} holds IDX pixels, which are divided "
                 "by 255; set data.divide_by to scale both alike"
             )
-        x, y = data.x[:_PROBED_ROWS].to(x_type), data.y[:_PROBED_ROWS].to(y_type)
-        if x.shape not in outputs:
-            outputs[x.shape] = fit.choose_casting(model, x, y, loss, data.divide_by, data.source)
-        casting, output = outputs[x.shape]
+        if loss == "cross_entropy" and data.y.is_floating_point() != first.y.is_floating_point():
+            raise InvalidInput(
+                f"only one of {first.source} and {data.source} gives its labels as probabilities"
+            )
+    for data in everything:
+        rows = fit.telling_rows(data.x)
+        x, y = data.x[rows].to(x_type), data.y[rows].to(y_type)
+        casting, output = fit.choose_casting(model, x, y, loss, data.divide_by, data.source)
         fit.check_labels(data.y, output, loss, data.source)
         with _users_code(f"cannot make the loss {job.train.loss}"):
             scoring = objective(loss)

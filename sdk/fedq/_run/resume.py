@@ -63,6 +63,9 @@ class Opening:
                     f"{path} exists, but is from no run that could be resumed; "
                     "move it or choose another --out"
                 )
+        state = self._out / "state"
+        if not self._store and state.is_dir() and any(p.name != "lock" for p in state.iterdir()):
+            raise InvalidInput(f"{state} exists, but holds no run; move it or choose another --out")
         return prepare(self._job)
 
     def run(self) -> StoredRun:
@@ -91,7 +94,7 @@ def _changes(plan: Plan, job: Job, hashes: dict[str, str]) -> Iterator[str]:
         if was != now and (key not in _PATH_KEYS or not (was and now)):
             yield f"{key.replace('strategy.args', 'strategy')} was {_shown(was)}, now {_shown(now)}"
         elif plan.sources.get(key) != hashes.get(key):
-            yield f"{key}: the content of {_shown(now)} has changed"
+            yield f"{key}: the content behind {_shown(now)} has changed"
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -30,7 +30,7 @@ class LocalClient:
         self.start = {k: v for k, v in setting.weights.items() if k in self._replica.parameters}
         self.state = under("strategy", kept)
         self.shared = setting.shared
-        self.loss_sum = 0.0
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=self._replica.device)
 
     @property
     def weights(self) -> Tensors:
@@ -75,12 +75,13 @@ class LocalClient:
             StepRule(work.optimizer, self._strategy, frozenset(anchors), sums_gradients, descends)
         )
         x, y = self._setting.examples(assignment.shard)
+        full_batch = min(assignment.batch_size, len(x))
         stepper.begin(work.lr, self._optimizer_state, anchors)
         for batch, rows in self._batches():
             seed = derive_seed(self._setting.seed, "dropout", self.id, batch.step)
-            stepper.step(x, y, rows, seed=seed, short=len(rows) < assignment.batch_size)
+            stepper.step(x, y, rows, seed=seed, short=len(rows) < full_batch)
             self._pulse()
-        self.loss_sum = stepper.loss_sum.item()
+        self.loss_sum = stepper.loss_sum.clone()
         if work.keep_optimizer_state:
             self._optimizer_state = {k: v.clone() for k, v in stepper.optimizer_state().items()}
         return stepper

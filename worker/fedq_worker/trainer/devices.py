@@ -3,6 +3,7 @@
 import gc
 import os
 import platform
+import warnings
 
 import torch
 
@@ -27,12 +28,13 @@ def open_device(choice: str) -> torch.device:
     # cuBLAS reads this as it starts, and is not repeatable without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     device = choose_device(choice)
-    # An operator with no deterministic kernel still runs, and torch warns about it.
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = False
+        # Adam is capturable on purpose, although a few of its steps are eager.
+        warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
     # The first optimizer costs a second of imports, which no task should wait for.
     torch.optim.SGD([torch.zeros(1, device=device, requires_grad=True)]).zero_grad()
     return device

@@ -2,9 +2,11 @@
 
 import shutil
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable
 
+import structlog
 import torch
 
 from fedq_common.batches import examples_in
@@ -31,6 +33,8 @@ from fedq_worker.trainer.devices import seed_device
 from fedq_worker.trainer.evaluation import evaluate
 from fedq_worker.trainer.workbench import Setting, Workbench
 
+log = structlog.get_logger()
+
 ABILITIES = frozenset({"train", "evaluate", "compression", "personal", "shared"})
 
 
@@ -38,6 +42,7 @@ class Executor:
     def __init__(self, setup: Setup, device: torch.device, pulse: Callable[[], None]) -> None:
         self._setup, self._device, self._pulse = setup, device, pulse
         self._bench = Workbench(setup, device)
+        self._runs_without_determinism: set[str] = set()
 
     def forget(self) -> None:
         self._bench.clear()
@@ -52,6 +57,24 @@ class Executor:
         if lacking := set(task.needs) - ABILITIES:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
         torch.set_num_threads(task.threads)
+        # Some kernels, such as attention's, are deterministic only if torch is told to insist.
+        lenient = task.run in self._runs_without_determinism
+        torch.use_deterministic_algorithms(True, warn_only=lenient)
+        try:
+            return self._perform(task)
+        except RuntimeError as error:
+            if lenient or "does not have a deterministic implementation" not in str(error):
+                raise
+            operator = str(error).partition(" does not have")[0]
+        finally:  # An embedded trainer shares the setting with its host.
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        log.warning("an operator is not deterministic, so results may vary", operator=operator)
+        warnings.filterwarnings("ignore", ".* does not have a deterministic implementation")
+        self._runs_without_determinism.add(task.run)
+        self.forget()
+        return self.perform(task)
+
+    def _perform(self, task: Task) -> Outcome:
         if isinstance(task.work, Evaluate):
             return self._evaluate(task, task.work)
         return self._train(task, task.work)
@@ -76,31 +99,34 @@ class Executor:
             return Trained(clients=[idle], update=None, seconds=0)
 
         setting, started = Setting(self._bench, task, first.shard), time.perf_counter()
-        outcomes, sums = [], defaultdict[str, Fold](Fold)
+        losses, states, sums = [], [], defaultdict[str, Fold](Fold)
         for assignment in work.clients:
-            update, outcome = self._train_client(setting, work, assignment)
-            outcomes.append(outcome)
+            client = LocalClient(setting, work, assignment, self._pulse)
+            self._seed(derive_seed(task.seed, "strategy", client.id, assignment.first_step))
+            update = client.upload()
+            losses.append(client.loss_sum)
+            states.append(self._save_state(client, assignment))
             if len(work.clients) > 1:
                 for name, value in update.items():
-                    sums[name].add(assignment.position, weighted(value, outcome.examples))
+                    sums[name].add(assignment.position, weighted(value, examples_in(assignment)))
+        # Read only now, so that a GPU never waits for the host between two clients.
+        loss_sums = torch.stack(losses).tolist()
         seconds = time.perf_counter() - started
+        outcomes = [
+            ClientOutcome(
+                client=done.client, examples=examples_in(done), loss_sum=loss, state=state
+            )
+            for done, loss, state in zip(work.clients, loss_sums, states, strict=True)
+        ]
         if sums:
             update = {name: fold.total() for name, fold in sums.items()}
         return Trained(clients=outcomes, update=self._save(update, UPDATE_UPLOAD), seconds=seconds)
 
-    def _train_client(
-        self, setting: Setting, work: Train, assignment: Assignment
-    ) -> tuple[Tensors, ClientOutcome]:
-        client = LocalClient(setting, work, assignment, self._pulse)
-        self._seed(derive_seed(setting.seed, "strategy", assignment.client, assignment.first_step))
-        update, state = client.upload(), client.state_to_keep()
-        kept = state or assignment.state  # Even an emptied state must replace the one before.
-        return update, ClientOutcome(
-            client=assignment.client,
-            examples=examples_in(assignment),
-            loss_sum=client.loss_sum,
-            state=self._save(state, state_upload(assignment.position)) if kept else None,
-        )
+    def _save_state(self, client: LocalClient, assignment: Assignment) -> Upload | None:
+        state = client.state_to_keep()
+        # Even an emptied state must replace the one before.
+        wanted = state or assignment.state
+        return self._save(state, state_upload(assignment.position)) if wanted else None
 
     def _save(self, tensors: Tensors, upload: str) -> Upload:
         save_tensors(tensors, path := self._setup.outbox / upload)

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import structlog
@@ -29,6 +30,9 @@ _WARM_UP_STEPS = 3
 _CHECKED_STEPS = 4
 # Each graph keeps its own activations, so clients with many batch sizes must not add up.
 _MAX_GRAPHS = 4
+_STREAM_POOL = 32
+
+_streams_in_use = WeakKeyDictionary[torch.cuda.CUDAGraph, int]()
 
 
 def stepper_for(replica: Replica, rule: StepRule) -> Stepper:
@@ -46,7 +50,8 @@ def _say_why_eager(reason: str) -> None:
 
 def record_cuda_graph(step: Step) -> Step:
     """Run `step` a few times, then return a function that replays its kernels."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    stream, graph = _unshared_stream(), torch.cuda.CUDAGraph()
+    _streams_in_use[graph] = stream.cuda_stream
     stream.wait_stream(torch.cuda.current_stream())
     try:
         with torch.cuda.stream(stream):
@@ -62,6 +67,14 @@ def record_cuda_graph(step: Step) -> Step:
     finally:
         torch.cuda.current_stream().wait_stream(stream)
     return graph.replay
+
+
+def _unshared_stream() -> torch.cuda.Stream:
+    """Torch recycles streams, and a dying graph frees its stream's cuBLAS workspace."""
+    for _ in range(_STREAM_POOL):
+        if (stream := torch.cuda.Stream()).cuda_stream not in _streams_in_use.values():
+            return stream
+    raise RuntimeError("every CUDA stream already has a graph")
 
 
 def _refuse_host_reads(step: Step) -> None:

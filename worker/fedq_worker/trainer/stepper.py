@@ -104,7 +104,7 @@ class Stepper:
                 total.add_(gradient)
         for name, anchor in self._anchors.items():
             weight = self.replica.parameters[name]
-            term = self.rule.strategy.gradient_term(weight, anchor)
-            weight.grad = term.clone() if weight.grad is None else term + weight.grad
+            if weight.grad is not None:  # As in torch, a step leaves an unused parameter alone.
+                weight.grad = self.rule.strategy.gradient_term(weight, anchor) + weight.grad
         if self.rule.descends:
             self._optimizer.step()
