@@ -26,8 +26,8 @@ def dumps(obj: object, strategy: Literal["torch", "numpy", "all"] = "torch") -> 
         )
     try:
         data = _write(obj, strategy).SerializeToString()
-    except UnicodeError as error:
-        raise TorchSerializationException(f"a label is not valid Unicode: {error}") from error
+    except ValueError as error:  # Such as a label that is not valid Unicode.
+        raise TorchSerializationException(f"cannot encode the object: {error}") from error
     except EncodeError as error:
         raise too_large("the object") from error
     if len(data) > MAX_BYTES:

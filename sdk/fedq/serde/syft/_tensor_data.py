@@ -29,7 +29,7 @@ def write_data(tensor: Tensor) -> pb.TensorData:
         tensor = tensor.int_repr()
     values = getattr(message, f"contents_{name}")
     # In slices, as Python's numbers take many times the room of the tensor's.
-    for part in tensor.to_dense().flatten().split(2**16):
+    for part in tensor.flatten().split(2**16):
         values.extend(part.tolist())
     return message
 

@@ -18,7 +18,7 @@ _HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_hea
 
 def write_torch(tensor: Tensor) -> bytes:
     # A view would take its whole storage along, and with it values that were not meant to leave.
-    own = tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    own = tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
     # PySyft's torch reads only the old format, which in turn lacks the newer dtypes.
     is_new = tensor.dtype not in LISTED_DTYPES.values()
     return _archives.save(own, _use_new_zipfile_serialization=is_new)
@@ -44,7 +44,7 @@ def read_torch(content: bytes) -> Tensor:
 
 def write_numpy(tensor: Tensor) -> bytes:
     try:
-        array = tensor.detach().to_dense().numpy(force=True)
+        array = tensor.numpy(force=True)
     except (TypeError, RuntimeError) as error:
         raise TorchSerializationException(
             f"strategy 'numpy' cannot hold this tensor of {tensor.dtype}; use 'torch'"

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Parameter
 
@@ -95,15 +96,27 @@ def _fill(message: pb.TorchTensor, tensor: Tensor, strategy: str, depth: int) ->
     _check_writable(tensor)
     _fill_labels(message, tensor)
     message.serializer = STRATEGIES[strategy]
-    if strategy == "all":
-        message.contents_data.CopyFrom(write_data(tensor.detach().cpu()))
+    if strategy == "torch":
+        message.contents_bin = write_torch(tensor)
+    elif strategy == "numpy":
+        message.contents_bin = write_numpy(_dense(tensor))
     else:
-        write = write_torch if strategy == "torch" else write_numpy
-        message.contents_bin = write(tensor.cpu())
+        message.contents_data.CopyFrom(write_data(_dense(tensor)))
     if (child := getattr(tensor, "child", None)) is not None:
         _fill(message.chain, child, strategy, depth + 1)
     if (gradient := _gradient(tensor)) is not None:
         _fill(message.grad_chain, gradient, strategy, depth + 1)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    tensor = tensor.detach().cpu()
+    if not tensor.is_sparse:
+        return tensor.to_dense()
+    # to_dense loses a lone value whose strides are zero, as in an embedding's gradient.
+    tensor = tensor.coalesce()
+    dense = torch.zeros(tensor.shape, dtype=tensor.dtype)
+    dense[tuple(tensor.indices())] = tensor.values()
+    return dense
 
 
 def _fill_labels(message: pb.TorchTensor, tensor: Tensor) -> None:
@@ -125,8 +138,8 @@ def _are_strings(tags: Any) -> bool:
 def _check_writable(tensor: Tensor) -> None:
     if type(tensor) not in (Tensor, Parameter):
         raise TorchSerializationException(f"a {type(tensor).__name__} is not a plain tensor")
-    if tensor.is_meta or tensor.is_nested:
-        raise TorchSerializationException("PySyft has no message for meta or nested tensors")
+    if tensor.is_meta or tensor.is_nested or tensor.is_mkldnn:
+        raise TorchSerializationException("no message holds a meta, nested or MKL-DNN tensor")
     if tensor.ndim > MAX_RANK:
         raise TorchSerializationException(f"a tensor has at most {MAX_RANK} dimensions")
     write_size(tensor.shape)
