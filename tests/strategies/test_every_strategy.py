@@ -39,7 +39,7 @@ def sampled_job(folder, name, factory="noisy", **tables):
 @pytest.mark.parametrize("name", BUILT_IN)
 async def test_it_learns_with_its_defaults_batch_norm_and_sampling(tmp_path, name, device):
     with capture_logs() as logs:
-        job = await sampled_job(tmp_path, name).run(device=device)
+        job = await sampled_job(tmp_path, name, rounds=30).run(device=device)
 
     assert not [line for line in logs if line["log_level"] == "warning"]
     assert job.history[-1]["test_loss"] < 0.9 * job.history[0]["test_loss"]
