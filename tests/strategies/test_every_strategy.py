@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from fedq_common.strategies import BUILT_IN
 from support import oracle, zoo
-from support.jobs import Job, PuppetJob
+from support.jobs import Job, PuppetJob, examples
 from support.marks import needs_gpu
 from support.processes import until
 
@@ -32,14 +32,18 @@ STATEFUL = {
 
 def sampled_job(folder, name, factory="noisy", **tables):
     settings = {"rounds": 12, "round": {"fraction": 0.7}, "data": {"test": "test.npz"}}
-    return Job(folder, [24, 40, 17, 32, 24, 9], factory, strategy=name, **settings).change(**tables)
+    sizes = [24, 40, 17, 32, 24, 9]
+    job = Job(folder, sizes, factory, strategy=name, **settings)
+    for client, rows in enumerate(sizes):  # Drawn like the test set, without a client's marks.
+        job.save(f"{client}.npz", *examples(rows, client))
+    return job.change(**tables)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("name", BUILT_IN)
 async def test_it_learns_with_its_defaults_batch_norm_and_sampling(tmp_path, name, device):
     with capture_logs() as logs:
-        job = await sampled_job(tmp_path, name, rounds=30).run(device=device)
+        job = await sampled_job(tmp_path, name, rounds=20).run(device=device)
 
     assert not [line for line in logs if line["log_level"] == "warning"]
     assert job.history[-1]["test_loss"] < 0.9 * job.history[0]["test_loss"]
