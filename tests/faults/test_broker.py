@@ -112,3 +112,18 @@ async def test_a_silent_half_minute_outlasts_heartbeat_and_acknowledgement_timeo
     assert not [
         line for line in everything if "warning" in (line.get("log_level"), line.get("level"))
     ]
+
+
+async def test_a_local_run_replaces_its_own_broker_and_worker(tmp_path, fleet):
+    job = PuppetJob(tmp_path)
+    job.tell(1, "wait", once=True)
+    run = fleet.run(job, "--broker=local", "--workers=1", "--device=cpu")
+    ((worker, _),) = await until(lambda: job.steps(1))
+
+    victims = [p for p in run.descendants() if p.pid == worker or p.name().startswith("beam")]
+    for victim in victims:
+        victim.kill()
+
+    await run.succeeds()
+    assert len(victims) == 2
+    assert job.bits == await job.unbroken()

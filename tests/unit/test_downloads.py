@@ -1,0 +1,64 @@
+import hashlib
+
+from fedq_protos.tasks import Blob, Casting, Code, Evaluate, Recipe, Shard, Task
+from fedq_worker.downloads import Downloads
+from fedq_worker.orders import Setup
+
+
+class Disk:
+    """A worker's blobs, each of 100 bytes and known here by a letter."""
+
+    def __init__(self, folder, limit):
+        setup = Setup(
+            device="cpu", allow=[], cache_bytes=limit, scratch=str(folder), log_level="info"
+        )
+        self.folder, self.downloads, self.letters = setup.blobs, Downloads(setup, None), {}
+
+    def blob(self, letter):
+        blob = Blob(sha256=hashlib.sha256(letter.encode()).hexdigest(), size=100)
+        self.letters[blob.sha256] = letter
+        return blob
+
+    async def fetched_for(self, weights, data):
+        fetched = []
+
+        async def fetch(blob, path):
+            fetched.append(self.letters[blob.sha256])
+            path.touch()
+
+        casting = Casting(x_dtype="float32", y_dtype="int64")
+        recipe = Recipe(factory=Code(name="a:b"), args={}, frozen=None, loss="l2", casting=casting)
+        work = Evaluate(shard=Shard(blob=self.blob(data), rows=1), batch_size=1)
+        plain = {"id": "t", "inbox": "i", "run": "r", "round": 1, "seed": 0, "threads": 1}
+        task = Task(**plain, stall_timeout=1, recipe=recipe, weights=self.blob(weights), work=work)
+        await self.downloads.gather(task, fetch)
+        return "".join(fetched)
+
+    @property
+    def held(self):
+        return "".join(sorted(self.letters[path.name] for path in self.folder.iterdir()))
+
+
+async def test_the_least_recently_used_data_makes_room(tmp_path):
+    disk = Disk(tmp_path, limit=300)
+
+    fetched = [await disk.fetched_for("W", data) for data in "abacb"]
+
+    assert fetched == ["Wa", "b", "", "c", "b"]
+    assert disk.held == "Wbc"
+
+
+async def test_new_weights_replace_the_old_however_much_room_there_is(tmp_path):
+    disk = Disk(tmp_path, limit=10**6)
+
+    assert [await disk.fetched_for(weights, "a") for weights in "VW"] == ["Va", "W"]
+    assert disk.held == "Wa"
+
+
+async def test_a_blob_that_was_cleaned_away_is_fetched_again(tmp_path):
+    disk = Disk(tmp_path, limit=10**6)
+    await disk.fetched_for("W", "a")
+
+    (disk.folder / disk.blob("a").sha256).unlink()
+
+    assert await disk.fetched_for("W", "a") == "a"
