@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from fedq_common.errors import InvalidInput
+from fedq_protos.names import Code
 from fedq_protos.settings import unknown
-from fedq_protos.tasks import Code
 
 # Sites upgrade these at their own pace. Their builders are checked by the tensors they produce.
 _LIBRARIES = {"torch", "torchvision", "transformers"}

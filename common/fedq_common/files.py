@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from fedq_protos.tasks import Blob
+from fedq_protos.names import Blob
 
 
 def blob_of(path: Path) -> Blob:

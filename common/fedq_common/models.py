@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fedq_common import code
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import DTYPES, Tensors
-from fedq_protos.tasks import Code
+from fedq_protos.names import Code
 
 
 class Parts(NamedTuple):

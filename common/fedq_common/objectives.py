@@ -10,7 +10,8 @@ from torch.nn import functional
 from fedq_common import code
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import dtype_named
-from fedq_protos.tasks import Casting, Code
+from fedq_protos.names import Code
+from fedq_protos.tasks import Casting
 
 IGNORED_LABEL = -100
 

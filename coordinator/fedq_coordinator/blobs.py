@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedq_common.files import blob_of, sync
 from fedq_common.tensors import Tensors, load_tensors, save_tensors
-from fedq_protos.tasks import Blob
+from fedq_protos.names import Blob
 
 
 class BlobFolder:

@@ -20,6 +20,7 @@ from fedq_coordinator.downlink import Downlink, delete_streams
 from fedq_coordinator.retries import Retries
 from fedq_coordinator.spool import Spool
 from fedq_coordinator.store import StoredRun
+from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import (
     Claim,
     Failed,
@@ -32,7 +33,7 @@ from fedq_protos.reports import (
     UploadChunk,
     Verdict,
 )
-from fedq_protos.tasks import POOL, Blob, Task, Train
+from fedq_protos.tasks import Task, Train
 from fedq_protos.wire import BadMessage, Message, decode, encode
 
 log = structlog.get_logger()

@@ -12,8 +12,9 @@ from fedq_common.errors import RunFailed
 from fedq_common.transport.chunks import send_chunks
 from fedq_common.transport.interface import CoordinatorLink, Gone
 from fedq_coordinator.blobs import BlobFolder
+from fedq_protos.names import Blob
 from fedq_protos.reports import Chunk, Fetch, Location
-from fedq_protos.tasks import Blob, Task
+from fedq_protos.tasks import Task
 from fedq_protos.wire import encode
 
 # A stream costs some 20 ms to create and delete, which a blob with one reader rarely repays.

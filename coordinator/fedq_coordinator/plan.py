@@ -3,7 +3,8 @@
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from fedq_protos.job import Job
-from fedq_protos.tasks import Blob, Patch, Recipe, Shard
+from fedq_protos.names import Blob
+from fedq_protos.tasks import Patch, Recipe, Shard
 
 # One line of history.jsonl.
 Record = dict[str, JsonValue]

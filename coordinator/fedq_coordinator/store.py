@@ -13,8 +13,8 @@ from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.plan import ClientProgress, Commit, Head, Plan, Record
+from fedq_protos.names import Blob
 from fedq_protos.reports import Environment
-from fedq_protos.tasks import Blob
 
 FORMAT_VERSION = 1
 DATABASE = "fedq.sqlite"

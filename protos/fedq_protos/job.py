@@ -17,6 +17,7 @@ from pydantic import (
     model_validator,
 )
 
+from fedq_protos.names import importable
 from fedq_protos.settings import Settings, unknown
 from fedq_protos.tasks import Compression, Named
 
@@ -25,13 +26,6 @@ LOSSES = ("cross_entropy", "nll", "bce", "l2")
 
 def _beside_the_job(path: str, info: ValidationInfo) -> str:
     return str(info.context["folder"] / Path(path).expanduser()) if info.context else path
-
-
-def importable(name: str) -> str:
-    module, _, attribute = name.partition(":")
-    if not all(part.isidentifier() for part in (*module.split("."), *attribute.split("."))):
-        raise ValueError(f"{name!r} must have the form module:function, such as 'model:build'")
-    return name
 
 
 def _loss(name: str) -> str:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
-from fedq_protos.tasks import Blob, Identifier, Sha256
+from fedq_protos.names import Blob, Identifier, Sha256
 from fedq_protos.wire import Message
 
 CHUNK_BYTES = 2 * 2**20

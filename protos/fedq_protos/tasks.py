@@ -4,27 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
+from fedq_protos.names import Blob, Code, Identifier
 from fedq_protos.wire import Message
-
-POOL = "pool"
-
-# These become parts of file and queue names.
-Identifier = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]{0,63}$")]
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
-
-
-class Blob(Message):
-    """Immutable bytes, named by their hash."""
-
-    sha256: Sha256
-    size: NonNegativeInt
-
-
-class Code(Message):
-    """A `module:name` to import, and the hash of that module's source where it has one."""
-
-    name: str
-    digest: Sha256 | None = None
 
 
 class Named(Message):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.rabbit import RabbitTransport
-from fedq_protos.job import importable
+from fedq_protos.names import importable
 from fedq_worker.worker import Worker, WorkerSettings
 
 

@@ -12,8 +12,9 @@ from fedq_common.batches import examples_in
 from fedq_common.concurrency import race
 from fedq_common.transport.memory import MemoryTransport
 from fedq_coordinator.engine import Engine
+from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import ClientOutcome, Result, Trained, Upload, UploadChunk
-from fedq_protos.tasks import POOL, Blob, Task
+from fedq_protos.tasks import Task
 from fedq_protos.wire import decode, encode
 
 

@@ -1,6 +1,7 @@
 import hashlib
 
-from fedq_protos.tasks import Blob, Casting, Code, Evaluate, Recipe, Shard, Task
+from fedq_protos.names import Blob, Code
+from fedq_protos.tasks import Casting, Evaluate, Recipe, Shard, Task
 from fedq_worker.downloads import Downloads
 from fedq_worker.orders import Setup
 

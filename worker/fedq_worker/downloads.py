@@ -6,8 +6,9 @@ from pathlib import Path
 
 from fedq_common.concurrency import in_thread
 from fedq_common.files import blob_of
+from fedq_protos.names import Blob
 from fedq_protos.reports import Trained
-from fedq_protos.tasks import Blob, Patch, Task, Train
+from fedq_protos.tasks import Patch, Task, Train
 from fedq_worker.orders import Setup
 
 Role = tuple[str, ...]

@@ -11,6 +11,7 @@ from fedq_common.concurrency import in_thread
 from fedq_common.files import blob_of
 from fedq_common.transport.chunks import receive_chunks, send_chunks
 from fedq_common.transport.interface import Gone, InboxFull, LinkLost, WorkerLink
+from fedq_protos.names import Blob
 from fedq_protos.reports import (
     Claim,
     Environment,
@@ -24,7 +25,7 @@ from fedq_protos.reports import (
     UploadChunk,
     Verdict,
 )
-from fedq_protos.tasks import Blob, TaskHeader
+from fedq_protos.tasks import TaskHeader
 from fedq_protos.wire import AnyMessage, BadMessage, decode, encode
 
 Value = TypeVar("Value")

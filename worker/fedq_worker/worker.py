@@ -21,8 +21,9 @@ from fedq_common.transport.interface import (
     WorkerLink,
 )
 from fedq_common.transport.reconnect import Reconnector, until_lost
+from fedq_protos.names import POOL
 from fedq_protos.reports import Failed, Outcome, Trained
-from fedq_protos.tasks import POOL, Task, TaskHeader
+from fedq_protos.tasks import Task, TaskHeader
 from fedq_protos.wire import BadMessage, decode, peek
 from fedq_worker.downloads import Downloads
 from fedq_worker.errand import Dropped, Errand

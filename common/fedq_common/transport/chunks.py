@@ -7,8 +7,8 @@ from pathlib import Path
 
 from fedq_common.concurrency import in_thread, task_group
 from fedq_common.files import read_at, write_at
+from fedq_protos.names import Blob
 from fedq_protos.reports import CHUNK_BYTES, Chunk
-from fedq_protos.tasks import Blob
 from fedq_protos.wire import BadMessage, decode
 
 _UNCONFIRMED_CHUNKS = 8

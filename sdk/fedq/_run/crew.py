@@ -21,7 +21,7 @@ from fedq_common.transport.memory import MemoryTransport
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_common.transport.reconnect import unreachable
 from fedq_protos.job import LOSSES, Job
-from fedq_protos.tasks import POOL
+from fedq_protos.names import POOL
 from fedq_worker.trainer.devices import choose_device
 from fedq_worker.worker import Worker, WorkerSettings
 

@@ -10,7 +10,8 @@ from fedq_common.errors import InvalidInput, one_line, users_line
 from fedq_common.models import materialise
 from fedq_common.objectives import IGNORED_LABEL, Objective, cast
 from fedq_common.tensors import dtype_name
-from fedq_protos.tasks import Casting, Code
+from fedq_protos.names import Code
+from fedq_protos.tasks import Casting
 
 _CLASS_LOSSES = ("cross_entropy", "nll")
 

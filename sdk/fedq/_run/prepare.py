@@ -26,7 +26,8 @@ from fedq_common.tensors import Spec, load_tensors, mismatches
 from fedq_coordinator.plan import Head, Plan
 from fedq_coordinator.store import Store, StoredRun
 from fedq_protos.job import LOSSES, Iid, Job
-from fedq_protos.tasks import Casting, Code, Recipe, Shard
+from fedq_protos.names import Code
+from fedq_protos.tasks import Casting, Recipe, Shard
 
 
 class _Data(NamedTuple):

@@ -12,7 +12,8 @@ from fedq_common.code import Unavailable
 from fedq_common.models import build_model, materialise
 from fedq_common.objectives import cast, objective
 from fedq_common.tensors import Tensors, load_tensors, under
-from fedq_protos.tasks import Blob, Casting, Code, Shard, Task, Train
+from fedq_protos.names import Blob, Code
+from fedq_protos.tasks import Casting, Shard, Task, Train
 from fedq_worker.orders import Setup
 from fedq_worker.trainer.graphs import stepper_for
 from fedq_worker.trainer.replica import Replica

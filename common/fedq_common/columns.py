@@ -1,0 +1,31 @@
+"""Examples as named columns, each with a row for every example, and as a model's arguments.
+
+`x` is a model's only input. Several are `x.0`, `x.1` by position, or `x.NAME` by name.
+"""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+INPUT = "x"
+TARGET = "y"
+WEIGHT = "w"
+
+
+class Call(NamedTuple):
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def input_columns(columns: Iterable[str]) -> list[str]:
+    """In the order of the model's arguments."""
+    inputs = [name for name in columns if name.partition(".")[0] == INPUT]
+    return sorted(inputs, key=lambda name: (len(name) if name[2:].isdigit() else 0, name))
+
+
+def call_for(batch: Mapping[str, Tensor], style: Literal["positional", "keywords", "dict"]) -> Call:
+    inputs = {name[2:]: batch[name] for name in input_columns(batch)}
+    if style == "positional":
+        return Call(tuple(inputs.values()), {})
+    return Call((), inputs) if style == "keywords" else Call((inputs,), {})

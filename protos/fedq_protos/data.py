@@ -1,0 +1,26 @@
+"""How files become examples, in the same way at every client."""
+
+from pydantic import PositiveFloat, PositiveInt
+
+from fedq_protos.settings import Settings
+from fedq_protos.wire import Message
+
+
+class Reading(Settings):
+    """The keys that a job's [data] and a site's dataset share."""
+
+    label: str | None = None
+    sample_weight: str | None = None
+    features: list[str] | None = None
+    classes: list[str] | None = None
+    shape: list[PositiveInt] | None = None
+    divide_by: PositiveFloat | None = None
+
+
+class Layout(Message):
+    """What the positions in a model's input and output stand for."""
+
+    # A table's columns, in the order of the model's inputs.
+    features: list[str] | None = None
+    # Text labels, in the order of their indices.
+    classes: list[str] | None = None

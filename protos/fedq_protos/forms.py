@@ -1,0 +1,68 @@
+"""The three forms in which a model reaches a worker, and a site's rules about them."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field, JsonValue
+
+from fedq_protos.names import Blob, Code, importable
+from fedq_protos.settings import Settings
+from fedq_protos.wire import Message
+
+FormName = Literal["recipe", "graph", "code"]
+
+
+class RecipeForm(Message):
+    """A factory that the worker imports, and its arguments."""
+
+    kind: Literal["recipe"] = "recipe"
+    factory: Code
+    args: dict[str, JsonValue]
+
+    def blobs(self) -> list[Blob]:
+        return []
+
+
+class GraphForm(Message):
+    """Exported ATen operators, as data."""
+
+    kind: Literal["graph"] = "graph"
+    program: Blob
+    # Listed here so that a worker can refuse before it fetches the program.
+    operators: list[str]
+
+    def blobs(self) -> list[Blob]:
+        return [self.program]
+
+
+class CodeForm(Message):
+    """A module whose loading runs its author's code."""
+
+    kind: Literal["code"] = "code"
+    format: Literal["torchscript", "pickle"]
+    module: Blob
+
+    def blobs(self) -> list[Blob]:
+        return [self.module]
+
+
+Form = Annotated[RecipeForm | GraphForm | CodeForm, Field(discriminator="kind")]
+
+
+class Policy(Settings):
+    """What a site's operator lets a job run."""
+
+    models: list[FormName] = Field(default=["recipe", "graph"])
+    # Factories and losses, besides torchvision's and transformers' own builders.
+    allow: list[Annotated[str, AfterValidator(importable)]] = Field(default_factory=list)
+    # ATen operators, besides the usual ones.
+    operators: list[str] = Field(default_factory=list)
+
+
+class Terms(Message):
+    """A site's policy as it answers a coordinator that is choosing a form."""
+
+    models: list[str]
+    allow: list[str]
+    operators: list[str]
+    # Factories that it allows but cannot use, for lack of a package or of this version, and why.
+    unavailable: dict[str, str] = Field(default_factory=dict)
