@@ -12,7 +12,7 @@ from importlib.util import decode_source, find_spec
 from pathlib import Path
 from typing import Any
 
-from fedq_common.errors import InvalidInput
+from fedq_common.errors import InvalidInput, users_code
 from fedq_protos.names import Code
 from fedq_protos.settings import unknown
 
@@ -29,8 +29,9 @@ class Unavailable(InvalidInput):
 
 def identify(name: str) -> Code:
     """The version of `module:function` that this process sees on disk."""
-    code = Code(name=name, digest=_digest(_sources(name)))
-    load(code)
+    with users_code(f"cannot import {name}"):
+        code = Code(name=name, digest=_digest(_sources(name)))
+        load(code)
     return code
 
 

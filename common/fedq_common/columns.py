@@ -4,9 +4,11 @@
 """
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
+
+from fedq_protos.tasks import CallStyle
 
 INPUT = "x"
 TARGET = "y"
@@ -24,7 +26,7 @@ def input_columns(columns: Iterable[str]) -> list[str]:
     return sorted(inputs, key=lambda name: (len(name) if name[2:].isdigit() else 0, name))
 
 
-def call_for(batch: Mapping[str, Tensor], style: Literal["positional", "keywords", "dict"]) -> Call:
+def call_for(batch: Mapping[str, Tensor], style: CallStyle) -> Call:
     inputs = {name[2:]: batch[name] for name in input_columns(batch)}
     if style == "positional":
         return Call(tuple(inputs.values()), {})

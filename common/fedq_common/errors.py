@@ -1,6 +1,8 @@
 """Errors whose text is meant for a person, and is shown without a traceback."""
 
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 _MACHINERY = {"fedq", "fedq_common", "fedq_worker", "torch", "importlib", "contextlib"}
 
@@ -17,8 +19,34 @@ class RunFailed(FedqError):
     """The run cannot go on. Its last commit is whole."""
 
 
+def with_notes(error: BaseException) -> str:
+    """Notes may quote a record, so they are shown only where the data is."""
+    return "\n".join([str(error), *getattr(error, "__notes__", [])])
+
+
 def one_line(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}".removesuffix(": ")
+
+
+def user_error(what: str, error: Exception) -> InvalidInput:
+    """One message, with the innermost line of the user's own code that led to the error."""
+    place = users_line(error)
+    return InvalidInput(f"{what}: {one_line(error)}" + (f" ({place})" if place else ""))
+
+
+@contextmanager
+def users_code(what: str) -> Iterator[None]:
+    try:
+        yield
+    except FedqError:
+        raise
+    except SystemExit as error:
+        raise InvalidInput(
+            f"{what}: it tried to exit, as sys.exit and argparse do ({users_line(error)}); "
+            'put script code under `if __name__ == "__main__":`'
+        ) from None
+    except Exception as error:
+        raise user_error(what, error) from error
 
 
 def users_traceback(error: BaseException) -> str:

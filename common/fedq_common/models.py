@@ -39,22 +39,25 @@ def build_model(factory: Code, args: Mapping[str, Any], seed: int) -> nn.Module:
     return model
 
 
-def materialise(model: nn.Module, examples: Callable[[], Tensor]) -> None:
+def materialise(model: nn.Module, run_once: Callable[[], object]) -> None:
     """Give lazy layers their shapes."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        model.eval()
         with torch.no_grad():
-            model.eval()(examples().clone())
+            run_once()
 
 
 def parts_of(model: nn.Module) -> Parts:
     parts = Parts({}, {}, {}, {})
     first_names: dict[int, str] = {}
+    # By name, since TorchScript's parameters are not of the class Parameter.
+    parameters = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     for name, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, Tensor) or value.dtype not in DTYPES.values() or value.is_sparse:
             raise InvalidInput(f"the model's entry {name!r} is not an ordinary dense tensor")
         if (first := first_names.setdefault(id(value), name)) != name:
             parts.aliases[name] = first
-        elif not isinstance(value, nn.Parameter):
+        elif name not in parameters and not isinstance(value, nn.Parameter):
             parts.buffers[name] = value
         else:
             (parts.parameters if value.requires_grad else parts.frozen)[name] = value

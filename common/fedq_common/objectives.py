@@ -1,36 +1,46 @@
 """Losses, each with the accuracy that goes with it."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.nn import functional
 
 from fedq_common import code
+from fedq_common.columns import TARGET, WEIGHT
 from fedq_common.errors import InvalidInput
-from fedq_common.tensors import dtype_named
+from fedq_common.tensors import Tensors
 from fedq_protos.names import Code
-from fedq_protos.tasks import Casting
 
 IGNORED_LABEL = -100
 
-
-class Objective(NamedTuple):
-    # (output, targets) to the batch's mean loss
-    loss: Callable[[Tensor, Tensor], Tensor]
-    # (output, targets) to 1, 0 or NaN (ignored) per prediction; None where accuracy means nothing
-    hits: Callable[[Tensor, Tensor], Tensor | None]
+Pair = tuple[Tensor, Tensor]
 
 
-def _shaped_like(output: Tensor, targets: Tensor) -> Tensor:
-    """Pair (N, 1) with (N,) element by element, where torch would broadcast to (N, N)."""
+def _as_they_are(output: Tensor, targets: Tensor) -> Pair:
+    return output, targets
+
+
+def _element_by_element(output: Tensor, targets: Tensor) -> Pair:
+    """Pair (N, 1) with (N,), where torch would broadcast to (N, N)."""
     if output.squeeze().shape != targets.squeeze().shape:
         raise InvalidInput(
             f"the model's output has shape {tuple(output.shape[1:])} for each example, "
             f"but its target has {tuple(targets.shape[1:])}"
         )
-    return targets.reshape(output.shape)
+    return output, targets.reshape(output.shape)
+
+
+def _each_with_the_next(output: Tensor, tokens: Tensor) -> Pair:
+    if output.shape[:-1] != tokens.shape or output.ndim != 3:
+        raise InvalidInput(
+            "next_token needs scores of shape (length, vocabulary) and y of shape (length,) for "
+            f"each example, not {tuple(output.shape[1:])} and {tuple(tokens.shape[1:])}"
+        )
+    following = functional.pad(tokens[:, 1:], (0, 1), value=IGNORED_LABEL)
+    return output.flatten(0, 1), following.flatten()
 
 
 def _class_hits(output: Tensor, targets: Tensor) -> Tensor:
@@ -38,32 +48,78 @@ def _class_hits(output: Tensor, targets: Tensor) -> Tensor:
     return (output.argmax(1) == labels).float().masked_fill(labels == IGNORED_LABEL, math.nan)
 
 
-def _hits_if_classes(output: Tensor, targets: Tensor) -> Tensor | None:
-    classifies = isinstance(output, Tensor) and output.ndim == 2 and output.shape[1] > 1
-    labelled = targets.ndim == 1 and not targets.is_floating_point()
-    return _class_hits(output, targets) if classifies and labelled else None
+class _BuiltIn(NamedTuple):
+    pair: Callable[[Tensor, Tensor], Pair]
+    function: Callable[..., Tensor]
+    hits: Callable[[Tensor, Tensor], Tensor | None]
 
 
 _BUILT_IN = {
-    "cross_entropy": Objective(functional.cross_entropy, _class_hits),
-    "nll": Objective(functional.nll_loss, _class_hits),
-    "bce": Objective(
-        lambda out, y: functional.binary_cross_entropy_with_logits(out, _shaped_like(out, y)),
-        lambda out, y: ((out > 0) == (_shaped_like(out, y) > 0.5)).float(),
+    "cross_entropy": _BuiltIn(_as_they_are, functional.cross_entropy, _class_hits),
+    "nll": _BuiltIn(_as_they_are, functional.nll_loss, _class_hits),
+    "next_token": _BuiltIn(_each_with_the_next, functional.cross_entropy, _class_hits),
+    "bce": _BuiltIn(
+        _element_by_element,
+        functional.binary_cross_entropy_with_logits,
+        lambda output, targets: ((output > 0) == (targets > 0.5)).float(),
     ),
-    "l2": Objective(
-        lambda out, y: functional.mse_loss(out, _shaped_like(out, y)), lambda out, y: None
-    ),
+    "l2": _BuiltIn(_element_by_element, functional.mse_loss, lambda output, targets: None),
 }
 
 
-def objective(loss: Code | str) -> Objective:
+def scores_in(output: Any, entry: str | int | None) -> Tensor:
+    """The tensor to score: the chosen entry, or else `logits`, the only one or a tuple's first."""
+    if isinstance(output, Tensor) and entry is None:
+        return output
+    entries: Mapping[Any, Any] = output if isinstance(output, Mapping) else {}
+    if isinstance(output, tuple | list):
+        entries = dict(enumerate(output))
+    tensors = [key for key, value in entries.items() if isinstance(value, Tensor)]
+    if entry is None:
+        entry = tensors[0] if len(tensors) == 1 else 0 if 0 in tensors else "logits"
+    if entry not in tensors:
+        raise InvalidInput(
+            f"the model returns a {type(output).__name__} with no tensor under {entry!r}"
+            + (f"; set model.output to one of {', '.join(map(repr, tensors))}" if tensors else "")
+        )
+    scores: Tensor = entries[entry]
+    return scores
+
+
+@dataclass(frozen=True)
+class Objective:
+    rule: _BuiltIn | Callable[..., Tensor]
+    entry: str | int | None = None
+
+    def loss(self, output: Any, batch: Tensors) -> Tensor:
+        """The mean over the batch, of each example's loss times its weight if it has one."""
+        if not isinstance(self.rule, _BuiltIn):
+            chosen = output if self.entry is None else scores_in(output, self.entry)
+            return self.rule(chosen, *(batch[name] for name in (TARGET, WEIGHT) if name in batch))
+        pair = self.rule.pair(scores_in(output, self.entry), batch[TARGET])
+        if (weights := batch.get(WEIGHT)) is None:
+            return self.rule.function(*pair)
+        losses = self.rule.function(*pair, reduction="none").reshape(len(weights), -1)
+        counted = losses.numel() if pair[1].is_floating_point() else _labelled(pair[1])
+        return (losses * weights.reshape(-1, 1)).sum() / counted
+
+    def hits(self, output: Any, batch: Tensors) -> Tensor | None:
+        """1, 0 or NaN (ignored) for each prediction. None where accuracy means nothing."""
+        targets = batch[TARGET]
+        if isinstance(self.rule, _BuiltIn):
+            return self.rule.hits(*self.rule.pair(scores_in(output, self.entry), targets))
+        scores = output if self.entry is None else scores_in(output, self.entry)
+        classifies = isinstance(scores, Tensor) and scores.ndim == 2 and scores.shape[1] > 1
+        labelled = targets.ndim == 1 and not targets.is_floating_point()
+        return _class_hits(scores, targets) if classifies and labelled else None
+
+
+def _labelled(labels: Tensor) -> Tensor:
+    return (labels != IGNORED_LABEL).sum()
+
+
+def objective(loss: Code | str, entry: str | int | None = None) -> Objective:
     if isinstance(loss, str):
-        return _BUILT_IN[loss]
+        return Objective(_BUILT_IN[loss], entry)
     function = code.load(loss)
-    return Objective(function() if isinstance(function, type) else function, _hits_if_classes)
-
-
-def cast(x: Tensor, y: Tensor, casting: Casting) -> tuple[Tensor, Tensor]:
-    x, y = x.to(dtype_named(casting.x_dtype)), y.to(dtype_named(casting.y_dtype))
-    return (x if casting.divide_by == 1 else x / casting.divide_by), y
+    return Objective(function() if isinstance(function, type) else function, entry)

@@ -22,12 +22,12 @@ class BlobFolder:
         return load_tensors(self.path(blob)) if blob else {}
 
     def save(self, tensors: Tensors) -> Blob:
-        return self._add(lambda draft: save_tensors(tensors, draft))
+        return self.add(lambda draft: save_tensors(tensors, draft))
 
     def copy_in(self, source: Path) -> Blob:
-        return self._add(lambda draft: shutil.copyfile(source, draft))
+        return self.add(lambda draft: shutil.copyfile(source, draft))
 
-    def _add(self, write: Callable[[Path], object]) -> Blob:
+    def add(self, write: Callable[[Path], object]) -> Blob:
         draft = self.folder / f"draft-{secrets.token_hex(8)}"
         try:
             write(draft)

@@ -23,6 +23,7 @@ from fedq_common.tensors import (
 from fedq_coordinator.spool import Spool
 from fedq_coordinator.store import StoredRun
 from fedq_coordinator.tally import LeftOut
+from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import ClientOutcome, Failed, Result, Trained
 from fedq_protos.tasks import Assignment
 
@@ -39,7 +40,8 @@ class Contribution:
     assignments: list[Assignment]
     outcomes: list[ClientOutcome]
     update: TensorFile | None  # None from a client with no examples
-    states: dict[str, Path]
+    # An upload in the spool, or the name of what a private site has kept.
+    states: dict[str, Path | Blob]
     seconds: float
     staleness: int | None = None  # Rounds since its task was issued, if rounds are asynchronous.
 
@@ -137,9 +139,13 @@ class Checker:
             save_tensors(dense, dense_path)
         return TensorFile(dense_path)
 
-    def _check_state(self, result: Result, given: Assignment, done: ClientOutcome) -> Path | None:
-        personal = self._run.plan.recipe.personal
-        if done.state is None:
+    def _check_state(
+        self, result: Result, given: Assignment, done: ClientOutcome
+    ) -> Path | Blob | None:
+        personal, is_private = self._run.plan.blueprint.personal, given.shard.site != POOL
+        if is_private and done.kept:
+            return done.kept
+        if is_private or done.state is None:
             if done.examples and (given.state or personal):
                 raise LeftOut("the result lacks the client's new state")
             return None

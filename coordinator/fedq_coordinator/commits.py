@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from pathlib import Path
 
 from pydantic import JsonValue
 
@@ -67,10 +68,10 @@ def client_progress(run: StoredRun, harvest: Harvest) -> dict[str, ClientProgres
     progress = {}
     for contribution in harvest.contributions:
         for done in contribution.assignments:
-            state = contribution.states.get(done.client)
+            state = contribution.states.get(done.client, done.state)
             progress[done.client] = ClientProgress(
                 steps=done.first_step + done.steps,
-                state=run.blobs.copy_in(state) if state else done.state,
+                state=run.blobs.copy_in(state) if isinstance(state, Path) else state,
             )
     return progress
 

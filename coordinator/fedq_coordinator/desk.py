@@ -1,6 +1,7 @@
 """The tasks that await a result, and what each report from a worker does to them."""
 
 import asyncio
+import math
 import time
 from collections import Counter
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from fedq_common.concurrency import in_thread
 from fedq_coordinator.board import Board
 from fedq_coordinator.spool import Spool
 from fedq_protos.reports import (
+    PREDICTIONS_UPLOAD,
     UPDATE_UPLOAD,
     Claim,
     Failed,
@@ -20,36 +22,43 @@ from fedq_protos.reports import (
     UploadChunk,
     state_upload,
 )
-from fedq_protos.tasks import Task, Train
+from fedq_protos.tasks import Evaluate, Predict, Request, Task
 
 log = structlog.get_logger()
 
 MAX_LOST_WORKERS = 5
 
 
-def upload_limit(task: Task) -> int:
-    """Room for a half-precision model's float32 sum, or for all that a client may keep."""
-    return 12 * sum(blob.size for blob in (task.weights, task.recipe.personal) if blob) + 2**20
+def _upload_limits(task: Request) -> dict[str, int]:
+    """The uploads that the task may send, and the most bytes in each."""
+    if not isinstance(task, Task) or isinstance(task.work, Evaluate):
+        return {}
+    if isinstance(task.work, Predict):
+        values = task.work.shard.rows * math.prod(task.blueprint.casting.output_shape or [])
+        return {PREDICTIONS_UPLOAD: 8 * values + 2**20}
+    # Room for a half-precision model's float32 sum, or for all that a client may keep.
+    limit = 12 * sum(blob.size for blob in (task.weights, task.blueprint.personal) if blob) + 2**20
+    states = (state_upload(each.position) for each in task.work.clients)
+    return dict.fromkeys([UPDATE_UPLOAD, *states], limit)
 
 
 class _Awaited(NamedTuple):
-    task: Task
+    task: Request
     result: asyncio.Future[Result]
 
 
 class Desk:
-    def __init__(self, board: Board, spool: Spool, traffic: Counter[str]) -> None:
-        self._board, self._spool, self._traffic = board, spool, traffic
+    def __init__(self, boards: dict[str, Board], spool: Spool, traffic: Counter[str]) -> None:
+        self._boards, self._spool, self._traffic = boards, spool, traffic
         self._awaited: dict[str, _Awaited] = {}
         self.spooled = spool.recorded()
         self.environments: set[str] = set()
         self.changed = asyncio.Event()
 
-    @property
-    def is_idle(self) -> bool:
-        return not self._awaited
+    def awaited_sites(self) -> set[str]:
+        return {each.task.site for each in self._awaited.values()}
 
-    async def result_of(self, task: Task) -> Result:
+    async def result_of(self, task: Request) -> Result:
         """The one left in the spool by an earlier coordinator, or else the first to arrive."""
         self.changed.set()
         if result := self.spooled.pop(task.id, None):
@@ -59,21 +68,24 @@ class Desk:
             return result
         awaited = _Awaited(task, asyncio.get_running_loop().create_future())
         self._awaited[task.id] = awaited
-        self._board.add(task.id)
+        self._boards[task.site].add(task.id)
         try:
             return await awaited.result
         finally:
             self._close(task.id)
 
-    async def take(self, report: Report) -> bool:
+    async def take(self, report: Report, site: str) -> bool:
         """Act on a report, and say whether its worker should go on with the task."""
-        now = time.monotonic()
+        # A site's board has only its own tasks, so no site can answer for another.
+        now, board = time.monotonic(), self._boards.get(site)
+        if board is None:
+            return False
         if isinstance(report, HandBack):
-            self._board.hand_back(report.task, report.worker, now)
+            board.hand_back(report.task, report.worker, now)
             return False
         if isinstance(report, Claim):
-            return self._take_claim(report, now)
-        if not self._board.hear(report.task, report.worker, now):
+            return self._take_claim(board, report, now)
+        if not board.hear(report.task, report.worker, now):
             return False
         if isinstance(report, UploadChunk):
             await self._take_chunk(report)
@@ -83,21 +95,20 @@ class Desk:
             self._close(report.task, report)
         return True
 
-    def _take_claim(self, claim: Claim, now: float) -> bool:
-        if not self._board.claim(claim.task, claim.worker, now, redelivered=claim.redelivered):
+    def _take_claim(self, board: Board, claim: Claim, now: float) -> bool:
+        if not board.claim(claim.task, claim.worker, now, redelivered=claim.redelivered):
             return False
-        if (lost := self._board.workers_lost_on(claim.task)) >= MAX_LOST_WORKERS:
+        if (lost := board.workers_lost_on(claim.task)) >= MAX_LOST_WORKERS:
             self._fail(claim, f"set aside: {lost} workers died or froze while running it")
             return False
         self.environments.add(claim.environment.model_dump_json())
         return True
 
     async def _take_chunk(self, chunk: UploadChunk) -> None:
-        task = self._awaited[chunk.task].task
-        clients = task.work.clients if isinstance(task.work, Train) else []
-        if chunk.upload not in {UPDATE_UPLOAD, *(state_upload(c.position) for c in clients)}:
+        limit = _upload_limits(self._awaited[chunk.task].task).get(chunk.upload)
+        if limit is None:
             self._fail(chunk, f"it uploaded an unexpected {chunk.upload!r}")
-        elif chunk.position + len(chunk.data) > (limit := upload_limit(task)):
+        elif chunk.position + len(chunk.data) > limit:
             self._fail(chunk, f"its upload is over the limit of {limit} bytes")
         else:
             self._traffic[_traffic_kind(chunk.upload)] += len(chunk.data)
@@ -108,10 +119,10 @@ class Desk:
         self._close(report.task, failure)
 
     def _close(self, task: str, result: Result | None = None) -> None:
-        awaited = self._awaited.pop(task, None)
-        if awaited and result and not awaited.result.done():
-            awaited.result.set_result(result)
-        self._board.remove(task)
+        if awaited := self._awaited.pop(task, None):
+            self._boards[awaited.task.site].remove(task)
+            if result and not awaited.result.done():
+                awaited.result.set_result(result)
         self.changed.set()
 
 

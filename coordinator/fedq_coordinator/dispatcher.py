@@ -12,15 +12,15 @@ from typing import NoReturn
 import structlog
 
 from fedq_common.concurrency import in_thread, race, task_group
-from fedq_common.transport.interface import Census, CoordinatorLink, Letter, LinkLost, Transport
+from fedq_common.transport.interface import CoordinatorLink, Letter, LinkLost, Transport
 from fedq_common.transport.reconnect import Reconnector, until_lost
+from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.board import Board, Patience
 from fedq_coordinator.desk import Desk
 from fedq_coordinator.downlink import Downlink, delete_streams
 from fedq_coordinator.retries import Retries
 from fedq_coordinator.spool import Spool
-from fedq_coordinator.store import StoredRun
-from fedq_protos.names import POOL, Blob
+from fedq_protos.names import Blob
 from fedq_protos.reports import (
     Claim,
     Failed,
@@ -33,7 +33,7 @@ from fedq_protos.reports import (
     UploadChunk,
     Verdict,
 )
-from fedq_protos.tasks import Task, Train
+from fedq_protos.tasks import Request, Task
 from fedq_protos.wire import BadMessage, Message, decode, encode
 
 log = structlog.get_logger()
@@ -49,22 +49,24 @@ def inbox_of(run: str, folder: Path) -> str:
 
 
 class Dispatcher:
-    def __init__(self, transport: Transport, run: StoredRun, patience: Patience) -> None:
-        self.inbox = inbox_of(run.id, run.folder)
-        self.spool = Spool(run.folder / "spool")
+    def __init__(
+        self, transport: Transport, inbox: str, sites: list[str], folder: Path, patience: Patience
+    ) -> None:
+        self.inbox = inbox
+        self.spool = Spool(folder / "spool")
         self.traffic = Counter[str]()
-        self.census = Census(workers=0, queued=0, unread=0)
-        self._board = Board(patience)
-        self.desk = Desk(self._board, self.spool, self.traffic)
-        self._blobs, self._patience = run.blobs, patience
-        self._markers = run.folder / "streams"
+        self.workers = dict.fromkeys(sites, 0)
+        self._boards = {site: Board(patience) for site in sites}
+        self.desk = Desk(self._boards, self.spool, self.traffic)
+        self._blobs, self._patience = BlobFolder(folder / "blobs"), patience
+        self._markers = folder / "streams"
         self._markers.mkdir(exist_ok=True)
-        self._open: dict[str, Task] = {}
-        self._connect = partial(transport.coordinator_link, self.inbox, [POOL])
+        self._open: dict[str, Request] = {}
+        self._connect = partial(transport.coordinator_link, self.inbox, sites)
         self._reconnector = Reconnector(transport.address, self._connect)
         self._counted_at = self._progressed_at = time.monotonic()
 
-    async def perform(self, task: Task) -> Result:
+    async def perform(self, task: Request) -> Result:
         """Wait for a result whose uploads are whole in the spool, or a failure that is final."""
         self._open[task.id] = task
         retries = Retries(self._patience.refusal)
@@ -77,7 +79,7 @@ class Dispatcher:
                         return result
                     await in_thread(self.spool.discard, result)
                     failure = Failed(reason="its upload arrived damaged", cause="crash")
-                workers = self.census.workers
+                workers = self.workers[task.site]
                 if final := retries.final(failure, result.worker, workers, time.monotonic()):
                     return result.model_copy(update={"outcome": final})
                 if failure.cause == "refusal":  # Or the same idle worker would get it at once.
@@ -93,17 +95,22 @@ class Dispatcher:
 
     def obstacle(self) -> str | None:
         """What the run is waiting for, if it is not moving."""
-        now, holders = time.monotonic(), self._board.holders()
-        if self._reconnector.outage or self.desk.is_idle:
+        now, sites = time.monotonic(), sorted(self.desk.awaited_sites())
+        if self._reconnector.outage or not sites:
             return self._reconnector.outage
         if now - self._counted_at > _QUIET_SECONDS:
             return "the broker is not answering; it may have a memory or disk alarm"
-        if not holders and not self.census.workers:
-            return f"no worker is serving site {POOL}"
+        holders = {site: self._boards[site].holders() for site in sites}
+        if unserved := [site for site in sites if not holders[site] and not self.workers[site]]:
+            return f"no worker is serving site {_some(unserved)}"
         if now - self._progressed_at < _QUIET_SECONDS:
             return None
-        busy = [f"{_subject(self._open[task])} on worker {who}" for who, task in holders.items()]
-        return f"waiting for {', '.join(busy[:4]) or f'a free worker of site {POOL}'}"
+        busy = [
+            f"{_subject(self._open[task])} on worker {worker}"
+            for site in sites
+            for worker, task in holders[site].items()
+        ]
+        return f"waiting for {_some(busy) or f'a free worker of site {_some(sites)}'}"
 
     async def serve(self) -> NoReturn:
         # Results that waited through a restart must not be read before their tasks are open.
@@ -121,7 +128,8 @@ class Dispatcher:
                 await link.close()
 
     async def _use(self, link: CoordinatorLink) -> None:
-        self._board.start_over()
+        for board in self._boards.values():
+            board.start_over()
         async with task_group() as background:
             background.create_task(delete_streams(link, list(self._markers.iterdir())))
             downlink = Downlink(
@@ -142,17 +150,19 @@ class Dispatcher:
                 downlink.delete_unneeded()
                 next_census = time.monotonic() + _CENSUS_SECONDS
             async with task_group() as sending:
-                for task in self._board.to_send(self.census.workers, time.monotonic()):
-                    sending.create_task(link.send_task(POOL, encode(self._open[task])))
+                for site, board in self._boards.items():
+                    for task in board.to_send(self.workers[site], time.monotonic()):
+                        sending.create_task(link.send_task(site, encode(self._open[task])))
             with suppress(TimeoutError):
                 async with asyncio.timeout(next_census - time.monotonic()):
                     await self.desk.changed.wait()
 
     async def _review(self, link: CoordinatorLink) -> None:
-        self.census = await link.census(POOL)
-        self._counted_at = time.monotonic()
-        for task, reason in self._board.review(self.census, self._counted_at).items():
-            log.warning("task issued again", reason=reason, **self._open[task].log_fields())
+        for site, board in self._boards.items():
+            census = await link.census(site)
+            self.workers[site], self._counted_at = census.workers, time.monotonic()
+            for task, reason in board.review(census, self._counted_at).items():
+                log.warning("task issued again", reason=reason, **self._open[task].log_fields())
 
     async def _read_inbox(
         self, link: CoordinatorLink, downlink: Downlink, background: asyncio.TaskGroup
@@ -161,7 +171,9 @@ class Dispatcher:
             reply: Message = Verdict(proceed=is_open)
             if isinstance(report, Fetch):
                 task = self._open.get(report.task) if is_open else None
-                reply = await downlink.locate(task, letter.site, report) if task else Location()
+                reply = (
+                    await downlink.locate(task, report) if isinstance(task, Task) else Location()
+                )
             await letter.reply(encode(reply))
 
         while True:
@@ -171,12 +183,17 @@ class Dispatcher:
             except BadMessage as error:
                 log.warning("unreadable message dropped", site=letter.site, reason=str(error))
             else:
-                is_open = await self.desk.take(report)
+                is_open = await self.desk.take(report, letter.site)
                 if isinstance(report, Claim | Heartbeat | Fetch):
                     # Not awaited: an alarm blocks publishing, and clears only if we go on reading.
                     background.create_task(answer(letter, report, is_open))
             await letter.ack()
 
 
-def _subject(task: Task) -> str:
-    return f"client {', '.join(task.clients)}" if isinstance(task.work, Train) else "the evaluation"
+def _some(names: list[str]) -> str:
+    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+
+
+def _subject(task: Request) -> str:
+    nouns = {"evaluate": "the evaluation", "predict": "the prediction", "survey": "the survey"}
+    return nouns.get(task.kind) or f"client {', '.join(task.clients)}"

@@ -29,7 +29,7 @@ class _Stream:
 
 
 def _traffic_kind(task: Task, blob: Blob) -> str:
-    if blob in task.work.shards():
+    if blob in task.data_blobs():
         return "bytes_data"
     return "bytes_state_down" if blob in task.work.states().values() else "bytes_down"
 
@@ -51,7 +51,7 @@ class Downlink:
         self._open_blobs = open_blobs
         self._streams: dict[Blob, _Stream] = {}
 
-    async def locate(self, task: Task, site: str, fetch: Fetch) -> Location:
+    async def locate(self, task: Task, fetch: Fetch) -> Location:
         blob = next((blob for blob in task.blobs() if blob.sha256 == fetch.sha256), None)
         if blob is None:
             return Location()
@@ -67,7 +67,7 @@ class Downlink:
         self._retire(blob, fetch.broken)
         if blob not in self._streams:
             # A site's user may read `model.*`, and of the rest only its own names.
-            prefix = "model" if kind == "bytes_down" else f"data.{site}"
+            prefix = "model" if kind == "bytes_down" else f"data.{task.site}"
             name, created = f"{prefix}.{secrets.token_hex(16)}", asyncio.Event()
             publishing = self._background.create_task(self._publish(blob, name, created, kind))
             self._streams[blob] = _Stream(name, created, publishing)

@@ -6,7 +6,6 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from typing import NoReturn
 
 import structlog
 
@@ -18,16 +17,14 @@ from fedq_coordinator import commits, evaluation, standings
 from fedq_coordinator.board import Patience
 from fedq_coordinator.buffered import BufferedRounds
 from fedq_coordinator.checks import Checker
-from fedq_coordinator.dispatcher import Dispatcher
+from fedq_coordinator.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.outputs import BEST, Outputs
 from fedq_coordinator.plan import Commit
 from fedq_coordinator.rounds import Harvest, Rounds, SynchronousRounds
 from fedq_coordinator.store import StoredRun
+from fedq_coordinator.watch import say_what_is_awaited
 
 log = structlog.get_logger()
-
-_WATCH_SECONDS = 1
-_REMINDER_SECONDS = 60
 
 
 class Engine:
@@ -35,7 +32,13 @@ class Engine:
         self, run: StoredRun, transport: Transport, out: Path, patience: Patience | None = None
     ) -> None:
         self.run = run
-        self.dispatcher = Dispatcher(transport, run, patience or Patience())
+        self.dispatcher = Dispatcher(
+            transport,
+            inbox_of(run.id, run.folder),
+            run.plan.sites,
+            run.folder,
+            patience or Patience(),
+        )
         self._outputs = Outputs(out, run)
         self._strategy = strategy_named(run.plan.job.strategy)
         checker = Checker(run, self._strategy, self.dispatcher.spool)
@@ -49,6 +52,9 @@ class Engine:
     @property
     def rounds_done(self) -> float:
         return self.run.head.round + self._rounds.progress()
+
+    def _next_round(self) -> int:
+        return min(self.run.head.round + 1, self.run.plan.job.rounds)
 
     async def execute(self) -> None:
         """Run to the end. However that goes, the output files then hold the last commit."""
@@ -65,7 +71,12 @@ class Engine:
         try:
             await in_thread(self.run.blobs.keep_only, self.run.blobs_in_use())
             await in_thread(self._outputs.write_history, self.run.history[: self.run.evaluated])
-            await race(self._loop(), self.dispatcher.serve(), self._say_what_is_awaited())
+            await in_thread(self._outputs.write_layout)
+            await race(
+                self._loop(),
+                self.dispatcher.serve(),
+                say_what_is_awaited(self.dispatcher, self._next_round),
+            )
         except BaseException:
             with suppress(OSError):  # The first error is the one to tell.
                 await self._wind_up()
@@ -101,7 +112,7 @@ class Engine:
 
     async def _commit(self, harvest: Harvest) -> None:
         run, dispatcher = self.run, self.dispatcher
-        workers = dispatcher.census.workers
+        workers = sum(dispatcher.workers.values())
         try:
             head = await in_thread(commits.next_head, run, self._strategy, harvest, workers)
         except RunFailed:  # Kept, these updates would fail every resumed run in the same way.
@@ -137,13 +148,3 @@ class Engine:
         log.info(
             "round done", **{k: v for k, v in history[-1].items() if not isinstance(v, list | dict)}
         )
-
-    async def _say_what_is_awaited(self) -> NoReturn:
-        said, said_at = None, 0.0
-        while True:
-            await asyncio.sleep(_WATCH_SECONDS)
-            obstacle = self.dispatcher.obstacle()
-            if obstacle and (obstacle != said or time.monotonic() - said_at > _REMINDER_SECONDS):
-                log.info(obstacle, round=min(self.run.head.round + 1, self.run.plan.job.rounds))
-                said_at = time.monotonic()
-            said = obstacle

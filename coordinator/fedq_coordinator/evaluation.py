@@ -1,6 +1,7 @@
 """Scoring the last commit on held-out data, by tasks on workers."""
 
 import math
+from typing import NamedTuple
 
 from fedq_common.concurrency import in_thread, task_group
 from fedq_common.errors import RunFailed
@@ -8,42 +9,77 @@ from fedq_coordinator import tasks
 from fedq_coordinator.dispatcher import Dispatcher
 from fedq_coordinator.plan import Record
 from fedq_coordinator.store import StoredRun
+from fedq_protos.names import POOL
 from fedq_protos.reports import Failed, Scored
+from fedq_protos.shards import Shard
+from fedq_protos.tasks import Evaluate
+
+
+class _Score(NamedTuple):
+    site: str
+    weight: float
+    scored: Scored
 
 
 async def score(run: StoredRun, dispatcher: Dispatcher) -> Record:
-    models = _models(run)
+    """Each split's metrics, weighted by examples over the sites, and those of each private site."""
     async with task_group() as group:
         scoring = {
-            split: [group.create_task(_score(run, dispatcher, split, model)) for model in models]
-            for split in run.plan.held_out
+            split: [
+                group.create_task(_score(run, dispatcher, split, shard, client, share))
+                for shard in shards
+                for client, share in _models(run, shard.site).items()
+            ]
+            for split, shards in run.plan.held_out.items()
         }
-    scores: Record = {}
+    record: Record = {}
+    by_site: dict[str, Record] = {}
     for split, answers in scoring.items():
-        for metric in ("loss", "accuracy"):
-            values = [getattr(answer.result(), metric) for answer in answers]
-            if None not in values:
-                mean = sum(share * v for share, v in zip(models.values(), values, strict=True))
-                scores[f"{split}_{metric}"] = mean if math.isfinite(mean) else None  # for JSON
-    return scores
+        scores = [answer.result() for answer in answers]
+        record |= _means(split, scores)
+        for shard in run.plan.held_out[split]:
+            if shard.site != POOL:
+                own = _means(split, [each for each in scores if each.site == shard.site])
+                by_site.setdefault(shard.site, {}).update(own, **{f"{split}_examples": shard.rows})
+    return record | {"sites": dict(by_site)} if by_site else record
 
 
-def _models(run: StoredRun) -> dict[str | None, float]:
-    """Whose model to score, and its share of the mean. With personal layers each client has one."""
-    if not run.plan.recipe.personal:
+def _means(split: str, scores: list[_Score]) -> Record:
+    means: Record = {}
+    total = sum(each.weight for each in scores)
+    for metric in ("loss", "accuracy"):
+        values = [getattr(each.scored, metric) for each in scores]
+        if None not in values:
+            mean = sum(each.weight / total * v for each, v in zip(scores, values, strict=True))
+            means[f"{split}_{metric}"] = mean if math.isfinite(mean) else None  # for JSON
+    return means
+
+
+def _models(run: StoredRun, site: str) -> dict[str | None, float]:
+    """Whose model to score at a site, and its share. With personal layers each client has one."""
+    if not run.plan.blueprint.personal:
         return {None: 1.0}
     counted = run.history[-1]["clients"]
     assert isinstance(counted, list)
-    rows = {str(client): run.plan.clients[str(client)].rows for client in counted}
-    return {client: size / sum(rows.values()) for client, size in rows.items() if size}
+    shards = run.plan.clients
+    clients = map(str, counted) if site == POOL else (c for c in shards if shards[c].site == site)
+    rows = {client: shards[client].rows for client in clients if shards[client].rows}
+    return {client: size / sum(rows.values()) for client, size in rows.items()} or {None: 1.0}
 
 
-async def _score(run: StoredRun, dispatcher: Dispatcher, split: str, client: str | None) -> Scored:
-    task = tasks.evaluation_task(run, dispatcher.inbox, split, client)
+async def _score(
+    run: StoredRun,
+    dispatcher: Dispatcher,
+    split: str,
+    shard: Shard,
+    client: str | None,
+    share: float,
+) -> _Score:
+    task = tasks.inference_task(run, dispatcher.inbox, Evaluate, shard, client, label=split)
     result = await dispatcher.perform(task)
     if isinstance(outcome := result.outcome, Scored):
-        return outcome
+        return _Score(shard.site, share * shard.rows, outcome)
     await in_thread(dispatcher.spool.discard, result)
     why = outcome if isinstance(outcome, Failed) else Failed(reason="it returned no scores")
-    detail = f"{why.reason}\n\n{why.traceback or ''}".rstrip()
-    raise RunFailed(f"the {split} evaluation of round {task.round} failed: {detail}")
+    place = "" if shard.site == POOL else f" at site {shard.site}"
+    raise RunFailed(f"the {split} evaluation of round {task.round} failed{place}: {why.explained}")

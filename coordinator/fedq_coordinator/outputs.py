@@ -14,6 +14,7 @@ from fedq_coordinator.store import StoredRun
 MODEL = "model.safetensors"
 BEST = "best.safetensors"
 HISTORY = "history.jsonl"
+LAYOUT = "layout.json"
 CHECKPOINTS = "checkpoints"
 
 
@@ -24,7 +25,7 @@ class Outputs:
     def write_model(self, name: str = MODEL) -> None:
         """The last committed weights, under every name that the user's module expects."""
         plan, blobs = self._run.plan, self._run.blobs
-        tensors = blobs.load(self._run.head.weights) | blobs.load(plan.recipe.frozen)
+        tensors = blobs.load(self._run.head.weights) | blobs.load(plan.blueprint.frozen)
         tensors |= mean_personal_layers(self._run)
         self._save(tensors, self._folder / name)
         for client, layers in personal_layers(self._run):
@@ -36,6 +37,11 @@ class Outputs:
         tensors |= {alias: tensors[first] for alias, first in aliases if first in tensors}
         with replacing(path, drafts=self._run.blobs.folder) as draft:
             save_tensors(tensors, draft)
+
+    def write_layout(self) -> None:
+        if known := self._run.plan.layout.model_dump(exclude_none=True):
+            with replacing(self._folder / LAYOUT, drafts=self._run.blobs.folder) as draft:
+                draft.write_text(json.dumps(known, indent=2, ensure_ascii=False), encoding="utf-8")
 
     def write_checkpoint(self) -> None:
         settings, number = self._run.plan.job.checkpoints, self._run.head.round

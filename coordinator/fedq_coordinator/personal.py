@@ -6,18 +6,19 @@ from collections.abc import Iterator
 from fedq_common.fold import Fold, is_averaged, weighted
 from fedq_common.tensors import Tensors, under
 from fedq_coordinator.store import StoredRun
+from fedq_protos.names import POOL
 
 
 def personal_layers(run: StoredRun) -> Iterator[tuple[str, Tensors]]:
-    """Of each client that has trained, one at a time."""
+    """Of each client of the pool that has trained, one at a time."""
     for client, progress in run.clients.items():
-        if run.plan.recipe.personal and progress.state:
+        if run.plan.blueprint.personal and progress.state and run.plan.clients[client].site == POOL:
             yield client, under("personal", run.blobs.load(progress.state))
 
 
 def mean_personal_layers(run: StoredRun) -> Tensors:
     """Weighted by the clients' sizes: a start for a client that has none of its own."""
-    layers = run.blobs.load(run.plan.recipe.personal)
+    layers = run.blobs.load(run.plan.blueprint.personal)
     sums, rows = defaultdict[str, Fold](Fold), 0
     for position, (client, own) in enumerate(personal_layers(run)):
         rows += (size := run.plan.clients[client].rows)

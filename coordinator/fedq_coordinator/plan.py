@@ -1,10 +1,14 @@
 """What a run starts from, and where it stands after each commit. Stored as JSON."""
 
+from itertools import chain
+
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from fedq_protos.data import Layout
 from fedq_protos.job import Job
-from fedq_protos.names import Blob
-from fedq_protos.tasks import Patch, Recipe, Shard
+from fedq_protos.names import POOL, Blob
+from fedq_protos.shards import Shard
+from fedq_protos.tasks import Blueprint, Patch
 
 # One line of history.jsonl.
 Record = dict[str, JsonValue]
@@ -20,15 +24,21 @@ class Plan(_Stored):
     job: Job
     # Hashes of the files and the code that the job names, by the key that names them.
     sources: dict[str, str]
-    recipe: Recipe
+    blueprint: Blueprint
+    layout: Layout = Layout()
     parameters: list[str]  # those that are trained and shared
     aliases: dict[str, str]
     clients: dict[str, Shard]
-    held_out: dict[str, Shard]
+    # By split, one shard for each site that has it.
+    held_out: dict[str, list[Shard]]
+
+    @property
+    def sites(self) -> list[str]:
+        return self.job.data.sites or [POOL]
 
     def blobs(self) -> set[Blob]:
-        shards = {shard.blob for shard in (*self.clients.values(), *self.held_out.values())}
-        return shards | {blob for blob in (self.recipe.frozen, self.recipe.personal) if blob}
+        shards = chain(self.clients.values(), *self.held_out.values())
+        return {*self.blueprint.blobs(), *(blob for shard in shards for blob in shard.blobs())}
 
 
 class Head(_Stored):

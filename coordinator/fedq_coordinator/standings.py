@@ -9,7 +9,7 @@ from fedq_protos.job import Job
 
 def _badness(job: Job, history: list[Record]) -> list[float]:
     """The chosen metric by round, signed so that lower is better."""
-    metric = job.best_metric or ""
+    metric = job.best_metric
     sign = -1 if metric.endswith("accuracy") else 1
     values = [record[metric] for record in history if metric in record]
     return [sign * value if isinstance(value, int | float) else math.inf for value in values]

@@ -13,7 +13,7 @@ from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.plan import ClientProgress, Commit, Head, Plan, Record
-from fedq_protos.names import Blob
+from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import Environment
 
 FORMAT_VERSION = 1
@@ -43,6 +43,10 @@ CREATE TABLE environments (
 PRAGMA user_version = {FORMAT_VERSION};
 COMMIT;
 """
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(6)
 
 
 @contextmanager
@@ -85,9 +89,8 @@ class Store:
         row = self._database.execute("SELECT id FROM runs").fetchone()
         return StoredRun(self, self._database, row[0]) if row else None
 
-    def create_run(self, plan: Plan, head: Head) -> "StoredRun":
+    def create_run(self, run: str, plan: Plan, head: Head) -> "StoredRun":
         """Replaces any run that the folder holds."""
-        run = secrets.token_hex(6)
         self.blobs.sync()
         with self._database:
             self._database.execute("DELETE FROM runs")
@@ -122,7 +125,11 @@ class StoredRun:
         return self._database.execute(f"SELECT {query}", (self.id,)).fetchall()
 
     def blobs_in_use(self) -> set[Blob]:
-        states = {progress.state for progress in self.clients.values() if progress.state}
+        states = {
+            progress.state
+            for client, progress in self.clients.items()
+            if progress.state and self.plan.clients[client].site == POOL
+        }
         return self.plan.blobs() | self.head.blobs() | states
 
     def verify(self) -> None:

@@ -8,7 +8,8 @@ from fedq_common.batches import steps_per_epoch
 from fedq_common.seeds import derive_seed
 from fedq_coordinator.plan import Plan
 from fedq_coordinator.store import StoredRun
-from fedq_protos.tasks import Assignment, Evaluate, Task, Train
+from fedq_protos.shards import Shard
+from fedq_protos.tasks import Assignment, Evaluate, Predict, Task, Train, Work
 
 # Groups exist to spread the cost of a task. A longer one would only idle workers that join.
 _GROUP_SECONDS = 1.0
@@ -84,24 +85,32 @@ def training_task(run: StoredRun, inbox: str, clients: list[Assignment], round_n
         compression=job.compression.resolved() if job.compression else None,
         shared=run.head.shared,
     )
-    return _task(run, inbox, round_number, work, label="train")
+    return _task(run, inbox, round_number, work, "train")
 
 
-def evaluation_task(run: StoredRun, inbox: str, split: str, client: str | None) -> Task:
-    work = Evaluate(
-        shard=run.plan.held_out[split],
+def inference_task(
+    run: StoredRun,
+    inbox: str,
+    kind: type[Evaluate | Predict],
+    shard: Shard,
+    client: str | None,
+    label: str,
+) -> Task:
+    """With the last commit's weights, and the personal layers of `client`."""
+    work = kind(
+        shard=shard,
         batch_size=max(run.plan.job.train.batch_size),
         client=client,
         state=run.clients[client].state if client else None,
     )
-    return _task(run, inbox, run.head.round, work, label=split)
+    return _task(run, inbox, run.head.round, work, label)
 
 
 def round_of(task_id: str) -> int:
     return int(task_id.split("-")[1])
 
 
-def _task(run: StoredRun, inbox: str, number: int, work: Train | Evaluate, label: str) -> Task:
+def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Task:
     job = run.plan.job
     # Named by its inputs, so a result can never answer any task but the one it was made for.
     inputs = f"{run.id} {work.model_dump_json()}"
@@ -109,13 +118,14 @@ def _task(run: StoredRun, inbox: str, number: int, work: Train | Evaluate, label
     return Task(
         id=f"{label}-{number}-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}",
         inbox=inbox,
+        site=work.shards()[0].site,
         run=run.id,
         round=number,
         needs=[work.kind, *(ability for ability, used in optional.items() if used)],
         seed=job.seed,
         threads=job.train.threads,
         stall_timeout=job.round.stall_timeout,
-        recipe=run.plan.recipe,
+        blueprint=run.plan.blueprint,
         weights=run.head.weights,
         patch=run.head.patch,
         work=work,

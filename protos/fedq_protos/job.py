@@ -1,7 +1,6 @@
 """A job, table by table. docs/job-file.md describes each key."""
 
 import math
-from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -13,19 +12,16 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
-    ValidationInfo,
     model_validator,
 )
 
-from fedq_protos.names import importable
-from fedq_protos.settings import Settings, unknown
+from fedq_protos.forms import FormName
+from fedq_protos.names import POOL, SiteName, importable
+from fedq_protos.settings import LISTED, Settings, as_table, named, unknown
+from fedq_protos.sources import FilePath, Importable, Source
 from fedq_protos.tasks import Compression, Named
 
-LOSSES = ("cross_entropy", "nll", "bce", "l2")
-
-
-def _beside_the_job(path: str, info: ValidationInfo) -> str:
-    return str(info.context["folder"] / Path(path).expanduser()) if info.context else path
+LOSSES = ("cross_entropy", "nll", "bce", "l2", "next_token")
 
 
 def _loss(name: str) -> str:
@@ -34,76 +30,45 @@ def _loss(name: str) -> str:
     return name if name in LOSSES else importable(name)
 
 
-def _table(given: Any, default: str) -> Any:
-    """Let `"iid"` stand for `{ name = "iid" }`, and a table go without the default's name."""
-    if isinstance(given, dict):
-        return {"name": default} | given
-    return {"name": given} if isinstance(given, str) else given
-
-
-def _named(default: str) -> BeforeValidator:
-    return BeforeValidator(lambda given: _table(given, default))
-
-
-def _listed(given: Any) -> Any:
-    return given if isinstance(given, list) else [given]
-
-
-FilePath = Annotated[str, AfterValidator(_beside_the_job)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]
 
 
 class ModelSettings(Settings):
-    factory: Annotated[str, AfterValidator(importable)]
+    factory: Importable | None = None
     args: dict[str, JsonValue] = Field(default_factory=dict)
+    file: FilePath | None = None
     weights: FilePath | None = None
+    form: FormName | None = None
+    output: str | NonNegativeInt | None = None
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if bool(self.factory) == bool(self.file):
+            raise ValueError("give `factory` or `file`, and not both")
+        if self.args and self.file:
+            raise ValueError("`args` needs `factory`")
+        return self
 
 
-class Iid(Settings):
-    name: Literal["iid"] = "iid"
-
-
-class Dirichlet(Settings):
-    name: Literal["dirichlet"] = "dirichlet"
-    alpha: PositiveFloat = 0.5
-    min_size: NonNegativeInt = 1
-
-
-class KLabels(Settings):
-    name: Literal["k_labels"] = "k_labels"
-    k: PositiveInt = 2
-
-
-Partition = Annotated[Iid | Dirichlet | KLabels, Field(discriminator="name"), _named("iid")]
-
-
-class DataSettings(Settings):
-    train: Annotated[list[FilePath], Field(min_length=1), BeforeValidator(_listed)]
-    test: FilePath | None = None
-    validation: FilePath | None = None
-    clients: PositiveInt | None = None
-    partition: Partition | None = None
-    shape: list[PositiveInt] | None = None
-    divide_by: PositiveFloat | None = None
+class DataSettings(Source):
+    sites: Annotated[list[SiteName], LISTED] = Field(default_factory=list)
+    dataset: str | None = None
 
     @property
     def population(self) -> int:
+        """0 while only a factory or the sites know it."""
         return self.clients or len(self.train)
 
-    @property
-    def held_out(self) -> dict[str, str]:
-        splits = {"test": self.test, "validation": self.validation}
-        return {split: path for split, path in splits.items() if path is not None}
-
     @model_validator(mode="after")
-    def _files_are_clients(self) -> Self:
-        files = len(self.train)
-        if files > 1 and (self.partition or self.population != files):
-            raise ValueError(
-                f"a list of {files} files is one client each; remove `clients` and `partition`"
-            )
-        if self.partition and not self.clients:
-            raise ValueError("`partition` needs `clients`, the number of parts")
+    def _has_one_origin(self) -> Self:
+        if sum(map(bool, (self.train, self.factory, self.dataset))) != 1:
+            raise ValueError("give one of `train`, `factory`, or `sites` with `dataset`")
+        if self.sites and not self.dataset:
+            raise ValueError("`sites` needs `dataset`: a job names a site's data, never a path")
+        if self.sites and (self.files or self.partition):
+            raise ValueError("each site decides its own `test`, `validation` and `partition`")
+        if POOL in self.sites or len(set(self.sites)) < len(self.sites):
+            raise ValueError(f"`sites` must list each private site once, and not {POOL!r}")
         return self
 
 
@@ -178,14 +143,14 @@ class Cosine(_Schedule):
         return self.floor + (1 - self.floor) * wave
 
 
-Optimizer = Annotated[Sgd | Adam | AdamW, Field(discriminator="name"), _named("sgd")]
-Schedule = Annotated[Constant | StepDecay | Cosine, Field(discriminator="name"), _named("constant")]
+Optimizer = Annotated[Sgd | Adam | AdamW, Field(discriminator="name"), named("sgd")]
+Schedule = Annotated[Constant | StepDecay | Cosine, Field(discriminator="name"), named("constant")]
 
 
 class TrainSettings(Settings):
     epochs: PositiveInt | None = None
     steps: PositiveInt | None = None
-    batch_size: Annotated[list[PositiveInt], BeforeValidator(_listed)] = Field(default=[32])
+    batch_size: Annotated[list[PositiveInt], LISTED] = Field(default=[32])
     shuffle: bool = True
     loss: Annotated[str, AfterValidator(_loss)] = "cross_entropy"
     optimizer: Optimizer = Sgd()
@@ -208,7 +173,7 @@ class TrainSettings(Settings):
 
 def _name_and_args(given: Any) -> Any:
     """A strategy's parameters stand beside its name; only its class can check them."""
-    given = _table(given, "fed_avg_w")
+    given = as_table(given, "fed_avg_w")
     if not isinstance(given, dict) or given.keys() == {"name", "args"}:
         return given
     args = {key: value for key, value in given.items() if key != "name"}
@@ -233,7 +198,7 @@ class CompressionSettings(Settings):
 
 
 class PersonalSettings(Settings):
-    layers: Annotated[list[str], BeforeValidator(_listed)] = Field(default_factory=list)
+    layers: Annotated[list[str], LISTED] = Field(default_factory=list)
     batch_norm: bool = False
 
     @model_validator(mode="after")
@@ -300,12 +265,20 @@ class Job(Settings):
         return self.data.population == 1 if chosen is None else chosen
 
     @property
-    def best_metric(self) -> str | None:
-        return (self.checkpoints.best or "validation_loss") if self.data.validation else None
+    def best_metric(self) -> str:
+        return self.checkpoints.best or "validation_loss"
+
+    def for_clients(self, count: int) -> "Job":
+        """The job once its population is known. Raises ValidationError if that does not suit it."""
+        tables = self.model_dump()
+        tables["data"]["clients"] = self.data.clients if self.data.population else count
+        return Job.model_validate(tables)
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:
         sizes, population = len(self.train.batch_size), self.data.population
+        if not population:
+            return self
         if sizes not in (1, population):
             raise ValueError(f"train.batch_size lists {sizes} sizes for {population} clients")
         if (self.round.min_clients or 0) > self.clients_per_round:
@@ -313,6 +286,4 @@ class Job(Settings):
                 f"round.min_clients is {self.round.min_clients}, "
                 f"but a round samples only {self.clients_per_round}"
             )
-        if (self.early_stopping or self.checkpoints.best) and not self.data.validation:
-            raise ValueError("early stopping and the best model need data.validation")
         return self

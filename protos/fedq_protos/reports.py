@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt
 
 from fedq_protos.names import Blob, Identifier, Sha256
+from fedq_protos.surveys import Surveyed
 from fedq_protos.wire import Message
 
 CHUNK_BYTES = 2 * 2**20
 UPDATE_UPLOAD = "update"
+PREDICTIONS_UPLOAD = "predictions"
 
 
 def state_upload(position: int) -> str:
@@ -86,6 +88,8 @@ class ClientOutcome(Message):
     examples: NonNegativeInt
     loss_sum: float
     state: Upload | None = None
+    # In place of `state`, at a private site: what it now has in its own store.
+    kept: Blob | None = None
 
 
 class Trained(Message):
@@ -101,6 +105,14 @@ class Scored(Message):
     accuracy: float | None
 
 
+class Predicted(Message):
+    kind: Literal["predicted"] = "predicted"
+    rows: NonNegativeInt
+    outputs: Upload | None
+    # In place of `outputs`, at a private site: the file's name in its own store.
+    kept_as: str | None = None
+
+
 class Failed(Message):
     kind: Literal["failed"] = "failed"
     reason: str
@@ -109,15 +121,21 @@ class Failed(Message):
     # policy, its version or its disk.
     cause: Literal["error", "crash", "refusal"] = "error"
 
+    @property
+    def explained(self) -> str:
+        return f"{self.reason}\n\n{self.traceback or ''}".rstrip()
 
-Outcome = Annotated[Trained | Scored | Failed, Field(discriminator="kind")]
+
+Outcome = Annotated[Trained | Scored | Predicted | Surveyed | Failed, Field(discriminator="kind")]
 
 
 class Result(Report):
     outcome: Outcome
 
     def uploads(self) -> list[Upload]:
-        if not isinstance(self.outcome, Trained):
-            return []
-        named = [self.outcome.update, *(each.state for each in self.outcome.clients)]
+        named: list[Upload | None] = []
+        if isinstance(self.outcome, Trained):
+            named = [self.outcome.update, *(each.state for each in self.outcome.clients)]
+        elif isinstance(self.outcome, Predicted):
+            named = [self.outcome.outputs]
         return [upload for upload in named if upload is not None]

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
@@ -13,6 +14,24 @@ def unknown(what: str, name: str, known: Iterable[str]) -> str:
     if nearest := get_close_matches(name.lower(), choices, n=1):
         return f"unknown {what} {name!r}; did you mean {nearest[0]!r}?"
     return f"unknown {what} {name!r}; the choices are: {', '.join(choices) or 'none'}"
+
+
+def beside_the_file(path: str, info: ValidationInfo) -> str:
+    return str(info.context["folder"] / Path(path).expanduser()) if info.context else path
+
+
+def as_table(given: Any, default: str) -> Any:
+    """Let `"iid"` stand for `{ name = "iid" }`, and a table go without the default's name."""
+    if isinstance(given, dict):
+        return {"name": default} | given
+    return {"name": given} if isinstance(given, str) else given
+
+
+def named(default: str) -> BeforeValidator:
+    return BeforeValidator(lambda given: as_table(given, default))
+
+
+LISTED = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
 
 
 class Settings(BaseModel):

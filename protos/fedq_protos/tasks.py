@@ -4,8 +4,13 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
-from fedq_protos.names import Blob, Code, Identifier
+from fedq_protos.forms import Form
+from fedq_protos.names import POOL, Blob, Code, Identifier, SiteName
+from fedq_protos.shards import Shard
 from fedq_protos.wire import Message
+
+# How a model takes its inputs: model(a, b), model(a=a, b=b) or model({"a": a, "b": b}).
+CallStyle = Literal["positional", "keywords", "dict"]
 
 
 class Named(Message):
@@ -16,30 +21,30 @@ class Named(Message):
 
 
 class Casting(Message):
-    """How stored examples become what the model and the loss take."""
+    """How stored columns become what the model and the loss take."""
 
-    x_dtype: str
-    y_dtype: str
+    inputs: dict[str, str]  # each column's dtype
+    floats: str
     divide_by: float = 1.0
+    call: CallStyle = "positional"
+    # For one example, where the output is a tensor. Labels are checked against it.
+    output_shape: list[int] | None = None
 
 
-class Recipe(Message):
+class Blueprint(Message):
     """How to build the model, feed it and score it."""
 
-    factory: Code
-    args: dict[str, JsonValue]
+    form: Form
     frozen: Blob | None
     # The initial values of the layers that each client keeps for itself.
     personal: Blob | None = None
     loss: Code | str
+    # The entry of a dict or tuple that the loss takes.
+    output: str | int | None = None
     casting: Casting
 
-
-class Shard(Message):
-    """Examples: a blob with the tensors x and y."""
-
-    blob: Blob
-    rows: NonNegativeInt
+    def blobs(self) -> list[Blob]:
+        return [*self.form.blobs(), *filter(None, [self.frozen, self.personal])]
 
 
 class Assignment(Message):
@@ -80,28 +85,40 @@ class Train(Message):
     compression: Compression | None = None
     shared: Blob | None = None
 
-    def shards(self) -> list[Blob]:
-        return [each.shard.blob for each in self.clients]
+    def shards(self) -> list[Shard]:
+        return [each.shard for each in self.clients]
 
     def states(self) -> dict[str, Blob]:
         return {each.client: each.state for each in self.clients if each.state}
 
 
-class Evaluate(Message):
-    """Score the weights on held-out examples."""
-
-    kind: Literal["evaluate"] = "evaluate"
+class _Inference(Message):
     shard: Shard
     batch_size: PositiveInt
-    # Whose personal layers to score with.
+    # Whose personal layers to use.
     client: str | None = None
     state: Blob | None = None
 
-    def shards(self) -> list[Blob]:
-        return [self.shard.blob]
+    def shards(self) -> list[Shard]:
+        return [self.shard]
 
     def states(self) -> dict[str, Blob]:
         return {self.client: self.state} if self.client and self.state else {}
+
+
+class Evaluate(_Inference):
+    """Score the weights on held-out examples."""
+
+    kind: Literal["evaluate"] = "evaluate"
+
+
+class Predict(_Inference):
+    """The model's output for each example. A private site keeps it; the pool uploads it."""
+
+    kind: Literal["predict"] = "predict"
+
+
+Work = Annotated[Train | Evaluate | Predict, Field(discriminator="kind")]
 
 
 class TaskHeader(Message):
@@ -111,18 +128,44 @@ class TaskHeader(Message):
     inbox: Identifier
 
 
-class Task(TaskHeader):
+class Request(TaskHeader):
+    """Anything on a site's queue."""
+
+    site: SiteName = POOL
     run: Identifier
     round: NonNegativeInt
     # Abilities without which a worker, ignoring fields it does not know, would do the wrong work.
     needs: list[str] = Field(default_factory=list)
+    stall_timeout: PositiveFloat
+
+    @property
+    def kind(self) -> str:
+        return type(self).__name__.lower()
+
+    @property
+    def clients(self) -> list[str]:
+        return []
+
+    def blobs(self) -> list[Blob]:
+        """All that a worker may fetch for this."""
+        return []
+
+    def log_fields(self) -> dict[str, object]:
+        client = ",".join(self.clients) or None
+        return {"run": self.run, "round": self.round, "task": self.id, "client": client}
+
+
+class Task(Request):
     seed: int
     threads: PositiveInt
-    stall_timeout: PositiveFloat
-    recipe: Recipe
+    blueprint: Blueprint
     weights: Blob
     patch: Patch | None = None
-    work: Annotated[Train | Evaluate, Field(discriminator="kind")]
+    work: Work
+
+    @property
+    def kind(self) -> str:
+        return self.work.kind
 
     @property
     def clients(self) -> list[str]:
@@ -130,17 +173,15 @@ class Task(TaskHeader):
             return [each.client for each in self.work.clients]
         return list(self.work.states())
 
+    def data_blobs(self) -> list[Blob]:
+        return [blob for shard in self.work.shards() for blob in shard.blobs()]
+
     def blobs(self) -> list[Blob]:
-        """All that a worker may fetch for this task."""
         named = [
             *(self.weights, self.patch.blob if self.patch else None),
-            *(self.recipe.frozen, self.recipe.personal),
+            *self.blueprint.blobs(),
             self.work.shared if isinstance(self.work, Train) else None,
-            *self.work.shards(),
-            *self.work.states().values(),
+            *self.data_blobs(),
+            *(self.work.states().values() if self.site == POOL else ()),
         ]
         return [blob for blob in named if blob is not None]
-
-    def log_fields(self) -> dict[str, object]:
-        client = ",".join(self.clients) or None
-        return {"run": self.run, "round": self.round, "task": self.id, "client": client}

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from fedq import __version__
-from fedq_common.errors import FedqError, InvalidInput
+from fedq_common.errors import FedqError, InvalidInput, with_notes
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -54,6 +54,26 @@ def main(
     """Federated learning for PyTorch over RabbitMQ."""
 
 
+Broker = Annotated[
+    str | None,
+    typer.Option(
+        metavar="local|URL",
+        envvar="FEDQ_BROKER",
+        help="A RabbitMQ URL, or local for a private one. Default: all in one process.",
+    ),
+]
+Device = Annotated[
+    str, typer.Option(callback=_check_device, help=f"For the workers it starts: {_DEVICE_HELP}")
+]
+SiteFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--site", metavar="SITE.toml", help="Start this private site's workers here."),
+]
+QuietLevel = Annotated[
+    Level | None, typer.Option(help="Default: warning on a terminal, otherwise info.")
+]
+
+
 @app.command()
 def run(
     job: Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job file.")],
@@ -63,30 +83,22 @@ def run(
             metavar="DIR", help="Where results and state go. Default: runs/JOB beside it."
         ),
     ] = None,
-    broker: Annotated[
-        str | None,
-        typer.Option(
-            metavar="local|URL",
-            envvar="FEDQ_BROKER",
-            help="A RabbitMQ URL, or local for a private one. Default: all in one process.",
-        ),
-    ] = None,
+    broker: Broker = None,
     workers: Annotated[
         int | None,
         typer.Option(
-            min=0, metavar="N", help="Workers to start. Default: 2 with local, 0 with a URL."
+            min=0,
+            metavar="N",
+            help="Workers to start. Default: 2 with local, 0 with a URL, 1 for each --site.",
         ),
     ] = None,
-    device: Annotated[
-        str, typer.Option(callback=_check_device, help=f"For those workers: {_DEVICE_HELP}")
-    ] = "auto",
+    device: Device = "auto",
+    sites: SiteFiles = None,
     overrides: Annotated[
         list[str] | None,
         typer.Option("--set", metavar="KEY=VALUE", help="Change a job key, as in train.epochs=2."),
     ] = None,
-    log_level: Annotated[
-        Level | None, typer.Option(help="Default: warning on a terminal, otherwise info.")
-    ] = None,
+    log_level: QuietLevel = None,
 ) -> None:
     """Train a job. The same command again resumes it."""
     level = log_level or (Level.warning if sys.stderr.isatty() else Level.info)
@@ -99,17 +111,47 @@ def run(
         from fedq._run.command import run_job
         from fedq._run.crew import CrewSettings
 
-        crew = CrewSettings(broker or None, workers, device, level.value)
+        crew = CrewSettings(broker or None, workers, device, level.value, tuple(sites or ()))
         await run_job(settings, job, out or job.parent / "runs" / job.stem, crew)
 
     _execute(start(), level)
 
 
 @app.command()
+def predict(
+    out: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The --out of a run on private sites.")
+    ],
+    dataset: Annotated[str | None, typer.Option(help="Default: the one it trained on.")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="Default: predict where a site has it, otherwise test.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option("--at", metavar="NAME", help="Default: all its sites.")
+    ] = None,
+    broker: Broker = None,
+    device: Device = "auto",
+    sites: SiteFiles = None,
+    log_level: Level = Level.info,
+) -> None:
+    """Have private sites run a trained model on their data, and keep the predictions."""
+    from fedq._run.crew import CrewSettings
+    from fedq._run.predict import predict_at_sites
+
+    crew = CrewSettings(broker or None, None, device, log_level.value, tuple(sites or ()))
+    _execute(predict_at_sites(out, dataset, split, only or [], crew), log_level)
+
+
+@app.command()
 def worker(
     broker: Annotated[
-        str, typer.Option(metavar="URL", envvar="FEDQ_BROKER", help="The RabbitMQ to serve.")
-    ],
+        str | None,
+        typer.Option(metavar="URL", envvar="FEDQ_BROKER", help="Default: `broker` in --config."),
+    ] = None,
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="SITE.toml", help="The site to serve. Default: the pool."),
+    ] = None,
     allow: Annotated[
         list[str] | None,
         typer.Option(metavar="MODULE:NAME", help="A model factory or loss that jobs may import."),
@@ -132,20 +174,29 @@ def worker(
     ] = 25,
     log_level: Level = Level.info,
     lifeline: Annotated[bool, typer.Option("--lifeline", hidden=True)] = False,
+    trust: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Train tasks from a broker until stopped."""
-    from fedq._worker import serve_until_stopped
+    from fedq._worker import load_site, serve_until_stopped
     from fedq_worker.worker import WorkerSettings
 
-    settings = WorkerSettings(
-        device=device,
-        allow=allow or [],
-        cache_bytes=cache_mb * 2**20,
-        grace_seconds=grace,
-        log_level=log_level.value,
-    )
-    sys.path[:0] = [str(folder.absolute()) for folder in (*(path or []), Path.cwd())]
-    _execute(serve_until_stopped(broker, settings, lifeline=lifeline), log_level)
+    async def start() -> None:
+        site = load_site(config, allow or [])
+        if not (url := broker or (site.broker and site.broker.get_secret_value())):
+            raise InvalidInput("give --broker URL, set FEDQ_BROKER, or put `broker` in --config")
+        folders = [*(path or []), *([config.parent] if config else []), Path.cwd()]
+        settings = WorkerSettings(
+            device=device,
+            site=site,
+            trusts=lambda run: run == trust,
+            import_folders=tuple(str(folder.absolute()) for folder in folders),
+            cache_bytes=cache_mb * 2**20,
+            grace_seconds=grace,
+            log_level=log_level.value,
+        )
+        await serve_until_stopped(url, settings, lifeline=lifeline)
+
+    _execute(start(), log_level)
 
 
 @app.command()
@@ -184,7 +235,7 @@ def _execute(command: Coroutine[Any, Any, None], level: Level) -> None:
     try:
         asyncio.run(until_signalled())
     except FedqError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        print(f"Error: {with_notes(error)}", file=sys.stderr)
         raise typer.Exit(2 if isinstance(error, InvalidInput) else 1) from None
     except asyncio.CancelledError:
         raise typer.Exit(128 + received[0]) from None

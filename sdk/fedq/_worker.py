@@ -3,22 +3,34 @@
 import asyncio
 import signal
 import socket
+from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 
+from fedq._toml import read_tables, validated
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_protos.names import importable
+from fedq_protos.site import Site
 from fedq_worker.worker import Worker, WorkerSettings
+
+
+def load_site(path: Path | None, allow: Sequence[str] = ()) -> Site:
+    """The pool, without a file. `allow` adds to the policy."""
+    site = validated(Site, read_tables(path, "site"), path) if path else Site()
+    try:
+        allowed = [*site.policy.allow, *map(importable, allow)]
+    except ValueError as error:
+        raise InvalidInput(f"--allow: {error}") from None
+    for name, dataset in site.datasets.items():
+        for missing in (p for ps in dataset.files.values() for p in ps if not Path(p).exists()):
+            raise InvalidInput(f"{path}: datasets.{name}: {missing} does not exist")
+    return site.model_copy(update={"policy": site.policy.model_copy(update={"allow": allowed})})
 
 
 async def serve_until_stopped(url: str, settings: WorkerSettings, *, lifeline: bool) -> None:
     """The first SIGTERM or Ctrl-C starts the grace period, and the second ends it."""
-    try:
-        for name in settings.allow:
-            importable(name)
-    except ValueError as error:
-        raise InvalidInput(f"--allow: {error}") from None
     worker = Worker(RabbitTransport(url), settings)
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, worker.drain)

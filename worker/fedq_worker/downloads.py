@@ -22,8 +22,8 @@ def _roles(task: Task) -> dict[Role, Blob]:
         (task.run, "shared"): task.work.shared if isinstance(task.work, Train) else None,
         **{(task.run, "state", client): blob for client, blob in task.work.states().items()},
     }
-    lasting = [task.recipe.frozen, task.recipe.personal, *task.work.shards()]
-    roles = changing | {(blob.sha256,): blob for blob in lasting if blob}
+    lasting = [*task.blueprint.blobs(), *task.data_blobs()]
+    roles = changing | {(blob.sha256,): blob for blob in lasting}
     return {role: blob for role, blob in roles.items() if blob}
 
 
@@ -64,14 +64,11 @@ class Downloads:
             await fetch(blob, self._setup.incoming)
             self._take(self._setup.incoming, blob)
 
-    def _path(self, blob: Blob) -> Path:
-        return self._setup.blobs / blob.sha256
-
     def _has(self, blob: Blob) -> bool:
-        return self._path(blob).exists()  # Temporary folders get cleaned.
+        return self._setup.path(blob).exists()  # Temporary folders get cleaned.
 
     def _take(self, file: Path, blob: Blob) -> None:
-        file.replace(self._path(blob))
+        file.replace(self._setup.path(blob))
 
     async def _hold(self, roles: dict[Role, Blob], *, evict: bool = True) -> None:
         released = [self._release(role) for role in roles if role in self._held]
@@ -83,7 +80,7 @@ class Downloads:
         for blob in released:
             if not self._roles_of[blob]:
                 del self._roles_of[blob]
-                await in_thread(self._path(blob).unlink, missing_ok=True)
+                await in_thread(self._setup.path(blob).unlink, missing_ok=True)
 
     def _release(self, role: Role) -> Blob:
         blob = self._held.pop(role)

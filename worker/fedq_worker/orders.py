@@ -3,7 +3,13 @@
 import struct
 from pathlib import Path
 
+from pydantic import Field
+
+from fedq_protos.forms import Policy
+from fedq_protos.names import Blob
 from fedq_protos.reports import Environment, Outcome
+from fedq_protos.site import SiteDataset
+from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Patch, Task
 from fedq_protos.wire import Message, encode
 
@@ -12,7 +18,9 @@ LENGTH = struct.Struct("<I")
 
 class Setup(Message):
     device: str
-    allow: list[str]
+    policy: Policy = Policy()
+    datasets: dict[str, SiteDataset] = Field(default_factory=dict)
+    import_folders: list[str] = Field(default_factory=list)
     cache_bytes: int
     scratch: str
     log_level: str
@@ -20,6 +28,9 @@ class Setup(Message):
     @property
     def blobs(self) -> Path:
         return Path(self.scratch, "blobs")
+
+    def path(self, blob: Blob) -> Path:
+        return self.blobs / blob.sha256
 
     @property
     def incoming(self) -> Path:
@@ -42,7 +53,7 @@ class Unusable(Message):
 class Order(Message):
     """Every blob that the task names is in the `blobs` folder."""
 
-    task: Task
+    task: Task | Survey = Field(union_mode="left_to_right")
 
 
 class Rebuild(Message):

@@ -1,6 +1,7 @@
 """Keeping a warm trainer, and replacing it after a crash or a hang."""
 
 import asyncio
+import os
 import signal
 import socket
 import sys
@@ -14,6 +15,7 @@ import structlog
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_protos.reports import Environment, Failed, Outcome
+from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Patch, Task
 from fedq_protos.wire import AnyMessage, decode
 from fedq_worker.orders import (
@@ -51,6 +53,7 @@ class _Process:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "fedq_worker.trainer", str(line.fileno()), *sys.path),
                 stdin=asyncio.subprocess.DEVNULL,
+                env={name: value for name, value in os.environ.items() if name != "FEDQ_BROKER"},
                 pass_fds=[line.fileno()],
                 start_new_session=True,
             )
@@ -120,7 +123,7 @@ class Supervisor:
             raise InvalidInput(answer.reason)
         self._environment = answer.environment
 
-    async def perform(self, task: Task) -> Outcome:
+    async def perform(self, task: Task | Survey) -> Outcome:
         outcome = await self._order(Order(task=task), task.stall_timeout)
         assert outcome
         return outcome

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -21,13 +22,17 @@ from fedq_common.transport.interface import (
     WorkerLink,
 )
 from fedq_common.transport.reconnect import Reconnector, until_lost
-from fedq_protos.names import POOL
 from fedq_protos.reports import Failed, Outcome, Trained
+from fedq_protos.site import Site
+from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Task, TaskHeader
 from fedq_protos.wire import BadMessage, decode, peek
-from fedq_worker.downloads import Downloads
+from fedq_worker import admission
+from fedq_worker.downloads import Downloads, Fetcher
 from fedq_worker.errand import Dropped, Errand
+from fedq_worker.keeping import fetching_state_here, keep_at_site
 from fedq_worker.orders import Setup
+from fedq_worker.site_store import SiteStore, StoreError
 from fedq_worker.supervisor import Supervisor
 
 log = structlog.get_logger()
@@ -38,7 +43,10 @@ _HAND_BACK_SECONDS = 2
 @dataclass(frozen=True)
 class WorkerSettings:
     device: str = "auto"
-    allow: list[str] = field(default_factory=list)
+    site: Site = field(default_factory=Site)
+    # Given a run's id, whether the site's rules on code are lifted for it.
+    trusts: Callable[[str], bool] = lambda run: False
+    import_folders: tuple[str, ...] = ()
     cache_bytes: int = 4 * 2**30
     grace_seconds: float = 25
     log_level: str = "info"
@@ -51,7 +59,11 @@ class Worker:
         self.id = secrets.token_hex(6)
         self.warm = asyncio.Event()
         self._settings = settings
-        self._reconnector = Reconnector(transport.address, partial(transport.worker_link, POOL))
+        site = settings.site
+        self._store = SiteStore(site) if site.is_private else None
+        self._reconnector = Reconnector(
+            transport.address, partial(transport.worker_link, site.name)
+        )
         self._link: WorkerLink | None = None
         self._linked = asyncio.Event()
         self._errand: Errand | None = None
@@ -70,7 +82,9 @@ class Worker:
         ):
             self._setup = Setup(
                 device=settings.device,
-                allow=settings.allow,
+                policy=settings.site.policy,
+                datasets=settings.site.datasets,
+                import_folders=list(settings.import_folders),
                 cache_bytes=settings.cache_bytes,
                 scratch=str(scratch),
                 log_level=settings.log_level,
@@ -96,7 +110,9 @@ class Worker:
         return self._link
 
     async def _work(self) -> None:
-        log.info("ready", site=POOL, device=(await self._trainer.ready()).device)
+        log.info(
+            "ready", site=self._settings.site.name, device=(await self._trainer.ready()).device
+        )
         self.warm.set()
         while not self._draining.is_set():
             await self._trainer.ready()
@@ -127,7 +143,7 @@ class Worker:
             return
         self._errand = errand = Errand(header, self.id, link, self._current_link)
         try:
-            task = decode(delivery.body, Task)
+            task: Task | Survey = decode(delivery.body, Task, Survey)
         except BadMessage as error:
             refusal = Failed(reason=f"this worker cannot read the task: {error}", cause="refusal")
             with structlog.contextvars.bound_contextvars(task=header.id), suppress(Dropped):
@@ -138,26 +154,41 @@ class Worker:
         finally:
             self._errand = None
 
-    async def _attempt(self, task: Task, errand: Errand, *, redelivered: bool) -> None:
+    async def _attempt(self, task: Task | Survey, errand: Errand, *, redelivered: bool) -> None:
         try:
             await errand.claim(await self._trainer.ready(), redelivered=redelivered)
-            log.info("task started", kind=task.work.kind)
+            log.info("task started", kind=task.kind)
             await race(self._perform(task, errand), errand.keep_alive())
         except Dropped as why:
             log.info("task dropped", reason=str(why))
 
-    async def _perform(self, task: Task, errand: Errand) -> None:
-        outcome: Outcome
+    async def _perform(self, task: Task | Survey, errand: Errand) -> None:
+        if isinstance(task, Survey):
+            return await self._report(errand, await self._trainer.perform(task))
+        site = self._settings.site
+        if reason := admission.refusal(task, site, trusted=self._settings.trusts(task.run)):
+            return await self._report(errand, Failed(reason=reason, cause="refusal"))
+        produced: Outcome | None = None
         try:
-            await self._downloads.gather(task, errand.fetch)
+            produced = await self._produce(task, errand.fetch)
+            outcome = produced
+            if self._store:
+                outcome = await keep_at_site(self._store, task, produced, self._setup.outbox)
+        except StoreError as error:
+            log.warning("the state store failed", reason=str(error.__cause__ or error))
+            outcome = Failed(reason=f"site {site.name}: {error}", cause="refusal")
         except OSError as error:
             outcome = Failed(reason=f"the worker could not store a blob: {error}", cause="refusal")
-        else:
-            outcome = await self._trainer.perform(task)
         await self._report(errand, outcome)
-        if isinstance(outcome, Trained):
-            await self._downloads.keep_states(task, outcome)
-        await in_thread(shutil.rmtree, self._setup.outbox, ignore_errors=True)
+        if isinstance(produced, Trained):
+            await self._downloads.keep_states(task, produced)
+        return await in_thread(shutil.rmtree, self._setup.outbox, ignore_errors=True)
+
+    async def _produce(self, task: Task, fetch: Fetcher) -> Outcome:
+        if self._store:
+            fetch = fetching_state_here(self._store, task, fetch)
+        await self._downloads.gather(task, fetch)
+        return await self._trainer.perform(task)
 
     async def _report(self, errand: Errand, outcome: Outcome) -> None:
         if isinstance(outcome, Failed):

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from fedq_common.errors import InvalidInput
 from fedq_common.seeds import derive_seed
-from fedq_protos.job import Dirichlet, Iid, KLabels, Partition
+from fedq_protos.sources import Dirichlet, Iid, KLabels, Partition
 
 Rows = NDArray[np.intp]
 

@@ -68,6 +68,8 @@ def takes_the_mean(strategy: Strategy) -> bool:
 
 def why_not_summed(strategy: Strategy, job: Job) -> str | None:
     """Why a worker may not add several clients' updates together before uploading."""
+    if job.data.sites:
+        return "private sites train one client at a time"
     if not takes_the_mean(strategy):
         return "it needs each client's update on its own"
     if strategy.compresses or job.compression:

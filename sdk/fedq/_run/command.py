@@ -1,8 +1,10 @@
 """`fedq run`: the coordinator of one job."""
 
 import asyncio
+import platform
 import sys
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import structlog
@@ -12,12 +14,17 @@ from fedq._run.crew import CrewSettings, assemble
 from fedq._run.display import Display, summary
 from fedq._run.resume import Opening
 from fedq_common.concurrency import in_thread, race
+from fedq_common.files import scratch_folder
 from fedq_common.transport.interface import Transport
 from fedq_common.transport.memory import MemoryTransport
-from fedq_coordinator import outputs, standings
+from fedq_coordinator import errands, outputs, standings
+from fedq_coordinator.board import Patience
+from fedq_coordinator.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.engine import Engine
 from fedq_coordinator.store import StoredRun
 from fedq_protos.job import Job
+from fedq_protos.names import POOL
+from fedq_protos.surveys import Survey
 
 log = structlog.get_logger()
 
@@ -28,34 +35,64 @@ async def run_job(job: Job, job_file: Path, out: Path, settings: CrewSettings) -
     torch.set_num_threads(job.train.threads)  # Sums and initialisers round differently on more.
     with ExitStack() as resources:
         opening = await in_thread(Opening, job, out, resources)
-        await settings.check(resuming=opening.resumes)
-        run = await in_thread(opening.run)
-        structlog.contextvars.bind_contextvars(run=run.id)
-        log.info("resuming" if run.head.round else "starting", round=run.head.round + 1)
-        display = Display(run)
+        command = _Command(opening, job, out, settings)
+        await settings.check(command.sites, resuming=not opening.draft)
+        structlog.contextvars.bind_contextvars(run=opening.id)
         try:
-            await race(_train(run, folder, out, settings, display), display.show())
+            run = await race(command.carry_out(folder), command.display.show())
         except asyncio.CancelledError:
-            print(_interrupted(run, out), file=sys.stderr)
+            print(_interrupted(command.run, out), file=sys.stderr)
             raise
         print(summary(run, out))
 
 
-async def _train(
-    run: StoredRun, folder: Path, out: Path, settings: CrewSettings, display: Display
-) -> None:
-    async def execute(transport: Transport) -> None:
-        display.engine = Engine(run, transport, out)
-        await display.engine.execute()
-
-    if standings.is_finished(run):
-        # Only the output files may be left to write, and streams to delete on a lasting broker.
-        return await execute(settings.lasting_transport() or MemoryTransport())
-    async with assemble(settings, run.plan.job, folder) as crew:
-        return await crew.support(lambda: execute(crew.transport))
+@contextmanager
+def passing_dispatcher(transport: Transport, sites: list[str], out: Path) -> Iterator[Dispatcher]:
+    """For work outside any round. A command that is killed and run again gets the same inbox."""
+    with scratch_folder("fedq-errand-") as scratch:
+        yield Dispatcher(
+            transport, inbox_of("errand", out / platform.node()), sites, scratch, Patience()
+        )
 
 
-def _interrupted(run: StoredRun, out: Path) -> str:
+class _Command:
+    def __init__(self, opening: Opening, job: Job, out: Path, settings: CrewSettings) -> None:
+        self._opening, self._out, self._settings = opening, out, settings
+        self.sites = job.data.sites or [POOL]
+        self.display = Display(job.rounds)
+        self.run: StoredRun | None = None
+
+    async def carry_out(self, folder: Path) -> StoredRun:
+        opening, settings = self._opening, self._settings
+        trusting = bool(settings.posts(self.sites))
+        question = opening.draft and opening.draft.question(opening.id, pool_trusts=trusting)
+        if not question:
+            self.run = await in_thread(opening.run)
+        if self.run and standings.is_finished(self.run):
+            # Only the output files may be left to write, and streams to delete on a lasting broker.
+            await self._train(settings.lasting_transport() or MemoryTransport(), None)
+        else:
+            async with assemble(settings, self.sites, opening.id, folder) as crew:
+                await crew.support(lambda: self._train(crew.transport, question))
+        assert self.run
+        return self.run
+
+    async def _train(self, transport: Transport, question: Survey | None) -> None:
+        if question:
+            with passing_dispatcher(transport, self.sites, self._out) as self.display.dispatcher:
+                answers = await errands.survey(self.display.dispatcher, question)
+            self.run = await in_thread(self._opening.run, answers)
+        assert self.run
+        head, form = self.run.head, self.run.plan.blueprint.form
+        log.info("resuming" if head.round else "starting", round=head.round + 1, form=form.kind)
+        engine = self.display.engine = Engine(self.run, transport, self._out)
+        self.display.dispatcher = engine.dispatcher
+        await engine.execute()
+
+
+def _interrupted(run: StoredRun | None, out: Path) -> str:
+    if run is None:
+        return "Interrupted before the first round."
     model = out / outputs.MODEL
     saved = f"The model so far is in {model}. " if model.exists() else ""
     return (

@@ -6,13 +6,14 @@ import socket
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
 import structlog
 
 from fedq._broker.node import running_node
+from fedq._worker import load_site
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import scratch_folder
@@ -20,7 +21,6 @@ from fedq_common.transport.interface import LinkLost, Transport
 from fedq_common.transport.memory import MemoryTransport
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_common.transport.reconnect import unreachable
-from fedq_protos.job import LOSSES, Job
 from fedq_protos.names import POOL
 from fedq_worker.trainer.devices import choose_device
 from fedq_worker.worker import Worker, WorkerSettings
@@ -38,18 +38,23 @@ class CrewSettings:
     workers: int | None
     device: str
     log_level: str
+    site_files: tuple[Path, ...] = ()
 
-    @property
-    def worker_count(self) -> int:
-        return {None: 1, LOCAL: 2}.get(self.broker, 0) if self.workers is None else self.workers
+    def posts(self, sites: list[str]) -> list[Path | None]:
+        """For each worker to start for a job on these sites, its site's file. The pool has none."""
+        if sites != [POOL]:
+            return [*self.site_files] * (1 if self.workers is None else self.workers)
+        usual = {None: 1, LOCAL: 2}.get(self.broker, 0)
+        return [None] * (usual if self.workers is None else self.workers)
 
     def lasting_transport(self) -> Transport | None:
         """To a broker that is there before this command and after it."""
         return RabbitTransport(self.broker) if self.broker and self.broker != LOCAL else None
 
-    async def check(self, *, resuming: bool) -> None:
+    async def check(self, sites: list[str], *, resuming: bool) -> None:
         """A resumed run waits for its broker, which may be recovering from the same fault."""
-        if self.worker_count:
+        self._check_sites(sites)
+        if self.posts(sites):
             choose_device(self.device)
         elif self.broker in (None, LOCAL):
             raise InvalidInput("--workers 0 needs a --broker URL, through which others can join")
@@ -63,6 +68,20 @@ class CrewSettings:
                 await (await transport.worker_link(POOL)).close()
             except LinkLost as error:
                 raise InvalidInput(unreachable(transport.address, error)) from error
+
+    def _check_sites(self, sites: list[str]) -> None:
+        here = {load_site(file).name: file for file in self.site_files}
+        for name, file in here.items():
+            if name not in sites or name == POOL:
+                raise InvalidInput(f"--site {file}: the job has no private site named {name!r}")
+        absent = [site for site in sites if site != POOL and site not in here]
+        if absent and self.broker in (None, LOCAL):
+            raise InvalidInput(
+                f"no worker of site {absent[0]} could join; give the --broker URL that its "
+                "workers use, or start them here with --site and its file"
+            )
+        if absent and self.workers and not here:
+            raise InvalidInput("for private sites, --workers needs --site to say whose they are")
 
 
 class Crew:
@@ -83,10 +102,12 @@ class Crew:
 
 
 @asynccontextmanager
-async def assemble(settings: CrewSettings, job: Job, folder: Path) -> AsyncIterator[Crew]:
-    trusted = [name for name in (job.model.factory, job.train.loss) if name not in LOSSES]
+async def assemble(
+    settings: CrewSettings, sites: list[str], run: str, folder: Path
+) -> AsyncIterator[Crew]:
+    """The pool's workers trust the run and import from `folder`. A site's follow its own file."""
     if settings.broker is None:
-        yield _embedded(settings, trusted)
+        yield _embedded(settings, settings.posts(sites))
         return
     async with AsyncExitStack() as resources:
         url, node = settings.broker, None
@@ -97,22 +118,28 @@ async def assemble(settings: CrewSettings, job: Job, folder: Path) -> AsyncItera
         crew = Crew(RabbitTransport(url))
         if node:
             crew.duties.append(node.restart_when_stopped)
-        for _ in range(settings.worker_count):
-            worker = _WorkerProcess(url, settings, trusted, folder)
+        for file in settings.posts(sites):
+            options = [f"--config={file}"] if file else [f"--trust={run}", f"--path={folder}"]
+            worker = _WorkerProcess(url, settings, options)
             crew.duties.append(worker.keep_running)
             crew.warm.append(worker.warm)
         yield crew
 
 
-def _embedded(settings: CrewSettings, trusted: list[str]) -> Crew:
+def _embedded(settings: CrewSettings, posts: list[Path | None]) -> Crew:
     crew = Crew(MemoryTransport())
-    each = WorkerSettings(
-        device=settings.device,
-        allow=trusted,
-        log_level=settings.log_level,
-        in_process=settings.workers is None,
-    )
-    for _ in range(settings.worker_count):
+    for file in posts:
+        each = WorkerSettings(
+            device=settings.device,
+            log_level=settings.log_level,
+            in_process=settings.workers is None and file is None,
+        )
+        if file:
+            each = replace(
+                each, site=load_site(file), import_folders=(str(file.absolute().parent),)
+            )
+        else:
+            each = replace(each, trusts=lambda run: True)
         worker = Worker(crew.transport, each)
         crew.duties.append(worker.serve)
         crew.warm.append(worker.warm)
@@ -120,13 +147,12 @@ def _embedded(settings: CrewSettings, trusted: list[str]) -> Crew:
 
 
 class _WorkerProcess:
-    def __init__(self, url: str, settings: CrewSettings, trusted: list[str], folder: Path) -> None:
+    def __init__(self, url: str, settings: CrewSettings, options: list[str]) -> None:
         self.warm = asyncio.Event()
         self._command = [
             *(sys.executable, "-P", "-m", "fedq", "worker", "--lifeline"),
             *(f"--device={settings.device}", f"--log-level={settings.log_level}"),
-            *(f"--allow={name}" for name in trusted),
-            f"--path={folder}",
+            *options,
         ]
         # Not an argument, which every user of the machine could read.
         self._environment = os.environ | {"FEDQ_BROKER": url}

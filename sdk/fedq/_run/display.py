@@ -12,6 +12,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
 from fedq_coordinator import outputs, standings
+from fedq_coordinator.dispatcher import Dispatcher
 from fedq_coordinator.engine import Engine
 from fedq_coordinator.plan import Record
 from fedq_coordinator.store import StoredRun
@@ -20,9 +21,10 @@ _REFRESH_SECONDS = 0.2
 
 
 class Display:
-    def __init__(self, run: StoredRun) -> None:
+    def __init__(self, rounds: int) -> None:
         self.engine: Engine | None = None
-        self._run = run
+        self.dispatcher: Dispatcher | None = None
+        self._rounds = rounds
 
     async def show(self) -> NoReturn:
         bar = Progress(
@@ -33,23 +35,27 @@ class Display:
             TextColumn("left"),
             speed_estimate_period=24 * 3600,
         )
-        run, rounds = self._run, self._run.plan.job.rounds
-        line = bar.add_task("", total=rounds, completed=run.head.round, round=run.head.round)
+        line, started = bar.add_task("", total=self._rounds, round=1), False
         console = Console(stderr=True, force_terminal=sys.stderr.isatty(), soft_wrap=True)
         with Live(console=console, auto_refresh=False, transient=True) as live:
             while True:
-                bar.update(
-                    line,
-                    completed=self.engine.rounds_done if self.engine else run.head.round,
-                    round=min(run.head.round + 1, rounds),
-                    description=_headline(run.history[: run.evaluated]),
-                )
+                if self.engine:
+                    run = self.engine.run
+                    if not started:  # Rounds from before a resume say nothing of the speed.
+                        bar.reset(line, completed=run.head.round, round=run.head.round)
+                        started = True
+                    bar.update(
+                        line,
+                        completed=self.engine.rounds_done,
+                        round=min(run.head.round + 1, self._rounds),
+                        description=_headline(run.history[: run.evaluated]),
+                    )
                 awaited = self._awaited()
                 live.update(Group(bar, Text(awaited, "yellow")) if awaited else bar, refresh=True)
                 await asyncio.sleep(_REFRESH_SECONDS)
 
     def _awaited(self) -> str | None:
-        return self.engine.dispatcher.obstacle() if self.engine else "starting up"
+        return self.dispatcher.obstacle() if self.dispatcher else "starting up"
 
 
 def _figure(record: Record, key: str) -> str | None:
@@ -68,6 +74,13 @@ def _headline(history: list[Record]) -> str:
     return "  ".join(f"{name} {figure}" for name, figure in figures.items() if figure)
 
 
+def _by_site(record: Record) -> dict[str, Record]:
+    sites = record.get("sites")
+    return (
+        {k: v for k, v in sites.items() if isinstance(v, dict)} if isinstance(sites, dict) else {}
+    )
+
+
 def summary(run: StoredRun, out: Path) -> str:
     def total(*keys: str) -> float:
         values = (record.get(key) for record in run.history for key in keys)
@@ -79,6 +92,12 @@ def summary(run: StoredRun, out: Path) -> str:
         for key in last
         if key.endswith(("_loss", "_accuracy"))
     }
+    for site, scores in _by_site(last).items():
+        keys = [key for key in scores if key.endswith(("_loss", "_accuracy"))]
+        figures = (
+            f"{key.replace('_', ' ')} {_figure(scores, key) or 'not finite'}" for key in keys
+        )
+        rows[f"site {site}"] = ", ".join(figures)
     up = total("bytes_up", "bytes_state_up")
     down = total("bytes_down", "bytes_state_down", "bytes_data")
     rows["traffic"] = f"{decimal(int(up))} up, {decimal(int(down))} down"
@@ -87,6 +106,8 @@ def summary(run: StoredRun, out: Path) -> str:
     rows["model"] = str(out / outputs.MODEL)
     if best := standings.best_round(job, run.history):
         rows["best model"] = f"{out / outputs.BEST} (round {best}, by {job.best_metric})"
+    if (out / outputs.LAYOUT).exists():
+        rows["layout"] = f"{out / outputs.LAYOUT} (the order of the model's inputs and classes)"
     rows["history"] = str(out / outputs.HISTORY)
     ending = "Stopped early after round" if run.head.round < job.rounds else "Finished round"
     title = f"{ending} {run.head.round} of {job.rounds} in {total('seconds'):.1f} s."

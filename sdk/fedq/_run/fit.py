@@ -1,129 +1,154 @@
 """Finding out, before any training, whether the model, the data and the loss go together."""
 
-import math
 import warnings
+from collections.abc import Iterator
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fedq_common.errors import InvalidInput, one_line, users_line
-from fedq_common.models import materialise
-from fedq_common.objectives import IGNORED_LABEL, Objective, cast
-from fedq_common.tensors import dtype_name
+from fedq._run.stock import Sample, Stock
+from fedq_common.casting import CLASS_AXES, cast, cast_inputs, cast_targets
+from fedq_common.columns import TARGET, Call, call_for, input_columns
+from fedq_common.errors import InvalidInput, user_error, users_code
+from fedq_common.holdings import blaming
+from fedq_common.objectives import Objective, objective, scores_in
+from fedq_common.tensors import Tensors, dtype_name, slices
 from fedq_protos.names import Code
-from fedq_protos.tasks import Casting
+from fedq_protos.tasks import CallStyle, Casting
 
-_CLASS_LOSSES = ("cross_entropy", "nll")
-
-
-def user_error(what: str, error: Exception) -> InvalidInput:
-    """One message, with the innermost line of the user's own code that led to the error."""
-    place = users_line(error)
-    return InvalidInput(f"{what}: {one_line(error)}" + (f" ({place})" if place else ""))
+_MAX_TRIALS = 32
+_CHECKED_LABELS = 2**22
 
 
-def float_dtype(model: nn.Module) -> torch.dtype:
-    return next((p.dtype for p in model.parameters() if p.is_floating_point()), torch.float32)
-
-
-def telling_rows(x: Tensor) -> list[int]:
-    """A few rows to try the model on, among them those with the extreme values, such as tokens."""
-    values = x.numpy()
-    extremes = (int(index) // x[0].numel() for index in (values.argmin(), values.argmax()))
-    return [0, len(x) - 1, *extremes]
-
-
-def as_labels(y: Tensor, loss: Code | str, source: str) -> Tensor:
-    """Class indices as int64 without a trailing axis of one, however they were saved."""
-    if loss not in _CLASS_LOSSES:
-        return y
-    y = y.squeeze(1) if y.ndim == 2 and y.shape[1] == 1 else y
-    if y.ndim == 2 and len(y) and _are_probabilities(y):
-        if (y == y.long()).all():  # One-hot.
-            return y.long().argmax(1)
-        if loss == "cross_entropy":
-            return y.float()
-    if (fractional := y != y.long()).any():
-        raise InvalidInput(
-            f"{source}: {loss} needs whole-number class labels, but y holds "
-            f'{y[fractional][0].item():g}; for regression use loss = "l2"'
-        )
-    return y.long()
-
-
-def _are_probabilities(y: Tensor) -> bool:
-    return bool((y >= 0).all() and ((y.double().sum(1) - 1).abs() < 1e-3).all())
+class Fit(NamedTuple):
+    casting: Casting
+    example: Call
+    has_accuracy: bool
 
 
 @torch.no_grad()
-def choose_casting(
-    model: nn.Module, x: Tensor, y: Tensor, loss: Code | str, divide_by: float, source: str
-) -> tuple[Casting, Tensor]:
-    """How to feed these few examples to the model, and its output for them."""
-    floats = dtype_name(float_dtype(model))
-    y_dtype = floats if y.is_floating_point() or loss in ("bce", "l2") else "int64"
-    # Whole numbers are tokens to a model that looks them up, and otherwise plain features.
-    x_dtypes = [floats]
-    if not x.is_floating_point() and divide_by == 1:
-        looks_up = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
-        x_dtypes.insert(0 if looks_up else 1, "int64")
+def find_fit(model: nn.Module, stock: Stock, loss: Code | str, entry: str | int | None) -> Fit:
+    """Also gives lazy layers their shapes."""
+    with users_code("cannot make the loss"):
+        scoring = objective(loss, entry)
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        casting = _choose_casting(model, stock)
+        for sample in reversed(stock.samples):
+            output = _output(model, sample, casting)
+            shape = _output_shape(output, loss, entry)
+            casting = casting.model_copy(update={"output_shape": shape})
+            if isinstance(loss, str):
+                _check_output(scores_in(output, entry), sample.columns[TARGET], loss, stock)
+            with blaming(sample.source):
+                batch = cast(sample.columns, casting, loss)
+            has_accuracy = _check_loss(scoring, output, batch, sample.source)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    for table in stock.tables:
+        labels = table.columns[TARGET]
+        with blaming(table.source):
+            for part in slices(table.rows, max(1, _CHECKED_LABELS // labels[0].size)):
+                cast_targets(torch.tensor(labels[part]), casting, loss)
+    return Fit(casting, call_for(batch, casting.call), has_accuracy)
+
+
+def _choose_casting(model: nn.Module, stock: Stock) -> Casting:
     errors = []
-    for x_dtype in x_dtypes:
-        casting = Casting(x_dtype=x_dtype, y_dtype=y_dtype, divide_by=divide_by)
-        inputs, _ = cast(x, y, casting)
+    for casting in islice(_castings(model, stock), _MAX_TRIALS):
         try:
-            materialise(model, inputs.clone)
-            return casting, model.eval()(inputs.clone())
-        except Exception as error:
+            _output(model, stock.samples[0], casting)
+            return casting
+        except InvalidInput as error:
             errors.append(error)
-    raise user_error(
-        f"the model does not fit {source}, whose examples have shape {tuple(x.shape[1:])}",
-        errors[0],
-    )
+    raise errors[0]
 
 
-def check_labels(y: Tensor, output: object, loss: Code | str, source: str) -> None:
-    if isinstance(loss, Code) or not len(y):
-        return
-    if not isinstance(output, Tensor):
-        raise InvalidInput(f"the model returns a {type(output).__name__}; {loss} needs a tensor")
-    if loss == "bce" and (y.min() < 0 or y.max() > 1):
-        raise InvalidInput(
-            f"{source}: bce needs labels from 0 to 1, but y runs from {y.min():g} to {y.max():g}"
+def _castings(model: nn.Module, stock: Stock) -> Iterator[Casting]:
+    """The ways in which the model might take these columns, the likeliest first."""
+    dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
+    floats = dtype_name(next(dtypes, torch.float32))
+    # Whole numbers are tokens to a model that looks them up, and otherwise plain features.
+    looks_up = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
+    choices = {}
+    for name in input_columns(stock.samples[0].columns):
+        stored = {sample.columns[name].dtype for sample in stock.samples if name in sample.columns}
+        whole = "bool" if stored == {torch.bool} else "int64"
+        choices[name] = [whole, floats] if looks_up else [floats, whole]
+        # Files may differ in type, and a float among them must not be cut to a whole number.
+        if any(dtype.is_floating_point for dtype in stored):
+            choices[name] = [floats]
+    by_name = not all(name[2:].isdigit() or not name[2:] for name in choices)
+    styles: list[CallStyle] = ["keywords", "dict"] if by_name else ["positional"]
+    for chosen, style in product(product(*choices.values()), styles):
+        if stock.divide_by == 1 or floats in chosen:
+            inputs = dict(zip(choices, chosen, strict=True))
+            yield Casting(inputs=inputs, floats=floats, divide_by=stock.divide_by, call=style)
+
+
+def _output(model: nn.Module, sample: Sample, casting: Casting) -> Any:
+    with blaming(sample.source):
+        inputs = {name: each.clone() for name, each in cast_inputs(sample.columns, casting).items()}
+    args, kwargs = call_for(inputs, casting.call)
+    try:
+        return model(*args, **kwargs)
+    except Exception as error:
+        shapes = ", ".join(
+            f"{tuple(each.shape[1:])}{f' in {name}' if name[1:] else ''}"
+            for name, each in inputs.items()
         )
-    if loss not in _CLASS_LOSSES:
+        raise user_error(
+            f"the model does not fit {sample.source}, whose examples have shape {shapes}", error
+        ) from error
+
+
+def _output_shape(output: Any, loss: Code | str, entry: str | int | None) -> list[int] | None:
+    try:
+        return list(scores_in(output, entry).shape[1:])
+    except InvalidInput:
+        if isinstance(loss, Code) and entry is None:  # The user's own loss takes anything.
+            return None
+        raise
+
+
+def _check_output(scores: Tensor, y: Tensor, loss: str, stock: Stock) -> None:
+    named = len(stock.layout.classes or [])
+    if named and (loss == "l2" or (loss == "bce" and named > 2)):
+        raise InvalidInput(f'the labels are {named} classes; use loss = "cross_entropy"')
+    if loss not in CLASS_AXES:
         return
-    classes = output.shape[1] if output.ndim > 1 else 1
+    classes = scores.shape[1:][CLASS_AXES[loss]] if scores.ndim > 1 else 1
     if classes == 1:
         raise InvalidInput(
             f'the model has one output, but {loss} needs one for each class; use loss = "bce" '
             'for two classes or "l2" for regression'
         )
-    if output.ndim > 2 and output.shape[1:-1] == y.shape[1:] != output.shape[2:]:
+    if named > classes:
+        raise InvalidInput(f"the model has {classes} outputs, but the data has {named} classes")
+    classes_last = scores.ndim > 2 and scores.shape[1:-1] == y.shape[1:] != scores.shape[2:]
+    if classes_last and loss != "next_token":
         raise InvalidInput(
-            f"the model's output has shape {tuple(output.shape[1:])} for each example, but {loss} "
-            "needs the classes first; return output.transpose(1, -1)"
+            f"the model's output has shape {tuple(scores.shape[1:])} for each example, but {loss} "
+            'needs the classes first; return output.transpose(1, -1), or use loss = "next_token" '
+            "for a language model"
         )
-    labels = y[y != IGNORED_LABEL]
-    if not y.is_floating_point() and len(strays := labels[(labels < 0) | (labels >= classes)]):
-        raise InvalidInput(
-            f"{source}: label {strays[0]} is out of range: the model has {classes} outputs, "
-            f"so labels must run from 0 to {classes - 1}"
-        )
-    if loss == "nll" and output.float().logsumexp(1).abs().max() > 0.05:
+    if loss == "nll" and scores.float().logsumexp(1).abs().max() > 0.05:
         raise InvalidInput(
             "nll needs log-probabilities, and cannot converge on the raw scores that this model "
             'returns; use loss = "cross_entropy", or end the model with log_softmax'
         )
 
 
-@torch.no_grad()
-def check_loss(objective: Objective, output: Tensor, y: Tensor, source: str) -> bool:
+def _check_loss(scoring: Objective, output: Any, batch: Tensors, source: str) -> bool:
     """Whether this model and loss have an accuracy."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Using a target size")  # Torch would broadcast.
-            loss, hits = objective.loss(output, y), objective.hits(output, y)
+            loss, hits = scoring.loss(output, batch), scoring.hits(output, batch)
     except InvalidInput as error:
         raise InvalidInput(f"the model does not fit {source}: {error}") from error
     except Exception as error:
@@ -131,13 +156,3 @@ def check_loss(objective: Objective, output: Tensor, y: Tensor, source: str) -> 
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise InvalidInput("the loss must return a tensor of one value, the mean over the batch")
     return hits is not None
-
-
-def reshape(x: Tensor, shape: list[int] | None, source: str) -> Tensor:
-    if shape is None:
-        return x
-    if len(x) and math.prod(shape) != x[0].numel():
-        raise InvalidInput(
-            f"{source}: examples of shape {tuple(x.shape[1:])} cannot become {shape}"
-        )
-    return x.reshape(len(x), *shape)

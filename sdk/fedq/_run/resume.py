@@ -1,20 +1,17 @@
 """Starting a run in an output folder, or going on with the one that is there."""
 
 import sqlite3
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
-from fedq._run.prepare import Prepared, check_strategy, prepare, sources
+from fedq._run.changes import changes, sources
+from fedq._run.draft import Draft, check_strategy
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_coordinator import outputs
-from fedq_coordinator.plan import Plan
-from fedq_coordinator.store import DATABASE, Store, StoredRun, open_store
+from fedq_coordinator.store import DATABASE, Store, StoredRun, new_run_id, open_store
 from fedq_protos.job import Job
-
-# Compared by content, through their hashes.
-_PATH_KEYS = {"data.train", "data.test", "data.validation", "model.weights"}
+from fedq_protos.surveys import Surveyed
 
 
 class Opening:
@@ -25,11 +22,13 @@ class Opening:
         check_strategy(job)
         self._sources = sources(job)
         self._store = self._open() if (out / "state" / DATABASE).exists() else None
-        self._start: StoredRun | Prepared = self._resumable() or self._prepare()
+        self._start: StoredRun | Draft = self._resumable() or self._draft()
+        self.id = self._start.id if isinstance(self._start, StoredRun) else new_run_id()
 
     @property
-    def resumes(self) -> bool:
-        return isinstance(self._start, StoredRun)
+    def draft(self) -> Draft | None:
+        """None if the run is resumed."""
+        return self._start if isinstance(self._start, Draft) else None
 
     def _open(self) -> Store:
         try:
@@ -43,19 +42,19 @@ class Opening:
         run = self._store.find_run() if self._store else None
         if run is None:
             return None
-        if not (changes := list(_changes(run.plan, self._job, self._sources))):
+        if not (differences := list(changes(run.plan, self._job, self._sources))):
             run.verify()
             return run
         if run.head.round == 0:  # Nothing was trained, so nothing is lost by starting afresh.
             return None
         raise InvalidInput(
             f"{self._out} holds {run.head.round} rounds of a different job:\n  "
-            + "\n  ".join(changes)
+            + "\n  ".join(differences)
             + "\nOnly `rounds` may be raised. Undo the change or choose another --out; "
             f"model.weights can start the new run from {outputs.MODEL}."
         )
 
-    def _prepare(self) -> Prepared:
+    def _draft(self) -> Draft:
         for name in (outputs.MODEL, outputs.BEST, outputs.HISTORY, outputs.CHECKPOINTS):
             path = self._out / name
             if path.exists() and path.stat().st_size:
@@ -66,12 +65,17 @@ class Opening:
         state = self._out / "state"
         if not self._store and state.is_dir() and any(p.name != "lock" for p in state.iterdir()):
             raise InvalidInput(f"{state} exists, but holds no run; move it or choose another --out")
-        return prepare(self._job)
+        return self._resources.enter_context(closing(Draft(self._job)))
 
-    def run(self) -> StoredRun:
+    def run(self, answers: Mapping[str, Surveyed] | None = None) -> StoredRun:
+        """With the sites' answers to the draft's question, if it had one."""
         try:
-            if isinstance(self._start, Prepared):
-                self._start = self._start.store_in(self._store or self._open_new(), self._sources)
+            if isinstance(self._start, Draft):
+                with closing(self._start) as draft:
+                    prepared = draft.settle(answers or {})
+                    store = self._store or self._open_new()
+                    plan, head = prepared.save(store.blobs, self._sources)
+                self._start = store.create_run(self.id, plan, head)
             elif self._job.rounds != self._start.plan.job.rounds:
                 self._start.set_rounds(self._job.rounds)
         except (OSError, sqlite3.OperationalError) as error:
@@ -83,28 +87,3 @@ class Opening:
         if store.find_run():
             raise InvalidInput(f"another coordinator has just used {self._out}")
         return store
-
-
-def _changes(plan: Plan, job: Job, hashes: dict[str, str]) -> Iterator[str]:
-    before, after = _flat(plan.job.model_dump()), _flat(job.model_dump())
-    for key in before | after:
-        was, now = before.get(key), after.get(key)
-        if key == "rounds" and job.rounds >= plan.job.rounds:
-            continue
-        if was != now and (key not in _PATH_KEYS or not (was and now)):
-            yield f"{key.replace('strategy.args', 'strategy')} was {_shown(was)}, now {_shown(now)}"
-        elif plan.sources.get(key) != hashes.get(key):
-            yield f"{key}: the content behind {_shown(now)} has changed"
-
-
-def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in table.items():
-        is_table = isinstance(value, dict)
-        flat |= _flat(value, f"{prefix}{key}.") if is_table else {f"{prefix}{key}": value}
-    return flat
-
-
-def _shown(value: object) -> str:
-    single = value[0] if isinstance(value, list) and len(value) == 1 else value
-    return "not set" if single is None else repr(single)

@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from fedq_common.batches import Batch, batches
+from fedq_common.batches import batches
 from fedq_common.compression import approximate, with_error_feedback
+from fedq_common.data.partitions import Rows
 from fedq_common.packing import pack_all
 from fedq_common.seeds import derive_seed
 from fedq_common.strategies import strategy_named
@@ -74,30 +75,33 @@ class LocalClient:
         stepper = self._setting.model.stepper(
             StepRule(work.optimizer, self._strategy, frozenset(anchors), sums_gradients, descends)
         )
-        x, y = self._setting.examples(assignment.shard)
-        full_batch = min(assignment.batch_size, len(x))
+        feed = self._setting.feed(assignment.shard)
+        full_batch = min(assignment.batch_size, assignment.shard.rows)
         stepper.begin(work.lr, self._optimizer_state, anchors)
-        for batch, rows in self._batches():
-            seed = derive_seed(self._setting.seed, "dropout", self.id, batch.step)
-            stepper.step(x, y, rows, seed=seed, short=len(rows) < full_batch)
+        planned = feed.batches(list(self._plan()))
+        for step, (examples, rows) in enumerate(planned, assignment.first_step):
+            seed = self._seed("dropout", step)
+            stepper.step(examples, rows, seed=seed, short=len(rows) < full_batch)
             self._pulse()
         self.loss_sum = stepper.loss_sum.clone()
         if work.keep_optimizer_state:
             self._optimizer_state = {k: v.clone() for k, v in stepper.optimizer_state().items()}
         return stepper
 
-    def _batches(self) -> Iterator[tuple[Batch, Tensor]]:
+    def _plan(self) -> Iterator[tuple[int, Rows]]:
         epoch = None
         for batch in batches(self._assignment):
             if batch.epoch != epoch:
                 epoch, order = batch.epoch, self._order(batch.epoch)
-            yield batch, order[batch.rows]
+            yield self._seed("transforms", batch.step), order[batch.rows]
 
-    def _order(self, epoch: int) -> Tensor:
-        rows, device = self._assignment.shard.rows, self._replica.device
+    def _order(self, epoch: int) -> Rows:
+        rows = self._assignment.shard.rows
         if not self._work.shuffle:
-            return torch.arange(rows, device=device)
-        seed = derive_seed(self._setting.seed, "shuffle", self.id, epoch)
+            return np.arange(rows)
         # Drawn on the host, so that the order is the same on every kind of device.
-        order = torch.randperm(rows, generator=torch.Generator().manual_seed(seed))
-        return order.to(device, non_blocking=True)
+        generator = torch.Generator().manual_seed(self._seed("shuffle", epoch))
+        return torch.randperm(rows, generator=generator).numpy()
+
+    def _seed(self, purpose: str, count: int) -> int:
+        return derive_seed(self._setting.seed, purpose, self.id, count)

@@ -5,6 +5,7 @@ import os
 import platform
 import warnings
 
+import psutil
 import torch
 
 from fedq_common.errors import InvalidInput
@@ -44,6 +45,13 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"cpu {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + idle
 
 
 def seed_device(device: torch.device, seed: int) -> None:

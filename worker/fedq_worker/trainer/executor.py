@@ -4,8 +4,9 @@ import shutil
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+import numpy as np
 import structlog
 import torch
 
@@ -16,26 +17,33 @@ from fedq_common.fold import Fold, weighted
 from fedq_common.models import seed_globals
 from fedq_common.patches import apply_patch
 from fedq_common.seeds import derive_seed
-from fedq_common.tensors import Tensors, load_tensors, save_tensors
+from fedq_common.tensors import Tensors, load_tensors, save_tensors, slices
 from fedq_protos.reports import (
+    PREDICTIONS_UPLOAD,
     UPDATE_UPLOAD,
     ClientOutcome,
     Outcome,
-    Scored,
+    Predicted,
     Trained,
     Upload,
     state_upload,
 )
-from fedq_protos.tasks import Assignment, Evaluate, Patch, Task, Train
+from fedq_protos.shards import AtSite
+from fedq_protos.surveys import Survey
+from fedq_protos.tasks import Assignment, Evaluate, Patch, Predict, Task, Train
 from fedq_worker.orders import Setup
+from fedq_worker.trainer import inference, survey
 from fedq_worker.trainer.client import LocalClient
 from fedq_worker.trainer.devices import seed_device
-from fedq_worker.trainer.evaluation import evaluate
+from fedq_worker.trainer.feeds import pick
+from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.workbench import Setting, Workbench
 
 log = structlog.get_logger()
 
-ABILITIES = frozenset({"train", "evaluate", "compression", "personal", "shared"})
+ABILITIES = frozenset(
+    {"train", "evaluate", "predict", "survey", "compression", "personal", "shared"}
+)
 
 
 class Executor:
@@ -48,14 +56,14 @@ class Executor:
         self._bench.clear()
 
     def rebuild(self, patch: Patch) -> None:
-        base, change = (
-            load_tensors(self._setup.blobs / b.sha256) for b in (patch.base, patch.blob)
-        )
+        base, change = (load_tensors(self._setup.path(b)) for b in (patch.base, patch.blob))
         save_tensors(apply_patch(base, change), self._setup.incoming)
 
-    def perform(self, task: Task) -> Outcome:
+    def perform(self, task: Task | Survey) -> Outcome:
         if lacking := set(task.needs) - ABILITIES:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
+        if isinstance(task, Survey):
+            return survey.answer(task, self._setup, self._bench.library)
         torch.set_num_threads(task.threads)
         # Some kernels, such as attention's, are deterministic only if torch is told to insist.
         lenient = task.run in self._runs_without_determinism
@@ -75,24 +83,53 @@ class Executor:
         return self.perform(task)
 
     def _perform(self, task: Task) -> Outcome:
-        if isinstance(task.work, Evaluate):
-            return self._evaluate(task, task.work)
-        return self._train(task, task.work)
+        shutil.rmtree(self._setup.outbox, ignore_errors=True)
+        self._setup.outbox.mkdir()
+        match task.work:
+            case Train():
+                return self._train(task, task.work)
+            case Evaluate():
+                return inference.evaluate(*self._in_order(task, task.work))
+            case Predict():
+                return self._predict(task, task.work)
 
     def _seed(self, seed: int) -> None:
         seed_globals(seed)
         seed_device(self._device, seed)
 
-    def _evaluate(self, task: Task, work: Evaluate) -> Scored:
+    def _in_order(self, task: Task, work: Evaluate | Predict) -> tuple[Replica, Iterator[Tensors]]:
+        """The model with the task's weights, and every example of its shard."""
         setting = Setting(self._bench, task, work.shard)
         setting.load_client(work.state)
-        x, y = setting.examples(work.shard)
-        self._seed(derive_seed(task.seed, "evaluation"))
-        return evaluate(setting.model.replica, x, y, work.batch_size, self._pulse)
+        rows = np.arange(work.shard.rows)
+        parts = enumerate(slices(len(rows), work.batch_size))
+        plan = [(derive_seed(task.seed, "held out", index), rows[part]) for index, part in parts]
+
+        def batches() -> Iterator[Tensors]:
+            feed = setting.feed(work.shard)
+            self._seed(derive_seed(task.seed, "evaluation"))
+            for batch in feed.batches(plan):
+                yield pick(*batch)
+                self._pulse()
+
+        return setting.model.replica, batches()
+
+    def _predict(self, task: Task, work: Predict) -> Predicted:
+        outputs, source = inference.predict(*self._in_order(task, work)), work.shard.source
+        shape, path = task.blueprint.casting.output_shape, self._setup.outbox / PREDICTIONS_UPLOAD
+        if as_table := isinstance(source, AtSite) and len(shape or []) <= 1:
+            inference.write_table(outputs, task.blueprint.loss, source.layout.classes, path)
+        else:
+            save_tensors({"outputs": torch.cat(list(outputs))}, path)
+        kept_as = None
+        if isinstance(source, AtSite):
+            name = f"{source.dataset}-{source.split}{f'-{source.part}' if source.part else ''}"
+            suffix = "csv" if as_table else "safetensors"
+            kept_as = f"predictions/{task.run}/round-{task.round}/{name}.{suffix}"
+        upload = Upload(id=PREDICTIONS_UPLOAD, blob=blob_of(path))
+        return Predicted(rows=work.shard.rows, outputs=upload, kept_as=kept_as)
 
     def _train(self, task: Task, work: Train) -> Trained:
-        shutil.rmtree(self._setup.outbox, ignore_errors=True)
-        self._setup.outbox.mkdir()
         first = work.clients[0]
         if not first.steps:  # A client with no examples is never part of a group.
             idle = ClientOutcome(client=first.client, examples=0, loss_sum=0)

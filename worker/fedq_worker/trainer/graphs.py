@@ -6,7 +6,7 @@ frozen. Each capture is therefore compared with eager steps before it is trusted
 
 import random
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -16,9 +16,11 @@ import structlog
 import torch
 from torch import Tensor
 
+from fedq_common.columns import TARGET
 from fedq_common.errors import one_line
 from fedq_common.tensors import Tensors, prefixed, under
 from fedq_worker.trainer.devices import seed_device
+from fedq_worker.trainer.feeds import pick
 from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.stepper import Stepper, StepRule, why_not_fused
 
@@ -98,8 +100,7 @@ def _leave_capture_mode(stream: torch.cuda.Stream) -> None:
 
 
 class _Graph(NamedTuple):
-    x: Tensor
-    y: Tensor
+    batch: Tensors
     replay: Step
 
 
@@ -113,31 +114,31 @@ class CapturingStepper(Stepper):
     def __init__(self, replica: Replica, rule: StepRule, record: Callable[[Step], Step]) -> None:
         super().__init__(replica, rule, fused=True)
         self._record = record
-        self._graphs: dict[tuple[int, ...], _Graph] = {}
+        self._graphs: dict[Hashable, _Graph] = {}
         self.why_eager: str | None = None
         self.replayed_steps = 0
 
-    def step(self, x: Tensor, y: Tensor, rows: Tensor, *, seed: int, short: bool) -> None:
-        graph = None if short or self.why_eager else self._graph_for(x, y, rows)
+    def step(self, examples: Tensors, rows: Tensor, *, seed: int, short: bool) -> None:
+        graph = None if short or self.why_eager else self._graph_for(examples, rows)
         if graph:
-            self._replay(graph, x, y, rows, seed)
+            self._replay(graph, examples, rows, seed)
             self.replayed_steps += 1
         else:
-            super().step(x, y, rows, seed=seed, short=short)
+            super().step(examples, rows, seed=seed, short=short)
 
-    def _replay(self, graph: _Graph, x: Tensor, y: Tensor, rows: Tensor, seed: int) -> None:
+    def _replay(self, graph: _Graph, examples: Tensors, rows: Tensor, seed: int) -> None:
         # A replay reads the generator's seed afresh, so dropout draws what an eager step would.
         seed_device(self.replica.device, seed)
-        torch.index_select(x, 0, rows, out=graph.x)
-        torch.index_select(y, 0, rows, out=graph.y)
+        for name, column in examples.items():
+            torch.index_select(column, 0, rows, out=graph.batch[name])
         graph.replay()
 
-    def _graph_for(self, x: Tensor, y: Tensor, rows: Tensor) -> _Graph | None:
-        shapes = (len(rows), *x.shape[1:], *y.shape[1:])
+    def _graph_for(self, examples: Tensors, rows: Tensor) -> _Graph | None:
+        shapes = (len(rows), *((k, v.dtype, v.shape[1:]) for k, v in examples.items()))
         if shapes not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
             start, attributes = self._snapshot(), self.replica.attributes()
             try:
-                self._graphs[shapes] = self._capture(x, y, rows, start)
+                self._graphs[shapes] = self._capture(examples, rows, start)
             except _Uncapturable as why:
                 self.why_eager = str(why)
                 self._graphs.clear()
@@ -146,25 +147,25 @@ class CapturingStepper(Stepper):
             self.replica.set_attributes(attributes)
         return self._graphs.get(shapes)
 
-    def _capture(self, x: Tensor, y: Tensor, rows: Tensor, start: Tensors) -> _Graph:
-        trials = [(rows + shift) % len(x) for shift in range(_CHECKED_STEPS)]
+    def _capture(self, examples: Tensors, rows: Tensor, start: Tensors) -> _Graph:
+        trials = [(rows + shift) % len(examples[TARGET]) for shift in range(_CHECKED_STEPS)]
         for seed, trial in enumerate(trials):
             self._seed(seed)
             before = self._host_state()
-            self._train_on(x.index_select(0, trial), y.index_select(0, trial))
+            self._train_on(pick(examples, trial))
             if self._host_state() != before:
                 raise _Uncapturable("each step changes an attribute or draws on the host")
         eager = self._snapshot()
 
-        batch = x.index_select(0, rows), y.index_select(0, rows)
+        batch = pick(examples, rows)
         try:
-            graph = _Graph(*batch, self._record(lambda: self._train_on(*batch)))
+            graph = _Graph(batch, self._record(lambda: self._train_on(batch)))
         except Exception as error:
             raise _Uncapturable(one_line(error.__context__ or error).splitlines()[0]) from None
 
         self._restore(start)
         for seed, trial in enumerate(trials):
-            self._replay(graph, x, y, trial, seed)
+            self._replay(graph, examples, trial, seed)
         for name, value in self._snapshot().items():
             # Not bit for bit, since a few kernels differ that much between two eager runs.
             if not torch.allclose(value, eager[name], rtol=1e-4, atol=1e-6, equal_nan=True):

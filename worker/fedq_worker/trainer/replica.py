@@ -9,13 +9,22 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedq_common.code import Unavailable
+from fedq_common.columns import TARGET, call_for
 from fedq_common.models import parts_of
 from fedq_common.objectives import Objective
 from fedq_common.tensors import Spec, Tensors, mismatches
+from fedq_protos.tasks import CallStyle
 
 
 class Replica:
-    def __init__(self, model: nn.Module, objective: Objective, device: torch.device) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        device: torch.device,
+        call: CallStyle = "positional",
+    ) -> None:
+        self.call = call
         self.model = model.to(device)
         self.objective = objective
         self.device = device
@@ -60,9 +69,13 @@ class Replica:
             if (buffer := self.model.get_buffer(name)).shape == first.shape:
                 buffer.copy_(first)
 
-    def loss(self, x: Tensor, y: Tensor) -> Tensor:
-        with self._tolerating_one_example() if len(x) == 1 else ExitStack():
-            return self.objective.loss(self.model(x), y)
+    def output(self, batch: Tensors) -> Any:
+        args, kwargs = call_for(batch, self.call)
+        return self.model(*args, **kwargs)
+
+    def loss(self, batch: Tensors) -> Tensor:
+        with self._tolerating_one_example() if len(batch[TARGET]) == 1 else ExitStack():
+            return self.objective.loss(self.output(batch), batch)
 
     @contextmanager
     def _tolerating_one_example(self) -> Iterator[None]:

@@ -3,6 +3,7 @@
 import os
 import queue
 import socket
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -12,7 +13,7 @@ import structlog
 import torch
 
 from fedq_common.code import Unavailable
-from fedq_common.errors import InvalidInput, one_line, users_traceback
+from fedq_common.errors import InvalidInput, one_line, users_traceback, with_notes
 from fedq_common.logs import configure_logs
 from fedq_protos.reports import Environment, Failed
 from fedq_protos.wire import Message, decode
@@ -30,6 +31,8 @@ from fedq_worker.orders import (
 )
 from fedq_worker.trainer import devices
 from fedq_worker.trainer.executor import ABILITIES, Executor
+
+log = structlog.get_logger()
 
 _PULSE_SECONDS = 0.1
 _REASON_CHARACTERS = 2_000
@@ -83,6 +86,7 @@ def serve(worker: socket.socket, *, own_process: bool) -> None:
             return None
         if own_process:
             configure_logs(setup.log_level)
+            sys.path[:0] = setup.import_folders
         try:
             device = devices.open_device(setup.device)
         except InvalidInput as error:
@@ -116,7 +120,8 @@ def _perform(executor: Executor, order: Order | Rebuild) -> Done:
     except Unavailable as error:
         failure = Failed(reason=str(error), cause="refusal")
     except InvalidInput as error:
-        failure = Failed(reason=str(error))
+        log.warning("bad input", reason=with_notes(error))
+        failure = Failed(reason=_sendable(str(error))[:_REASON_CHARACTERS])
     except (Exception, SystemExit) as error:
         executor.forget()  # A model that raised in mid-step cannot be trusted again.
         failure = Failed(

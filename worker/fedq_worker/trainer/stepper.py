@@ -6,12 +6,14 @@ import torch
 from torch import Tensor
 
 from fedq_common import optimizers
+from fedq_common.columns import TARGET
 from fedq_common.fold import sum_dtype
 from fedq_common.models import seed_globals
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors
 from fedq_protos.tasks import Named
 from fedq_worker.trainer.devices import seed_device
+from fedq_worker.trainer.feeds import pick
 from fedq_worker.trainer.replica import Replica
 
 
@@ -81,21 +83,21 @@ class Stepper:
     def load_optimizer_state(self, saved: Tensors) -> None:
         optimizers.load_state(self._optimizer, self.replica.parameters, saved)
 
-    def step(self, x: Tensor, y: Tensor, rows: Tensor, *, seed: int, short: bool) -> None:
+    def step(self, examples: Tensors, rows: Tensor, *, seed: int, short: bool) -> None:
         """Train on these rows of the client's data. `short` marks an epoch's leftover batch."""
         self._seed(seed)
-        self._train_on(x.index_select(0, rows), y.index_select(0, rows))
+        self._train_on(pick(examples, rows))
 
     def _seed(self, seed: int) -> None:
         seed_globals(seed)
         seed_device(self.replica.device, seed)
 
-    def _train_on(self, x: Tensor, y: Tensor) -> None:
+    def _train_on(self, batch: Tensors) -> None:
         self._optimizer.zero_grad()
-        loss = self.replica.loss(x, y)
+        loss = self.replica.loss(batch)
         loss.backward()
         self._use_gradients()
-        self.loss_sum.add_(loss.detach().reshape(()), alpha=len(x))
+        self.loss_sum.add_(loss.detach().reshape(()), alpha=len(batch[TARGET]))
 
     @torch.no_grad()
     def _use_gradients(self) -> None:

@@ -1,21 +1,28 @@
 """The models and data that a trainer holds on its device, by hash and within a limit."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import structlog
 import torch
 from cachetools import LRUCache
-from torch import Tensor
+from fedq_common.forms.loading import load_model
 
-from fedq_common.code import Unavailable
-from fedq_common.models import build_model, materialise
-from fedq_common.objectives import cast, objective
+from fedq_common.casting import cast
+from fedq_common.columns import call_for
+from fedq_common.models import materialise
+from fedq_common.objectives import objective
 from fedq_common.tensors import Tensors, load_tensors, under
-from fedq_protos.names import Blob, Code
-from fedq_protos.tasks import Casting, Shard, Task, Train
+from fedq_protos.names import Blob
+from fedq_protos.shards import AtSite, Shard
+from fedq_protos.tasks import Task, Train
 from fedq_worker.orders import Setup
+from fedq_worker.trainer.devices import free_bytes
+from fedq_worker.trainer.feeds import Feed, Streamed, pick
 from fedq_worker.trainer.graphs import stepper_for
+from fedq_worker.trainer.library import Library
 from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.stepper import Stepper, StepRule
 
@@ -42,6 +49,7 @@ class Model:
 
 class Workbench:
     def __init__(self, setup: Setup, device: torch.device) -> None:
+        self.library = Library(setup)
         self._setup = setup
         self._device = device
         self._held: LRUCache[Hashable, tuple[Any, int]] = LRUCache(
@@ -52,41 +60,49 @@ class Workbench:
         self._held.clear()
 
     def tensors(self, blob: Blob | None) -> Tensors:
-        return load_tensors(self._setup.blobs / blob.sha256, self._device) if blob else {}
+        return load_tensors(self._setup.path(blob), self._device) if blob else {}
 
-    def examples(self, shard: Shard, casting: Casting) -> tuple[Tensor, Tensor]:
-        def load() -> tuple[tuple[Tensor, Tensor], int]:
-            # Cast on the host, where division rounds the same way whatever the device.
-            stored = load_tensors(self._setup.blobs / shard.blob.sha256)
-            x, y = cast(stored["x"], stored["y"], casting)
-            log.info("data loaded", blob=shard.blob.sha256[:12], rows=shard.rows)
-            return (x.to(self._device), y.to(self._device)), x.nbytes + y.nbytes
+    def feed(self, task: Task, shard: Shard) -> Feed:
+        blueprint = task.blueprint
 
-        return self._cached((shard.blob, casting), load)
+        def load() -> tuple[Feed, int | None]:
+            casting = partial(cast, casting=blueprint.casting, loss=blueprint.loss)
+            streamed = Streamed(self.library.portion(task, shard), casting, self._device)
+            # Half is left for the model and its activations.
+            held = streamed.held(min(self._setup.cache_bytes, free_bytes(self._device) // 2))
+            log.info("data loaded" if held else "data streamed", rows=shard.rows)
+            return (held, held.nbytes) if held else (streamed, None)
+
+        # A site's files may change between runs, where a blob never does.
+        run = task.run if isinstance(shard.source, AtSite) else None
+        how = blueprint.model_dump_json(include={"casting", "loss"})
+        return self._cached((run, shard.model_dump_json(), how), load)
 
     def model(self, task: Task, shard: Shard) -> Model:
-        recipe = task.recipe
-        for code in (recipe.factory, recipe.loss):
-            if isinstance(code, Code) and code.name not in self._setup.allow:
-                raise Unavailable(
-                    f"this worker may not import {code.name}; start it with --allow {code.name}"
-                )
+        blueprint = task.blueprint
 
         def build() -> tuple[Model, int]:
-            module = build_model(recipe.factory, recipe.args, task.seed).to(self._device)
-            materialise(module, lambda: self.examples(shard, recipe.casting)[0][:2])
-            replica = Replica(module, objective(recipe.loss), self._device)
-            replica.load_frozen(self.tensors(recipe.frozen))
-            log.info("model built", factory=recipe.factory.name)
+            def run_once() -> None:
+                (first,) = self.feed(task, shard).batches([(0, np.zeros(2, np.intp))])
+                args, kwargs = call_for(pick(*first), blueprint.casting.call)
+                module(*args, **kwargs)
+
+            module = load_model(blueprint.form, self._setup.path, task.seed).to(self._device)
+            materialise(module, run_once)
+            scoring = objective(blueprint.loss, blueprint.output)
+            replica = Replica(module, scoring, self._device, blueprint.casting.call)
+            replica.load_frozen(self.tensors(blueprint.frozen))
+            log.info("model built", form=blueprint.form.kind)
             return Model(replica), replica.nbytes
 
-        return self._cached((recipe.model_dump_json(), task.seed), build)
+        return self._cached((blueprint.model_dump_json(), task.seed), build)
 
-    def _cached(self, key: Hashable, make: Callable[[], tuple[Value, int]]) -> Value:
-        entry = self._held.get(key) or make()
-        if entry[1] <= self._held.maxsize:
-            self._held[key] = entry
-        value: Value = entry[0]
+    def _cached(self, key: Hashable, make: Callable[[], tuple[Value, int | None]]) -> Value:
+        """`make` gives the value and its size, or no size if it is not worth keeping."""
+        value: Value
+        value, size = self._held.get(key) or make()
+        if size is not None and size <= self._held.maxsize:
+            self._held[key] = value, size
         return value
 
 
@@ -94,15 +110,13 @@ class Setting:
     """What all the clients of one task have in common, on the device."""
 
     def __init__(self, bench: Workbench, task: Task, shard: Shard) -> None:
-        self._bench, self._casting = bench, task.recipe.casting
+        self._bench = bench
         self.seed = task.seed
+        self.feed = partial(bench.feed, task)
         self.model = bench.model(task, shard)
         self.weights = bench.tensors(task.weights)
-        self.personal = bench.tensors(task.recipe.personal)
+        self.personal = bench.tensors(task.blueprint.personal)
         self.shared = bench.tensors(task.work.shared if isinstance(task.work, Train) else None)
-
-    def examples(self, shard: Shard) -> tuple[Tensor, Tensor]:
-        return self._bench.examples(shard, self._casting)
 
     def load_client(self, state: Blob | None) -> Tensors:
         """Put the weights and the client's own layers in the replica. Returns all it has kept."""

@@ -1,0 +1,40 @@
+"""What a coordinator asks a site before round one, and all that it learns of the site's data."""
+
+from typing import Literal
+
+from pydantic import Field, NonNegativeInt, PositiveFloat
+
+from fedq_protos.data import Layout, Reading
+from fedq_protos.forms import RecipeForm, Terms
+from fedq_protos.tasks import Request
+from fedq_protos.wire import Message
+
+
+class Survey(Request):
+    # Those that the job could use, to learn which of them the site can build.
+    recipes: list[RecipeForm] = Field(default_factory=list)
+    dataset: str | None = None
+    reading: Reading = Reading()
+    seed: int = 0
+
+
+class Column(Message):
+    dtype: str
+    shape: list[NonNegativeInt]  # of one example
+
+
+class Profile(Message):
+    """A dataset's sizes and types, and none of its values."""
+
+    # By split, the size of each client's part.
+    rows: dict[str, list[NonNegativeInt]]
+    columns: dict[str, Column]
+    layout: Layout
+    divide_by: PositiveFloat
+
+
+class Surveyed(Message):
+    kind: Literal["surveyed"] = "surveyed"
+    terms: Terms
+    datasets: list[str]
+    profile: Profile | None

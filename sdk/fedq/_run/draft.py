@@ -1,0 +1,93 @@
+"""A job file's way to a plan: all that can be checked here, and then what its sites answer."""
+
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fedq._models.choice import library_recipes
+from fedq._run import stock
+from fedq._run.fit import Fit, find_fit
+from fedq._run.model_files import load_weights, model_of
+from fedq._run.prepare import Prepared, check_model, loss_of, prepare
+from fedq._toml import explain
+from fedq_common.errors import InvalidInput
+from fedq_common.files import scratch_folder
+from fedq_common.holdings import open_holdings
+from fedq_common.strategies import objection, strategy_named
+from fedq_coordinator import errands
+from fedq_protos.job import Job
+from fedq_protos.surveys import Profile, Survey, Surveyed
+
+
+def check_strategy(job: Job) -> None:
+    try:
+        strategy = strategy_named(job.strategy)
+    except ValidationError as error:
+        raise InvalidInput(explain(error, job.strategy.args, within=("strategy",))) from error
+    if job.data.population and (reason := objection(strategy, job)):
+        raise InvalidInput(f"the strategy {job.strategy.name} does not suit this job: {reason}")
+
+
+def for_clients(job: Job, count: int) -> Job:
+    """The job, checked again now that its population is known."""
+    if job.data.population not in (0, count):
+        raise InvalidInput(f"data.clients is {job.data.clients}, but the sites have {count}")
+    try:
+        job = job.for_clients(count)
+    except ValidationError as error:
+        raise InvalidInput(explain(error, job.model_dump())) from error
+    check_strategy(job)
+    return job
+
+
+def profiles_in(answers: Mapping[str, Surveyed]) -> dict[str, Profile]:
+    profiles = {site: answer.profile for site, answer in answers.items() if answer.profile}
+    for site in answers.keys() - profiles:
+        raise InvalidInput(f"site {site} did not describe its dataset")
+    return profiles
+
+
+class Draft:
+    def __init__(self, job: Job) -> None:
+        if job.data.dataset and not job.data.sites:
+            raise InvalidInput("data.dataset needs data.sites, the sites that have it")
+        self._job = job
+        self._model, self._factory = model_of(job)
+        self._fitted: tuple[stock.Stock, Fit] | None = None
+        with ExitStack() as files:
+            if not job.data.sites:
+                scratch = files.enter_context(scratch_folder("fedq-data-"))
+                holdings = open_holdings(job.data, job.data.reading, job.seed, scratch)
+                self._fitted = self._fit(stock.from_holdings(holdings))
+            self._files = files.pop_all()
+
+    def close(self) -> None:
+        """Free the model, and any data that was unpacked."""
+        self._files.close()
+        vars(self).pop("_model", None)
+        self._fitted = None
+
+    def question(self, run: str, *, pool_trusts: bool) -> Survey | None:
+        """None if no answer could change the plan."""
+        job = self._job
+        if not job.data.sites and (pool_trusts or job.model.form):
+            return None
+        recipes = library_recipes(self._model, self._factory)
+        return errands.question(run, job, job.data.dataset, recipes)
+
+    def settle(self, answers: Mapping[str, Surveyed]) -> Prepared:
+        data, fit = self._fitted or self._fit(
+            stock.from_sites(self._job.data, profiles_in(answers))
+        )
+        terms = {site: answer.terms for site, answer in answers.items()}
+        return prepare(self._job, self._model, self._factory, data, fit, terms)
+
+    def _fit(self, data: stock.Stock) -> tuple[stock.Stock, Fit]:
+        job = self._job = for_clients(self._job, len(data.clients))
+        fit = find_fit(self._model, data, loss_of(job), job.model.output)
+        if job.model.weights:
+            load_weights(self._model, Path(job.model.weights))
+        check_model(job, self._model, data, fit)  # Now, and not after a wait for workers.
+        return data, fit

@@ -1,0 +1,40 @@
+"""Whether a site lets a task run, decided before anything is fetched, imported or loaded."""
+
+from fedq_common.forms import policy
+
+from fedq_protos.names import Code
+from fedq_protos.settings import unknown
+from fedq_protos.shards import AtSite, FromFactory, Shard
+from fedq_protos.site import Site
+from fedq_protos.tasks import Task
+
+
+def refusal(task: Task, site: Site, *, trusted: bool) -> str | None:
+    """`trusted` lifts the rules on code, and never those on data."""
+    reasons = [_about_data(shard, site) for shard in task.work.shards()]
+    if task.site != site.name:
+        reasons.append(f"the task is for site {task.site}")
+    if not trusted:
+        reasons.append(policy.refusal(task.blueprint.form, site.policy))
+        reasons += [unlisted(code.name, site.policy.allow) for code in _imports(task)]
+    return next((f"site {site.name} refuses the job: {why}" for why in reasons if why), None)
+
+
+def unlisted(name: str, allowed: list[str]) -> str | None:
+    if name in allowed:
+        return None
+    return f"policy.allow does not list {name}; add it there, or start workers with --allow {name}"
+
+
+def _imports(task: Task) -> list[Code]:
+    sources = (shard.source for shard in task.work.shards())
+    named = [task.blueprint.loss, *(s.factory for s in sources if isinstance(s, FromFactory))]
+    return [each for each in named if isinstance(each, Code)]
+
+
+def _about_data(shard: Shard, site: Site) -> str | None:
+    if shard.site != site.name:
+        return f"its data belongs to site {shard.site}"
+    if isinstance(source := shard.source, AtSite) and source.dataset not in site.datasets:
+        return unknown("dataset", source.dataset, site.datasets)
+    return None

@@ -1,0 +1,64 @@
+"""Running a model over every example of a shard, to score it or to keep its outputs."""
+
+import csv
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from fedq_common.columns import TARGET
+from fedq_common.objectives import scores_in
+from fedq_common.tensors import Tensors
+from fedq_protos.reports import Scored
+from fedq_worker.trainer.replica import Replica
+
+
+@torch.no_grad()
+def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
+    replica.model.eval()
+    loss_sum = torch.zeros((), dtype=torch.float64, device=replica.device)
+    correct, predictions, rows = torch.zeros_like(loss_sum), torch.zeros_like(loss_sum), 0
+    for batch in batches:
+        output, size = replica.output(batch), len(batch[TARGET])
+        loss_sum.add_(replica.objective.loss(output, batch).reshape(()), alpha=size)
+        if (hits := replica.objective.hits(output, batch)) is not None:
+            correct += hits.nansum(dtype=torch.float64)
+            predictions += (~hits.isnan()).sum()
+        rows += size
+    accuracy = correct.item() / predictions.item() if predictions else None
+    return Scored(loss=loss_sum.item() / rows, accuracy=accuracy)
+
+
+@torch.no_grad()
+def predict(replica: Replica, batches: Iterable[Tensors]) -> Iterator[Tensor]:
+    replica.model.eval()
+    for batch in batches:
+        yield scores_in(replica.output(batch), replica.objective.entry).cpu()
+
+
+def write_table(
+    outputs: Iterable[Tensor], loss: object, classes: list[str] | None, path: Path
+) -> None:
+    """A line for each example: its number, the class chosen if any, and the model's outputs."""
+    with path.open("w", encoding="utf-8", newline="") as file:
+        table, row = csv.writer(file), 0
+        for batch in outputs:
+            scores = batch.reshape(len(batch), -1).double()
+            chosen = _chosen_classes(scores, loss)
+            if not row:
+                names = [f"output_{index}" for index in range(scores.shape[1])]
+                table.writerow(["row", *(["prediction"] if chosen else []), *names])
+            for index, values in enumerate(scores.tolist()):
+                label = [_name(chosen[index], classes)] if chosen else []
+                table.writerow([row := row + 1, *label, *(f"{value:.9g}" for value in values)])
+
+
+def _chosen_classes(scores: Tensor, loss: object) -> list[int] | None:
+    if loss == "bce" and scores.shape[1] == 1:
+        return (scores[:, 0] > 0).long().tolist()
+    return scores.argmax(1).tolist() if loss in ("cross_entropy", "nll") else None
+
+
+def _name(index: int, classes: list[str] | None) -> str | int:
+    return classes[index] if classes and index < len(classes) else index

@@ -1,0 +1,102 @@
+"""Finding the examples that a shard names, and opening each source once."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from typing import Any
+
+from cachetools import LRUCache
+from fedq_common.data.table import open_table
+from torch.utils.data import Dataset
+
+from fedq_common.data import datasets
+from fedq_common.errors import InvalidInput
+from fedq_common.holdings import Holdings, Portion, open_holdings
+from fedq_common.tensors import load_tensors
+from fedq_protos.data import Layout, Reading
+from fedq_protos.settings import unknown
+from fedq_protos.shards import AtSite, FromFactory, Shard, Uploaded
+from fedq_protos.site import SiteDataset
+from fedq_protos.tasks import Task
+from fedq_worker.orders import Setup
+
+_OPEN_SOURCES = 4
+
+
+class Library:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._open: LRUCache[Hashable, Any] = LRUCache(_OPEN_SOURCES)
+
+    def portion(self, task: Task, shard: Shard) -> Portion:
+        match source := shard.source:
+            case Uploaded():
+                portion = Portion("the examples", open_table(self._setup.path(source.blob)))
+            case FromFactory():
+                portion = self._from_factory(source, task.seed)
+            case AtSite():
+                portion = self._at_site(source, task)
+        if portion.rows != shard.rows:
+            raise InvalidInput(
+                f"{portion.name} has {portion.rows} examples, "
+                f"but had {shard.rows} when the run began"
+            )
+        return portion
+
+    def open_dataset(
+        self, name: str, asked: Reading, seed: int, layout: Layout | None = None
+    ) -> Holdings:
+        """One of the site's own, as its files are now."""
+        if name not in self._setup.datasets:
+            raise InvalidInput(unknown("dataset", name, self._setup.datasets))
+        dataset = self._setup.datasets[name]
+        if layout and dataset.features and set(layout.features or []) - set(dataset.features):
+            raise InvalidInput(f"the job asks for columns beyond datasets.{name}.features")
+        scratch = Path(tempfile.mkdtemp(prefix="data-", dir=self._setup.scratch))
+        try:
+            holdings = open_holdings(dataset, _reading(dataset, asked), seed, scratch, layout)
+        except BaseException:
+            shutil.rmtree(scratch)
+            raise
+        # Tables that outlive it keep their mapped files.
+        weakref.finalize(holdings, shutil.rmtree, scratch, ignore_errors=True)
+        return holdings
+
+    def _at_site(self, source: AtSite, task: Task) -> Portion:
+        holdings: Holdings = self._once(
+            (task.run, source.model_dump_json(include={"dataset", "reading", "layout"})),
+            lambda: self.open_dataset(source.dataset, source.reading, task.seed, source.layout),
+        )
+        if source.part >= len(portions := holdings.splits.get(source.split, [])):
+            raise InvalidInput(f"the dataset {source.dataset} has lost its {source.split} data")
+        return portions[source.part]
+
+    def _from_factory(self, source: FromFactory, seed: int) -> Portion:
+        splits: dict[str, list[Dataset[Any]]] = self._once(
+            (seed, source.model_dump_json(include={"factory", "args"})),
+            lambda: datasets.load_splits(source.factory, source.args, seed),
+        )
+        picks = source.picks and load_tensors(self._setup.path(source.picks))["rows"].numpy()
+        name = f"the {source.split} data of {source.factory.name}"
+        whole = splits[source.split][source.part]
+        return Portion(name, whole, source.part, picks, source.loader_workers)
+
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        if key not in self._open:
+            self._open[key] = make()
+        return self._open[key]
+
+
+def _reading(dataset: SiteDataset, asked: Reading) -> Reading:
+    """The site's keys, and the job's where the site leaves one open."""
+    own, wanted = (each.model_dump(exclude_none=True) for each in (dataset.reading, asked))
+    for key, value in wanted.items():
+        if dataset.factory:
+            raise InvalidInput(f"data.{key} is for files, but this dataset comes from a factory")
+        if own.get(key, value) != value:
+            raise InvalidInput(
+                f"the job sets data.{key} to {value!r}, but the site to {own[key]!r}"
+            )
+    return Reading(**(wanted | own))

@@ -1,0 +1,56 @@
+"""Telling a coordinator what this site allows, and the sizes and types of a dataset."""
+
+from fedq_common.forms import loading, policy
+
+from fedq_common.columns import input_columns
+from fedq_common.errors import InvalidInput, users_code
+from fedq_common.holdings import Holdings
+from fedq_common.tensors import dtype_name
+from fedq_protos.forms import Terms
+from fedq_protos.surveys import Column, Profile, Survey, Surveyed
+from fedq_worker.orders import Setup
+from fedq_worker.trainer.library import Library
+
+
+def answer(survey: Survey, setup: Setup, library: Library) -> Surveyed:
+    allowed = (form for form in survey.recipes if not policy.refusal(form, setup.policy))
+    unavailable = {
+        form.factory.name: why for form in allowed if (why := loading.why_unavailable(form))
+    }
+    profile = None
+    if survey.dataset:
+        holdings = library.open_dataset(survey.dataset, survey.reading, survey.seed)
+        own = setup.datasets[survey.dataset]
+        # Or a job could call any column its label, and be told every value in it.
+        if holdings.layout.classes and survey.reading.label and not own.label:
+            _require_known_classes(survey)
+        profile = _profile(holdings)
+    terms = Terms(**setup.policy.model_dump(), unavailable=unavailable)
+    return Surveyed(terms=terms, datasets=sorted(setup.datasets), profile=profile)
+
+
+def _require_known_classes(survey: Survey) -> None:
+    if survey.reading.classes is None:
+        raise InvalidInput(
+            f"the values in column {survey.reading.label!r} stay at the site unless its own file "
+            f"names it as datasets.{survey.dataset}.label; or else list them as data.classes"
+        )
+
+
+def _profile(holdings: Holdings) -> Profile:
+    columns: dict[str, Column] = {}
+    for portion in holdings.portions():
+        with users_code(f"cannot read {portion.name}"):
+            example = portion.take([0])
+        if columns and input_columns(example) != input_columns(columns):
+            raise InvalidInput(f"{portion.name} has other inputs than the rest of its dataset")
+        for name, value in example.items():
+            # A float in any file must not be cut to a whole number.
+            if name not in columns or value.is_floating_point():
+                columns[name] = Column(dtype=dtype_name(value.dtype), shape=list(value.shape[1:]))
+    return Profile(
+        rows={split: [each.rows for each in parts] for split, parts in holdings.splits.items()},
+        columns=columns,
+        layout=holdings.layout,
+        divide_by=holdings.divide_by,
+    )
