@@ -1,0 +1,203 @@
+"""Examples from a user's torch Dataset."""
+
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+
+from fedq_common import code
+from fedq_common.columns import INPUT, TARGET
+from fedq_common.data.arrays import Array, Spill
+from fedq_common.data.items import Columns, check_alike, columns_of, stacked
+from fedq_common.data.table import Table
+from fedq_common.errors import InvalidInput
+from fedq_common.models import seed_globals
+from fedq_common.seeds import derive_seed
+from fedq_common.tensors import Tensors
+from fedq_protos.names import Code
+from fedq_protos.settings import unknown
+
+Plan = Sequence[tuple[int, Sequence[int]]]
+
+_SPLITS = ("train", "test", "validation")
+# torchvision's classes whose items carry `targets` unchanged. A subclass might do otherwise.
+_PLAIN_TARGETS = {"MNIST", "FashionMNIST", "KMNIST", "EMNIST", "CIFAR10", "CIFAR100", "ImageFolder"}
+_WHOLE_PASS_SEED = derive_seed(0, "whole dataset")
+
+
+def load_splits(factory: Code, args: Mapping[str, Any], seed: int) -> dict[str, list[Dataset[Any]]]:
+    """A dataset for each client under "train", and one under each held-out split there is."""
+    make = code.load(factory)
+    seed_globals(seed)
+    made = make(**args)
+    given = made if isinstance(made, Mapping) else {"train": made}
+    if strays := [split for split in given if split not in _SPLITS]:
+        raise InvalidInput(
+            f"{factory.name} returned an {unknown('split', str(strays[0]), _SPLITS)}"
+        )
+    if "train" not in given:
+        raise InvalidInput(f'{factory.name} returned a dict without "train"')
+    splits = {}
+    for split, value in given.items():
+        each = value if isinstance(value, list) else [value]
+        if not each or (len(each) > 1 and split != "train"):
+            raise InvalidInput(f"{factory.name} returned {len(each)} datasets for {split!r}")
+        splits[split] = [_indexable(dataset, factory.name) for dataset in each]
+    return splits
+
+
+def load_batches(dataset: Dataset[Any], plan: Plan, workers: int) -> Iterator[Tensors]:
+    """A batch for each seed and its rows, with the same bits for any number of subprocesses."""
+    batches = _Batches(dataset, plan)
+    with _prefetched(batches, workers) as results:
+        for index, result in enumerate(results):
+            batch = batches.load(index) if result is None else result
+            yield {name: torch.from_numpy(array).clone() for name, array in batch.items()}
+
+
+def labels_of(dataset: Dataset[Any]) -> Array:
+    if (listed := _listed_labels(dataset)) is not None:
+        return listed
+    with _own_randomness(_WHOLE_PASS_SEED):
+        labels = (Columns({TARGET: item[TARGET]}) for item in _checked(_numbered(dataset)))
+        return _spilled(labels, None)[TARGET].copy()
+
+
+def spill(dataset: Dataset[Any], source: str, scratch: Path) -> Table:
+    """All items, for which random transforms are drawn once."""
+    with _own_randomness(_WHOLE_PASS_SEED):
+        return Table(source, _spilled(_checked(_numbered(dataset)), scratch))
+
+
+@dataclass
+class _Stored(Dataset[Columns]):
+    columns: dict[str, Array]
+
+    def __len__(self) -> int:
+        return len(self.columns[TARGET])
+
+    def __getitem__(self, row: int) -> Columns:
+        return Columns({name: column[row] for name, column in self.columns.items()})
+
+
+@dataclass
+class _Batches(Dataset[Columns | None]):
+    dataset: Dataset[Any]
+    plan: Plan
+
+    def __len__(self) -> int:
+        return len(self.plan)
+
+    def __getitem__(self, index: int) -> Columns | None:
+        try:
+            return self.load(index)
+        except Exception:
+            # DataLoader would raise a likeness of it. Loaded again by the caller, it is itself.
+            return None
+
+    def load(self, index: int) -> Columns:
+        seed, rows = self.plan[index]
+        with _own_randomness(seed):
+            return stacked(list(_checked((row, self.dataset[row]) for row in map(int, rows))))
+
+
+@contextmanager
+def _prefetched(batches: _Batches, workers: int) -> Iterator[Iterable[Columns | None]]:
+    """Each batch from a subprocess, or None where the caller must load it."""
+    if not workers or not len(batches):
+        yield [None] * len(batches)
+        return
+    loader = DataLoader(
+        batches,
+        batch_size=None,
+        num_workers=workers,
+        collate_fn=_unchanged,  # Arrays go through a pipe; tensors would need room in /dev/shm.
+        generator=torch.Generator(),  # Or it would draw from the global one.
+        multiprocessing_context="fork" if sys.platform == "linux" else None,
+    )
+    results: Any = iter(loader)
+    try:
+        yield results
+    finally:  # torch has no public way to do this, and leaves it to the garbage collector.
+        results._shutdown_workers()
+        for process in results._workers:
+            process.kill()
+            process.join()
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+@contextmanager
+def _own_randomness(seed: int) -> Iterator[None]:
+    """Run as a loader subprocess would: on one thread, and without disturbing the caller."""
+    python, numpy, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
+    with torch.random.fork_rng(devices=[]):
+        seed_globals(seed)
+        torch.set_num_threads(1)
+        try:
+            yield
+        finally:
+            random.setstate(python)
+            np.random.set_state(numpy)
+            torch.set_num_threads(threads)
+
+
+def _indexable(dataset: Any, factory: str) -> Any:
+    if isinstance(dataset, IterableDataset):
+        return _Stored(_spilled(_checked(enumerate(dataset)), None))
+    is_plain = isinstance(dataset, tuple | list | str | Mapping | Tensor | np.ndarray)
+    if is_plain or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise InvalidInput(
+            f"{factory} returned a {type(dataset).__name__} in place of a Dataset with __len__ and "
+            '__getitem__; return one, a list of them, or {"train": ..., "test": ...}'
+        )
+    return dataset
+
+
+def _numbered(dataset: Any) -> Iterator[tuple[int, Any]]:
+    if isinstance(dataset, IterableDataset):
+        return enumerate(dataset)
+    return ((row, dataset[row]) for row in range(len(dataset)))
+
+
+def _checked(items: Iterable[tuple[int, Any]]) -> Iterator[Columns]:
+    first = None
+    for row, item in items:
+        columns = columns_of(item, row)
+        first = first or columns
+        check_alike(first, columns, row)
+        yield columns
+
+
+def _spilled(items: Iterable[Columns], scratch: Path | None) -> dict[str, Array]:
+    spills: dict[str, Spill] = {}
+    for item in items:
+        spills = spills or {name: Spill(scratch) for name in item}
+        for name, value in item.items():
+            spills[name].append(value[None])
+    nothing = {INPUT: np.empty(0, np.int64), TARGET: np.empty(0, np.int64)}
+    return {name: column.finish() for name, column in spills.items()} or nothing
+
+
+def _listed_labels(dataset: Any) -> Array | None:
+    """The labels, if they can be known without loading any item."""
+    kind = type(dataset)
+    if kind is Subset:
+        whole = _listed_labels(dataset.dataset)
+        return None if whole is None else whole[np.asarray(dataset.indices, np.intp)]
+    is_plain = kind.__module__.startswith("torchvision.") and kind.__name__ in _PLAIN_TARGETS
+    if not is_plain or dataset.target_transform is not None:
+        return None
+    # An ImageFolder takes its items from `samples`, which users edit without touching `targets`.
+    labels = [label for _, label in dataset.samples] if kind.__name__ == "ImageFolder" else None
+    return np.array(np.asarray(dataset.targets if labels is None else labels)[: len(dataset)])

@@ -1,0 +1,99 @@
+"""The items of a user's dataset as named columns."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from fedq_common.columns import INPUT, TARGET, WEIGHT
+from fedq_common.data.arrays import Array, torch_dtype_for
+from fedq_common.errors import InvalidInput
+
+_LABEL_KEYS = ("labels", "label")
+
+
+class Columns(dict[str, Array]):
+    """An item or a batch, already as named arrays."""
+
+
+def columns_of(item: Any, row: int) -> Columns:
+    if isinstance(item, Columns):
+        return item
+    where = f"item {row} of the dataset"
+    if isinstance(item, Mapping) and (key := next((k for k in _LABEL_KEYS if k in item), None)):
+        item = ({name: value for name, value in item.items() if name != key}, item[key])
+    if not isinstance(item, tuple | list) or len(item) not in (2, 3):
+        raise InvalidInput(
+            f"{where} is a {type(item).__name__} that is neither (x, y), (x, y, weight) "
+            'nor a dict with the key "labels"'
+        )
+    if not (inputs := _inputs(item[0])):
+        raise InvalidInput(f"{where} has no input")
+    values = inputs | dict(zip((TARGET, WEIGHT), item[1:], strict=False))
+    columns = Columns({name: _array(value, f"{name} in {where}") for name, value in values.items()})
+    if WEIGHT in columns:
+        columns[WEIGHT] = _weight(columns[WEIGHT], where)
+    return columns
+
+
+def check_alike(first: Columns, other: Columns, row: int) -> None:
+    if first.keys() != other.keys():
+        raise InvalidInput(
+            f"item {row} of the dataset has {', '.join(other)}, but others have {', '.join(first)}"
+        )
+    for name, value in other.items():
+        if value.shape != first[name].shape:
+            raise InvalidInput(
+                f"{name} has shape {value.shape} in item {row} of the dataset but "
+                f"{first[name].shape} in others; resize or pad all items to one shape"
+            )
+
+
+def stacked(items: Sequence[Columns]) -> Columns:
+    return Columns({name: np.stack([item[name] for item in items]) for name in items[0]})
+
+
+def _inputs(x: Any) -> dict[str, Any]:
+    if isinstance(x, Mapping):
+        return {f"{INPUT}.{name}": value for name, value in x.items()}
+    # A list of plain numbers, such as token ids, is a single input.
+    if isinstance(x, tuple | list) and any(
+        isinstance(part, Tensor | np.ndarray | Image.Image) for part in x
+    ):
+        return {INPUT: x[0]} if len(x) == 1 else {f"{INPUT}.{i}": part for i, part in enumerate(x)}
+    return {INPUT: x}
+
+
+def _array(value: Any, name: str) -> Array:
+    if isinstance(value, Image.Image):
+        value = _pixels(value)
+    elif isinstance(value, Tensor):
+        value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    try:
+        array = np.asarray(value)
+    except ValueError:
+        raise InvalidInput(f"{name} has parts of different lengths") from None
+    # Always a copy, because a dataset may fill one buffer again for each item.
+    array = array.astype(torch_dtype_for(array.dtype, name))
+    if array.dtype.kind == "f" and not np.isfinite(array).all():
+        raise InvalidInput(f"{name} has a NaN or an infinity")
+    return array
+
+
+def _pixels(image: Image.Image) -> Array:
+    """As torchvision's ToTensor gives them."""
+    pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    if pixels.dtype == bool:
+        return pixels.astype(np.float32)
+    return pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
+
+
+def _weight(weight: Array, where: str) -> Array:
+    if weight.size != 1 or weight.item() < 0:
+        raise InvalidInput(
+            f"the third part of {where} is its weight, which must be one number and not negative"
+        )
+    return weight.reshape(()).astype(weight.dtype if weight.dtype.kind == "f" else np.float64)

@@ -1,0 +1,66 @@
+"""One order of features and of classes for all sources, whatever each one's own."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from fedq_common.errors import InvalidInput
+from fedq_protos.data import Layout, Reading
+
+
+def agree(layouts: Mapping[str, Layout], reading: Reading) -> Layout:
+    """`layouts` is keyed by what messages should call each source."""
+    return Layout(features=_features(layouts, reading), classes=_classes(layouts, reading))
+
+
+def _features(layouts: Mapping[str, Layout], reading: Reading) -> list[str] | None:
+    tables = {name: own.features for name, own in layouts.items() if own.features is not None}
+    if reading.features is not None:
+        agreed, origin = reading.features, "`features` lists"
+    elif tables:
+        first, agreed = next(iter(tables.items()))
+        origin = f"{first} has"
+    else:
+        return None
+    for source, own in tables.items():
+        if missing := _outside(agreed, own):
+            raise InvalidInput(f"{source} lacks the column {missing}, which {origin}")
+        if reading.features is None and (extra := _outside(own, agreed)):
+            raise InvalidInput(
+                f"{source} has the column {extra}, which {next(iter(tables))} lacks; "
+                "list the columns to use in `features`"
+            )
+    return agreed
+
+
+def _classes(layouts: Mapping[str, Layout], reading: Reading) -> list[str] | None:
+    # A source without rows has an empty list, and goes with labels of either kind.
+    named = {source: own.classes for source, own in layouts.items() if own.classes}
+    if reading.classes is not None:
+        for source, own in named.items():
+            if strays := _outside(own, reading.classes):
+                raise InvalidInput(f"{source} has the class {strays}, which `classes` lacks")
+        return reading.classes
+    if not named:
+        return None
+    if numeric := [source for source, own in layouts.items() if own.classes is None]:
+        raise InvalidInput(
+            f"the labels are text in {next(iter(named))} but numbers in {numeric[0]}; "
+            "write them alike, or list them all in `classes`"
+        )
+    holders = {label: source for source, own in named.items() for label in own}
+    spellings = Counter(map(str.casefold, holders))
+    if twins := sorted((c for c in holders if spellings[c.casefold()] > 1), key=str.casefold):
+        one, other = (f"{label!r:.80} in {holders[label]}" for label in twins[:2])
+        raise InvalidInput(
+            f"the labels {one} and {other} differ only in case; "
+            "spell them alike, or list both in `classes` if they are two classes"
+        )
+    return sorted(holders)
+
+
+def _outside(names: list[str], others: list[str]) -> str:
+    """The names that the others lack, in words, or an empty string."""
+    known = set(others)
+    strays = [name for name in names if name not in known]
+    more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
+    return f"{strays[0]!r:.80}{more}" if strays else ""

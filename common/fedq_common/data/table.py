@@ -1,0 +1,107 @@
+"""Examples as named columns on disk, and the safetensors files in which they travel."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from fedq_common.columns import TARGET
+from fedq_common.data.arrays import Array, chunks, mapped
+from fedq_common.tensors import Tensors
+
+# In the order in which safetensors lays tensors out, which keeps each one aligned.
+_CODES = {
+    "uint64": "U64",
+    "int64": "I64",
+    "float64": "F64",
+    "float32": "F32",
+    "uint32": "U32",
+    "int32": "I32",
+    "float16": "F16",
+    "uint16": "U16",
+    "int16": "I16",
+    "int8": "I8",
+    "uint8": "U8",
+    "bool": "BOOL",
+}
+# NumPy has no bfloat16, so its bits are kept under a type of their own.
+BFLOAT16 = np.dtype([("bfloat16", "<u2")])
+_DTYPES = {code: np.dtype(name) for name, code in _CODES.items()} | {"BF16": BFLOAT16}
+_LENGTH_BYTES = 8
+
+
+class Table(NamedTuple):
+    source: str
+    columns: dict[str, Array]
+    divide_by: float = 1.0
+
+    @property
+    def rows(self) -> int:
+        return len(self.columns[TARGET])
+
+    def take(self, rows: Tensor | Array | slice) -> Tensors:
+        """These rows as tensors that share no memory with the table."""
+        index = rows.cpu().numpy() if isinstance(rows, Tensor) else rows
+        return {name: _fresh(column[index]) for name, column in self.columns.items()}
+
+    def write(self, path: Path, rows: Array | None = None) -> None:
+        """Write these rows, or all, in the very bytes that the safetensors library would."""
+        count = self.rows if rows is None else len(rows)
+        kinds = list(_CODES)
+        columns = sorted(self.columns.items(), key=lambda c: (kinds.index(c[1].dtype.name), c[0]))
+        with path.open("wb") as file:
+            file.write(_header(columns, count))
+            for _, column in columns:
+                for part in chunks(column, count):
+                    file.write(column[part if rows is None else rows[part]].tobytes())
+
+
+def open_table(path: Path) -> Table:
+    """A file that `Table.write` made."""
+    return Table(str(path), map_safetensors(path))
+
+
+def map_safetensors(path: Path) -> dict[str, Array]:
+    """The file's tensors as read-only arrays, or ValueError."""
+    try:
+        with safe_open(path, "numpy"):  # Checks the header against the file.
+            pass
+    except SafetensorError as error:
+        raise ValueError("it is cut short, or is not a safetensors file") from error
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = json.loads(file.read(length))
+        header.pop("__metadata__", None)
+        arrays = {}
+        for name, entry in sorted(header.items()):
+            if entry["dtype"] not in _DTYPES:
+                raise ValueError(f"tensor {name!r:.200} has the unsupported dtype {entry['dtype']}")
+            offset = _LENGTH_BYTES + length + entry["data_offsets"][0]
+            arrays[name] = mapped(file, _DTYPES[entry["dtype"]], tuple(entry["shape"]), offset)
+    return arrays
+
+
+def _fresh(array: Array) -> Tensor:
+    # Allocated by torch, because kernels round differently on memory that is aligned otherwise.
+    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
+    tensor.numpy()[...] = array
+    return tensor
+
+
+def _header(columns: list[tuple[str, Array]], rows: int) -> bytes:
+    entries, start = {}, 0
+    for name, column in columns:
+        end = start + rows * column[:1].nbytes
+        entries[name] = {
+            "dtype": _CODES[column.dtype.name],
+            "shape": [rows, *column.shape[1:]],
+            "data_offsets": [start, end],
+        }
+        start = end
+    text = json.dumps(entries, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % _LENGTH_BYTES)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
