@@ -16,8 +16,8 @@ from fedq_protos.reports import Failed
 from fedq_worker.errand import Errand
 from fedq_worker.orders import Setup
 from fedq_worker.supervisor import Supervisor
-from fedq_worker.worker import Worker, WorkerSettings
-from support.jobs import Job, PuppetJob
+from fedq_worker.worker import Worker
+from support.jobs import Job, PuppetJob, trusting
 from support.processes import until
 
 
@@ -49,7 +49,7 @@ async def test_a_worker_with_a_full_disk_leaves_its_tasks_to_the_others(
     for client in (0, 1):
         job.tell(client, "wait")
     await fleet.workers(url, 1)
-    broken = Worker(RabbitTransport(url), WorkerSettings("cpu", in_process=True))
+    broken = Worker(RabbitTransport(url), trusting("cpu"))
 
     async def release_after_many_refusals():
         await until(lambda: len(refused) > 5)
@@ -111,7 +111,7 @@ async def test_a_blob_deleted_from_under_a_run_is_an_error(tmp_path):
 
 
 async def test_a_trainer_whose_start_was_interrupted_is_started_afresh(tmp_path):
-    setup = Setup(device="cpu", allow=[], cache_bytes=0, scratch=str(tmp_path), log_level="error")
+    setup = Setup(device="cpu", cache_bytes=0, scratch=str(tmp_path), log_level="error")
     supervisor = Supervisor(setup, in_process=False)
     with pytest.raises(TimeoutError):
         await asyncio.wait_for(supervisor.ready(), 0.2)

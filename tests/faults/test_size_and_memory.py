@@ -7,8 +7,8 @@ import torch
 from fedq_common.concurrency import race
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_worker.trainer.executor import Executor
-from fedq_worker.worker import Worker, WorkerSettings
-from support.jobs import BallastJob, Job
+from fedq_worker.worker import Worker
+from support.jobs import BallastJob, Job, trusting
 from support.marks import needs_gpu
 from support.processes import until
 
@@ -79,14 +79,14 @@ async def test_disk_broker_and_memory_stay_flat(tmp_path, fleet, clients, rounds
 @needs_gpu
 async def test_gpu_memory_stays_flat_over_fifty_clients(tmp_path, url, monkeypatch):
     job = Job(tmp_path, [16] * 50, "small_cnn", rounds=1, round={"clients_per_task": 1})
-    worker = Worker(
-        RabbitTransport(url), WorkerSettings("cuda", ["support.zoo:small_cnn"], in_process=True)
-    )
+    job.change(model={"form": "recipe"})
+    worker = Worker(RabbitTransport(url), trusting("cuda"))
     in_use, perform = [], Executor.perform
 
     def measuring(executor, task):
         outcome = perform(executor, task)
-        in_use.append(torch.cuda.memory_allocated())
+        if task.kind == "train":
+            in_use.append(torch.cuda.memory_allocated())
         return outcome
 
     monkeypatch.setattr(Executor, "perform", measuring)

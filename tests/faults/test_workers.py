@@ -167,10 +167,10 @@ async def test_on_sigterm_one_worker_hands_its_task_back_and_another_finishes(tm
 
 
 async def test_a_refused_task_waits_for_a_worker_that_allows_it(tmp_path, url, fleet):
-    job = Job(tmp_path, sizes=[8], rounds=1)
+    job = Job(tmp_path, sizes=[8], rounds=1, model={"form": "recipe"})
     strict = fleet.start("worker", "--broker", url, "--device=cpu")
 
-    with pytest.raises(RunFailed, match=r"start it with --allow support\.zoo:mlp"):
+    with pytest.raises(RunFailed, match=r"--allow support\.zoo:mlp"):
         await job.run(broker=url)
 
     await fleet.workers(url, 1)
@@ -183,6 +183,7 @@ async def test_another_version_of_the_model_is_refused_until_it_is_updated(tmp_p
     source = "from torch import nn\nfrom activation import act\n"
     source += "def build(): return nn.Sequential(nn.Linear(6, 3), act())\n"
     job, site = Job(tmp_path, model={"factory": "versioned:build"}), tmp_path / "site"
+    job.change(model={"form": "recipe"})
     site.mkdir()
     for folder in (tmp_path, site):
         (folder / "versioned.py").write_text(source)

@@ -8,8 +8,8 @@ from fedq_common.concurrency import race
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_worker.trainer import executor
 from fedq_worker.trainer.client import LocalClient
-from fedq_worker.worker import Worker, WorkerSettings
-from support.jobs import Job, PulledJob
+from fedq_worker.worker import Worker
+from support.jobs import Job, PulledJob, trusting
 from support.marks import FASHION_MNIST, needs_fashion_mnist
 
 PULL = np.random.default_rng(0).normal(size=1_000_000)
@@ -74,9 +74,9 @@ async def test_a_patch_that_gives_other_bits_is_dropped_for_the_whole(tmp_path, 
     expected = await Job(tmp_path / "a", factory="noisy", rounds=3, strategy=STC).run()
     monkeypatch.setattr(executor, "apply_patch", lambda base, patch: base)
     job = Job(tmp_path / "b", factory="noisy", rounds=3, strategy=STC)
-    settings = WorkerSettings("cpu", ["support.zoo:noisy"], in_process=True)
+    job.change(model={"form": "recipe"})
 
-    await race(job.run(broker=url), Worker(RabbitTransport(url), settings).serve())
+    await race(job.run(broker=url), Worker(RabbitTransport(url), trusting("cpu")).serve())
 
     assert job.bits == expected.bits
     whole = job.history[0]["bytes_down"]

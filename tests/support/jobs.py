@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from fedq._run.command import run_job
 from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
+from fedq_worker.worker import WorkerSettings
 from support import zoo
 
 
@@ -25,6 +26,11 @@ def as_toml(value):
     if isinstance(value, list):
         return "[" + ", ".join(map(as_toml, value)) + "]"
     return json.dumps(str(value) if isinstance(value, Path) else value)
+
+
+def trusting(device):
+    """Settings for a worker inside the test's own process."""
+    return WorkerSettings(device, trusts=lambda run: True, in_process=True)
 
 
 class Job:
@@ -56,11 +62,11 @@ class Job:
         self.file.write_text("".join(f"{k} = {as_toml(v)}\n" for k, v in self.tables.items()))
         return self
 
-    async def run(self, *overrides, broker=None, workers=None, device="auto"):
+    async def run(self, *overrides, broker=None, workers=None, device="auto", sites=()):
         """`fedq run`, in this process."""
         if broker is None and device == "auto":
             device = "cpu"
-        crew = CrewSettings(broker, workers, device, "warning")
+        crew = CrewSettings(broker, workers, device, "warning", tuple(sites))
         await run_job(load_job(self.file, list(overrides)), self.file, self.out, crew)
         return self
 
@@ -90,6 +96,7 @@ class PuppetJob(Job):
         self.stage.mkdir(parents=True)
         tables["round"] = {"clients_per_task": 1} | tables.get("round", {})
         super().__init__(folder, sizes, "Puppet", {"stage": self.stage}, **tables)
+        self.change(model={"form": "recipe"})  # No other form could read the stage.
 
     def tell(self, client, order, *, once=False):
         (self.stage / f"{client}{'.once' * once}").write_text(order)

@@ -1,7 +1,9 @@
 import hashlib
 
+from fedq_protos.forms import RecipeForm
 from fedq_protos.names import Blob, Code
-from fedq_protos.tasks import Casting, Evaluate, Recipe, Shard, Task
+from fedq_protos.shards import Shard, Uploaded
+from fedq_protos.tasks import Blueprint, Casting, Evaluate, Task
 from fedq_worker.downloads import Downloads
 from fedq_worker.orders import Setup
 
@@ -10,9 +12,7 @@ class Disk:
     """A worker's blobs, each of 100 bytes and known here by a letter."""
 
     def __init__(self, folder, limit):
-        setup = Setup(
-            device="cpu", allow=[], cache_bytes=limit, scratch=str(folder), log_level="info"
-        )
+        setup = Setup(device="cpu", cache_bytes=limit, scratch=str(folder), log_level="info")
         self.folder, self.downloads, self.letters = setup.blobs, Downloads(setup, None), {}
 
     def blob(self, letter):
@@ -27,11 +27,14 @@ class Disk:
             fetched.append(self.letters[blob.sha256])
             path.touch()
 
-        casting = Casting(x_dtype="float32", y_dtype="int64")
-        recipe = Recipe(factory=Code(name="a:b"), args={}, frozen=None, loss="l2", casting=casting)
-        work = Evaluate(shard=Shard(blob=self.blob(data), rows=1), batch_size=1)
+        casting = Casting(inputs={"x": "float32"}, floats="float32")
+        form = RecipeForm(factory=Code(name="a:b"), args={})
+        blueprint = Blueprint(form=form, frozen=None, loss="l2", casting=casting)
+        work = Evaluate(shard=Shard(source=Uploaded(blob=self.blob(data)), rows=1), batch_size=1)
         plain = {"id": "t", "inbox": "i", "run": "r", "round": 1, "seed": 0, "threads": 1}
-        task = Task(**plain, stall_timeout=1, recipe=recipe, weights=self.blob(weights), work=work)
+        task = Task(
+            **plain, stall_timeout=1, blueprint=blueprint, weights=self.blob(weights), work=work
+        )
         await self.downloads.gather(task, fetch)
         return "".join(fetched)
 

@@ -113,7 +113,7 @@ def train(build, optimizer, kind, *, captured, **rule):
         anchors = {name: start[name] + client for name in anchored}
         stepper.begin(lr, ends[0]["optimizer"] if client == 2 else {}, anchors)
         for step, batch in enumerate(torch.arange(rows, device=device).split(8) * 2):
-            stepper.step(x, y, batch, seed=100 * client + step, short=len(batch) < 8)
+            stepper.step({"x": x, "y": y}, batch, seed=100 * client + step, short=len(batch) < 8)
         end = {
             "model": replica.model.state_dict(),
             "optimizer": stepper.optimizer_state(),

@@ -9,10 +9,13 @@ from safetensors.torch import save
 
 from fedq_common.tensors import TensorFile
 from fedq_protos import reports, tasks
+from fedq_protos.forms import RecipeForm
+from fedq_protos.names import Blob, Code
+from fedq_protos.shards import Shard, Uploaded
 from fedq_protos.wire import MAX_MESSAGE_BYTES, BadMessage, decode, encode
 
-BLOB = tasks.Blob(sha256="0" * 64, size=10)
-SHARD = tasks.Shard(blob=BLOB, rows=5)
+BLOB = Blob(sha256="0" * 64, size=10)
+SHARD = Shard(source=Uploaded(blob=BLOB), rows=5)
 ADDRESS = {"task": "train-1-abc", "worker": "w1"}
 UPLOAD = reports.Upload(id="update", blob=BLOB)
 OUTCOME = reports.ClientOutcome(client="7", examples=5, loss_sum=0.5, state=UPLOAD)
@@ -25,12 +28,11 @@ MESSAGES = [
         seed=0,
         threads=1,
         stall_timeout=5,
-        recipe=tasks.Recipe(
-            factory=tasks.Code(name="model:build"),
-            args={"sizes": [1, 2.5, None]},
+        blueprint=tasks.Blueprint(
+            form=RecipeForm(factory=Code(name="model:build"), args={"sizes": [1, 2.5, None]}),
             frozen=None,
             loss="l2",
-            casting=tasks.Casting(x_dtype="float32", y_dtype="int64"),
+            casting=tasks.Casting(inputs={"x": "float32"}, floats="float32"),
         ),
         weights=BLOB,
         work=tasks.Evaluate(shard=SHARD, batch_size=2),
