@@ -34,7 +34,9 @@ def shared_broker(tmp_path_factory):
 async def url(shared_broker):
     """A real RabbitMQ with default settings, and no task left by an earlier test."""
     async with await aio_pika.connect(shared_broker.url) as connection:
-        await (await connection.channel()).queue_delete("tasks.pool")
+        channel = await connection.channel()
+        for site in ("pool", "north", "south"):
+            await channel.queue_delete(f"tasks.{site}")
     return shared_broker.url
 
 

@@ -14,6 +14,7 @@ class Proxy:
         self._target = URL(url)
         self._left = {"up": limit_up, "down": limit_down}
         self._writers = []
+        self.relayed = []  # The bytes of each direction of each connection.
         self.choked = asyncio.Event()
 
     async def __aenter__(self):
@@ -43,8 +44,10 @@ class Proxy:
         to_client.close()
 
     async def _relay(self, reader, writer, direction):
+        self.relayed.append(record := bytearray())
         with suppress(OSError):
             while data := await reader.read(2**16):
+                record += data
                 self._left[direction] -= len(data)
                 if self._left[direction] < 0:
                     self.choked.set()

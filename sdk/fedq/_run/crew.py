@@ -132,7 +132,7 @@ def _embedded(settings: CrewSettings, posts: list[Path | None]) -> Crew:
         each = WorkerSettings(
             device=settings.device,
             log_level=settings.log_level,
-            in_process=settings.workers is None and file is None,
+            in_process=settings.workers is None and len(posts) == 1,
         )
         if file:
             each = replace(

@@ -86,7 +86,7 @@ def serve(worker: socket.socket, *, own_process: bool) -> None:
             return None
         if own_process:
             configure_logs(setup.log_level)
-            sys.path[:0] = setup.import_folders
+        sys.path[:0] = setup.import_folders
         try:
             device = devices.open_device(setup.device)
         except InvalidInput as error:

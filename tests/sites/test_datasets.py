@@ -1,0 +1,90 @@
+"""The kinds of dataset that a site may offer."""
+
+import csv
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from torch.testing import assert_close
+
+from fedq._run.crew import CrewSettings
+from fedq._run.predict import predict_at_sites
+from fedq_common.errors import InvalidInput, RunFailed
+from support import oracle, zoo
+from support.jobs import examples
+from support.sites import CLASSES, FEATURES, Site, SiteJob, write_table
+
+
+def sgd(parameters):
+    return torch.optim.SGD(parameters, lr=0.1)
+
+
+async def predict(job, dataset=None, split=None):
+    crew = CrewSettings(None, None, "cpu", "warning", tuple(site.file for site in job.sites))
+    await predict_at_sites(job.out, dataset, split, [], crew)
+
+
+async def test_a_site_may_hold_several_clients_and_keep_columns_to_itself(tmp_path):
+    site = Site(tmp_path, "north")
+    site.pets |= {"train": ["train.csv", "test.csv"], "features": ["f", "e", "d"]}
+    job = SiteJob(tmp_path / "job", [site.change()], model={"args": {"inputs": 3}})
+    model = oracle.start_from(job, zoo.mlp(inputs=3))
+
+    await job.run()
+
+    clients = [(x[:, [5, 4, 3]], y) for x, y in (site.train, site.test)]
+    oracle.fed_avg(model, clients, rounds=2, optimizer=sgd)
+    assert_close(job.weights, model.state_dict())
+    assert job.history[0]["clients"] == ["north.0", "north.1"]
+    assert json.loads((job.out / "layout.json").read_text())["features"] == ["f", "e", "d"]
+
+
+async def test_a_sites_own_factory_gives_its_dataset(tmp_path):
+    site = Site(tmp_path, "north", datasets={"pets": {"factory": "ward:load", "args": {"n": 20}}})
+    (site.folder / "ward.py").write_text(
+        "from support.jobs import examples\n"
+        "def load(n): return {'train': list_of(n), 'validation': list_of(5)}\n"
+        "def list_of(n):\n"
+        "    import torch\n"
+        "    return torch.utils.data.TensorDataset(*map(torch.tensor, examples(n)))\n"
+    )
+    job = SiteJob(tmp_path / "job", [site], early_stopping={"patience": 5})
+    model = oracle.start_from(job, zoo.mlp())
+
+    await job.run()
+
+    oracle.fed_avg(model, [examples(20)], rounds=2, optimizer=sgd)
+    assert_close(job.weights, model.state_dict())
+    assert job.history[-1]["sites"]["north"]["validation_examples"] == 5
+    assert (job.out / "best.safetensors").exists()
+
+
+async def test_new_records_without_labels_are_predicted_with_the_sites_own_layers(tmp_path):
+    site = Site(tmp_path, "north")
+    x, y = examples(7, seed=5)
+    write_table(site.folder / "new.csv", x, y, order=FEATURES[::-1])
+    site.change(datasets={"pets": site.pets, "arrivals": {"predict": "new.csv"}})
+    job = await SiteJob(tmp_path / "job", [site], rounds=1, personal={"layers": "2"}).run()
+
+    await predict(job, "arrivals")
+
+    model, (state,) = zoo.mlp(), site.states()
+    own = {k.removeprefix("personal/"): v for k, v in load_file(state).items() if "personal" in k}
+    assert not own["2.bias"].equal(job.weights["2.bias"])
+    model.load_state_dict(job.weights | own)
+    (file,) = site.state.glob("predictions/*/round-1/arrivals-predict.csv")
+    lines, output = list(csv.DictReader(file.open())), model(torch.tensor(x))
+    assert [line["prediction"] for line in lines] == [CLASSES[i] for i in output.argmax(1)]
+    assert_close(torch.tensor([float(line["output_0"]) for line in lines]), output[:, 0])
+    with pytest.raises(InvalidInput, match="no test examples; --split may be predict"):
+        await predict(job, "arrivals", "test")
+
+
+async def test_a_dataset_that_changes_size_in_mid_run_is_an_error(tmp_path):
+    site = Site(tmp_path, "north")
+    job = await SiteJob(tmp_path / "job", [site], rounds=1).run()
+    write_table(site.folder / "train.csv", *examples(30))
+
+    with pytest.raises(RunFailed, match="has 30 examples, but had 24 when the run began"):
+        await job.run("rounds=2")
