@@ -1,5 +1,7 @@
 """How files become examples, in the same way at every client."""
 
+from typing import Literal
+
 from pydantic import PositiveFloat, PositiveInt
 
 from fedq_protos.settings import Settings
@@ -15,6 +17,7 @@ class Reading(Settings):
     classes: list[str] | None = None
     shape: list[PositiveInt] | None = None
     divide_by: PositiveFloat | None = None
+    decimal: Literal[".", ","] | None = None
 
 
 class Layout(Message):

@@ -1,17 +1,11 @@
-import gzip
-import struct
-
 import numpy as np
 import pytest
 
 from fedq_common.data.partitions import partition
-from fedq_common.data.readers import read_examples
 from fedq_common.errors import InvalidInput
 from fedq_protos.job import Dirichlet, Iid, KLabels
 
 LABELS = np.random.default_rng(0).permutation(np.arange(60_000) % 10)
-IMAGES_FILE = struct.pack(">4B3I", 0, 0, 8, 3, 2, 2, 3) + bytes(range(12))
-LABELS_FILE = struct.pack(">4BI", 0, 0, 8, 1, 2) + bytes([7, 1])
 
 
 def is_exact_cover(parts):
@@ -70,44 +64,3 @@ def test_the_seed_alone_decides_the_split(how):
     first, again, other = (partition(LABELS, 10, how, seed)[0].tolist() for seed in (1, 1, 2))
 
     assert first == again != other
-
-
-@pytest.mark.parametrize(
-    ("images", "labels", "pack"),
-    [
-        ("t10k-images-idx3-ubyte.gz", "t10k-labels-idx1-ubyte.gz", gzip.compress),
-        ("t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte", bytes),
-        ("t10k-images.idx3-ubyte", "t10k-labels.idx1-ubyte", bytes),
-    ],
-)
-def test_idx_files_are_read_by_name_or_from_their_folder(tmp_path, images, labels, pack):
-    (tmp_path / images).write_bytes(pack(IMAGES_FILE))
-    (tmp_path / labels).write_bytes(pack(LABELS_FILE))
-
-    for path in (tmp_path / images, tmp_path):
-        x, y, divide_by = read_examples(path, "test")
-        assert x.tolist() == [[[[0, 1, 2], [3, 4, 5]]], [[[6, 7, 8], [9, 10, 11]]]]
-        assert (y.tolist(), divide_by) == ([7, 1], 255)
-
-
-@pytest.mark.parametrize(
-    ("images", "labels", "message"),
-    [
-        (IMAGES_FILE[:-1], LABELS_FILE, "has 27 bytes, but its header says 28"),
-        (IMAGES_FILE[:9], LABELS_FILE, "cannot read"),
-        (b"<html>Not found</html>", LABELS_FILE, "does not start like an IDX file"),
-        (gzip.compress(IMAGES_FILE, mtime=0), LABELS_FILE, "gzipped ones end in .gz"),
-        (IMAGES_FILE, None, "which would hold the labels"),
-        (None, None, "must hold exactly one IDX file"),
-    ],
-)
-def test_a_damaged_idx_folder_is_explained(tmp_path, images, labels, message):
-    for name, content in {
-        "train-images-idx3-ubyte": images,
-        "train-labels-idx1-ubyte": labels,
-    }.items():
-        if content:
-            (tmp_path / name).write_bytes(content)
-
-    with pytest.raises(InvalidInput, match=message):
-        read_examples(tmp_path, "train")

@@ -26,7 +26,7 @@ _ZIP_HEADER = struct.Struct("<26xHH")
 
 @dataclass
 class _Archive(ABC):
-    foreign_keys: ClassVar[tuple[str, ...]] = ("features",)
+    foreign_keys: ClassVar[tuple[str, ...]] = ("features", "decimal")
     example: ClassVar[str]
 
     path: Path

@@ -21,7 +21,7 @@ _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: 
 
 class Idx:
     kind: ClassVar[str] = "IDX files"
-    foreign_keys: ClassVar[tuple[str, ...]] = ("label", "sample_weight", "features")
+    foreign_keys: ClassVar[tuple[str, ...]] = ("label", "sample_weight", "features", "decimal")
 
     def __init__(self, path: Path, split: str) -> None:
         self.path = path

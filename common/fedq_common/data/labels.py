@@ -13,7 +13,8 @@ from fedq_common.errors import InvalidInput
 MAX_CLASSES = 30_000
 
 _TRUTHS = ["false", "true"]
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "?", "-"}
+_MISSING = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "."}
+_INVISIBLE = str.maketrans("", "", "\u200b\ufeff")
 _PLAIN_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?")
 # Wider than what can be read as a number, so that "$1,200" is refused and not made a class.
 _LIKE_A_NUMBER = re.compile(r"[-+\u2212($€£\s]*[.,]?\d[\d.,'\s]*([eE][-+]?\d+)?[-%$€£)\s]*")
@@ -24,8 +25,14 @@ Complain = Callable[[int, str], InvalidInput]
 
 def tidy(text: str) -> str:
     """The same for spellings that look the same, and for TRUE, True and true."""
-    text = unicodedata.normalize("NFC", text).strip()
+    text = " ".join(unicodedata.normalize("NFC", text).translate(_INVISIBLE).split())
+    if text.startswith('"') and text.endswith('"'):  # Padding hides quotes from a CSV parser.
+        text = text[1:-1].strip()
     return text.lower() if text.lower() in _TRUTHS else text
+
+
+def is_missing(text: str) -> bool:
+    return tidy(text).lower() in _MISSING
 
 
 def is_like_a_number(text: str) -> bool:
@@ -95,7 +102,7 @@ def _discover(parts: Iterable[Sequence[str]], complain: Complain) -> list[str] |
 def _objection(label: str, is_other_kind: bool, classes: int) -> str | None:
     if not label:
         return "no label"
-    if label.lower() in _MISSING:
+    if is_missing(label):
         return "a mark for a missing label; if it is a class, list the classes in `classes`"
     if is_other_kind:
         return "a mix of numbers and text; if all are classes, list them in `classes`"

@@ -1,5 +1,6 @@
 """One order of features and of classes for all sources, whatever each one's own."""
 
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 
@@ -48,14 +49,18 @@ def _classes(layouts: Mapping[str, Layout], reading: Reading) -> list[str] | Non
             "write them alike, or list them all in `classes`"
         )
     holders = {label: source for source, own in named.items() for label in own}
-    spellings = Counter(map(str.casefold, holders))
-    if twins := sorted((c for c in holders if spellings[c.casefold()] > 1), key=str.casefold):
+    spellings = Counter(map(_gist, holders))
+    if twins := sorted((c for c in holders if spellings[_gist(c)] > 1), key=_gist):
         one, other = (f"{label!r:.80} in {holders[label]}" for label in twins[:2])
         raise InvalidInput(
-            f"the labels {one} and {other} differ only in case; "
-            "spell them alike, or list both in `classes` if they are two classes"
+            f"the labels {one} and {other} look like one class; "
+            "spell them alike, or list both in `classes` if they are two"
         )
     return sorted(holders)
+
+
+def _gist(label: str) -> str:
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def _outside(names: list[str], others: list[str]) -> str:

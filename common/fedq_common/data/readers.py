@@ -14,8 +14,11 @@ from pathlib import Path
 
 from fedq_common.columns import input_columns
 from fedq_common.data.archives import Npz, Safetensors
+from fedq_common.data.delimited import Delimited
 from fedq_common.data.idx import IMAGES_NAME, Idx
+from fedq_common.data.images import ImageFolder
 from fedq_common.data.labels import noted
+from fedq_common.data.parquet import Parquet
 from fedq_common.data.source import Source
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, one_line
@@ -55,7 +58,13 @@ def _opened(path: Path, split: str, reading: Reading) -> Iterator[Source]:
         raise InvalidInput(
             f'{path} holds text that is not UTF-8; save it as UTF-8 (in Excel, "CSV UTF-8")'
         ) from None
-    except (EOFError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
+    except (
+        EOFError,
+        gzip.BadGzipFile,
+        NotImplementedError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
         cause = "it is cut short, damaged, or not compressed as its name says"
         raise noted(InvalidInput(f"cannot read {path}: {cause}"), one_line(error)) from None
     except OSError as error:
@@ -67,7 +76,8 @@ def _opened(path: Path, split: str, reading: Reading) -> Iterator[Source]:
 
 def _source_at(path: Path, split: str) -> Source:
     if path.is_dir():
-        return Idx(path, split)
+        holds_idx = any(file.is_file() for file in path.glob("*images[-.]idx[0-9]*"))
+        return Idx(path, split) if holds_idx else ImageFolder(path)
     if not path.is_file():
         raise InvalidInput(f"{path} does not exist")
     name = path.name.lower()
@@ -75,6 +85,10 @@ def _source_at(path: Path, split: str) -> Source:
         return Npz(path)
     if name.endswith(".safetensors"):
         return Safetensors(path)
+    if name.removesuffix(".gz").endswith((".csv", ".tsv")):
+        return Delimited(path)
+    if name.endswith((".parquet", ".pq")):
+        return Parquet(path)
     if IMAGES_NAME.search(path.name):
         return Idx(path, split)
     raise InvalidInput(
@@ -89,8 +103,5 @@ def _reshaped(table: Table, shape: list[int]) -> Table:
         raise InvalidInput(f"{table.source} has several inputs, so `shape` does not apply to it")
     x = table.columns[name]
     if table.rows and math.prod(x.shape[1:]) != math.prod(shape):
-        raise InvalidInput(
-            f"{table.source}: its examples have shape {x.shape[1:]}, "
-            f"which cannot be reshaped to `shape` = {shape}"
-        )
+        raise InvalidInput(f"{table.source}: examples of shape {x.shape[1:]} cannot become {shape}")
     return table._replace(columns=table.columns | {name: x.reshape(table.rows, *shape)})
