@@ -97,11 +97,23 @@ class Objective:
             chosen = output if self.entry is None else scores_in(output, self.entry)
             return self.rule(chosen, *(batch[name] for name in (TARGET, WEIGHT) if name in batch))
         pair = self.rule.pair(scores_in(output, self.entry), batch[TARGET])
-        if (weights := batch.get(WEIGHT)) is None:
+        weights, labels = batch.get(WEIGHT), pair[1]
+        if weights is None and labels.is_floating_point():
             return self.rule.function(*pair)
-        losses = self.rule.function(*pair, reduction="none").reshape(len(weights), -1)
-        counted = losses.numel() if pair[1].is_floating_point() else _labelled(pair[1])
-        return (losses * weights.reshape(-1, 1)).sum() / counted
+        if weights is None:
+            total = self.rule.function(*pair, reduction="sum")
+        else:
+            losses = self.rule.function(*pair, reduction="none").reshape(len(weights), -1)
+            total = (losses * weights.reshape(-1, 1)).sum()
+            if labels.is_floating_point():
+                return total / losses.numel()
+        return total / _labelled(labels).clamp(min=1)  # Torch's mean over no label is NaN.
+
+    def terms(self, output: Any, batch: Tensors) -> Tensor | int:
+        """How much this batch's loss counts in the mean over several batches."""
+        if isinstance(self.rule, _BuiltIn) and not batch[TARGET].is_floating_point():
+            return _labelled(self.rule.pair(scores_in(output, self.entry), batch[TARGET])[1])
+        return len(batch[TARGET])
 
     def hits(self, output: Any, batch: Tensors) -> Tensor | None:
         """1, 0 or NaN (ignored) for each prediction. None where accuracy means nothing."""

@@ -60,6 +60,8 @@ def open_store(folder: Path) -> Iterator["Store"]:
     with held, closing(sqlite3.connect(folder / DATABASE, check_same_thread=False)) as database:
         try:
             (version,) = database.execute("PRAGMA user_version").fetchone()
+            if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
+                raise sqlite3.DatabaseError(verdict)
         except sqlite3.OperationalError:
             raise
         except sqlite3.DatabaseError as error:

@@ -197,11 +197,6 @@ async def test_any_damaged_blob_is_named_and_the_run_resumes_once_it_is_restored
         pytest.param(
             lambda content: content[:4096].ljust(len(content), b"\0"),
             id="pages-lost",
-            marks=pytest.mark.xfail(
-                strict=True,
-                raises=sqlite3.DatabaseError,
-                reason="only damage to the first page is caught",
-            ),
         ),
     ],
 )

@@ -11,7 +11,6 @@ from torch.nn import functional
 from torch.optim import SGD, Adam, AdamW
 from torch.testing import assert_close
 
-from fedq_common.errors import RunFailed
 from support import oracle, zoo
 from support.jobs import Job, PuppetJob, examples
 
@@ -262,12 +261,7 @@ async def test_evaluation_is_of_the_rounds_model_in_eval_mode_on_every_example(t
             assert reported == pytest.approx(scores(model, x, y), rel=1e-6)
 
 
-MISWEIGHTED = pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="a batch's loss is weighted by its ignored rows too"
-)
-
-
-@pytest.mark.parametrize("metric", [pytest.param("loss", marks=MISWEIGHTED), "accuracy"])
+@pytest.mark.parametrize("metric", ["loss", "accuracy"])
 async def test_evaluation_leaves_out_ignored_labels(tmp_path, metric):
     job = Job(tmp_path, rounds=1, data={"test": "test.npz"})
     x, y = examples(1031, seed=5)
@@ -281,7 +275,6 @@ async def test_evaluation_leaves_out_ignored_labels(tmp_path, metric):
     assert job.history[0][f"test_{metric}"] == pytest.approx(expected[metric], rel=1e-6)
 
 
-@pytest.mark.xfail(strict=True, raises=RunFailed, reason="the mean of no labels is NaN")
 async def test_a_batch_of_only_ignored_labels_does_not_cost_the_client_its_round(tmp_path):
     job = Job(tmp_path, [9], rounds=1)
     rewrite(job, lambda x, y: (x, np.append(y[:-1], -100)))

@@ -130,7 +130,11 @@ async def test_the_first_form_that_the_site_allows_is_chosen(tmp_path, policy, f
             {"train": {"loss": "support.zoo:smoothed_loss"}},
             r"site north refuses the job: policy\.allow",
         ),
-        ({}, {"data": {"dataset": "pet"}}, "site north: unknown dataset 'pet'; did you mean 'pets'"),
+        (
+            {},
+            {"data": {"dataset": "pet"}},
+            "site north: unknown dataset 'pet'; did you mean 'pets'",
+        ),
         ({}, {"data": {"dataset": "../north/train.csv"}}, "site north: unknown dataset"),
         ({}, {"data": {"train": "train.csv"}}, "one of `train`, `factory`, or `sites`"),
         ({}, {"data": {"test": "test.npz"}}, "each site decides its own `test`"),

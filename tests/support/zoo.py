@@ -6,6 +6,7 @@ import time
 from collections import OrderedDict
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -212,3 +213,23 @@ class Puppet(nn.Module):
             return script.rename(taken).read_text()
         except FileNotFoundError:
             return ""
+
+
+def weighted_loss(output, target, weights):
+    return (nn.functional.cross_entropy(output, target, reduction="none") * weights).mean()
+
+
+class _Jittered(torch.utils.data.Dataset):
+    def __init__(self, rows, jitter):
+        self.x = torch.tensor(np.random.default_rng(0).normal(size=(rows, 6)), dtype=torch.float32)
+        self.jitter = jitter
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, row):
+        return self.x[row] + self.jitter * torch.randn(6), int(self.x[row, 3:].argmax())
+
+
+def jittered_data(sizes=(40,), jitter=0.1):
+    return {"train": [_Jittered(rows, jitter) for rows in sizes], "test": _Jittered(10, 0)}

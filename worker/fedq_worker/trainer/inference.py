@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from fedq_common.columns import TARGET
 from fedq_common.objectives import scores_in
 from fedq_common.tensors import Tensors
 from fedq_protos.reports import Scored
@@ -18,16 +17,16 @@ from fedq_worker.trainer.replica import Replica
 def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
     replica.model.eval()
     loss_sum = torch.zeros((), dtype=torch.float64, device=replica.device)
-    correct, predictions, rows = torch.zeros_like(loss_sum), torch.zeros_like(loss_sum), 0
+    terms, correct, predictions = (torch.zeros_like(loss_sum) for _ in range(3))
     for batch in batches:
-        output, size = replica.output(batch), len(batch[TARGET])
-        loss_sum.add_(replica.objective.loss(output, batch).reshape(()), alpha=size)
+        output = replica.output(batch)
+        terms += (count := replica.objective.terms(output, batch))
+        loss_sum += replica.objective.loss(output, batch).reshape(()).double() * count
         if (hits := replica.objective.hits(output, batch)) is not None:
             correct += hits.nansum(dtype=torch.float64)
             predictions += (~hits.isnan()).sum()
-        rows += size
     accuracy = correct.item() / predictions.item() if predictions else None
-    return Scored(loss=loss_sum.item() / rows, accuracy=accuracy)
+    return Scored(loss=(loss_sum / terms).item(), accuracy=accuracy)
 
 
 @torch.no_grad()
