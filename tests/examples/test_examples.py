@@ -131,5 +131,5 @@ async def test_float_labelled_images_train_with_momentum_as_in_pytorch(
 
 
 async def test_nll_on_the_examples_logits_is_refused_with_the_way_out(tmp_path):
-    with pytest.raises(InvalidInput, match='cannot converge .* use loss = "cross_entropy"'):
+    with pytest.raises(InvalidInput, match=r'cannot converge .* use loss = "cross_entropy"'):
         await Example("vgg", tmp_path).run("model.factory=model:Vgg", "train.loss=nll")

@@ -159,43 +159,34 @@ def copy_of_example(name, folder):
     return shutil.copytree(ROOT / "examples" / name, folder / name, ignore=leftovers)
 
 
-async def test_the_digits_example_learns_and_writes_beside_its_job(tmp_path, fleet):
-    example = copy_of_example("digits", tmp_path)
-    subprocess.run([sys.executable, example / "prepare.py"], check=True)
+@pytest.fixture
+def installed(tmp_path):
+    """The programs of a new environment that holds a wheel of fedq and borrows its dependencies."""
+    pip, home = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "venv"
+    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("fedq-*.whl")
+    venv.create(home, symlinks=True)
+    install = ["--python", home / "bin" / "python", "install", "--no-deps", wheel]
+    subprocess.run([*pip, *install], check=True)
+    # A folder added in this way has its own .pth files skipped, and so the link to the checkout.
+    borrowed = [path for path in sys.path if Path(path).name == "site-packages"]
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
+    (packages / "borrowed.pth").write_text("\n".join(borrowed))
+    return home / "bin"
 
-    run = fleet.start("run", example / "job.toml")
+
+async def test_a_wheel_outside_the_checkout_learns_the_digits_example(tmp_path, fleet, installed):
+    example = copy_of_example("digits", tmp_path)
+    subprocess.run([installed / "python", example / "prepare.py"], check=True)
+
+    run = fleet.start("run", example / "job.toml", program=[installed / "fedq"], PYTHONPATH="")
     await run.succeeds()
 
     accuracy = history_in(example / "runs" / "job")[-1]["test_accuracy"]
     assert accuracy > 0.9
     assert f"{accuracy:.2%}" in run.stdout
-
-
-async def test_a_wheel_installed_outside_the_checkout_runs_a_job(tmp_path, fleet):
-    pip, home = [sys.executable, "-m", "pip", "--quiet"], tmp_path / "venv"
-    python = home / "bin" / "python"
-    subprocess.run([*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-    (wheel,) = tmp_path.glob("fedq-*.whl")
-    venv.create(home, symlinks=True)
-    subprocess.run([*pip, "--python", python, "install", "--no-deps", wheel], check=True)
-    # The dependencies are borrowed. A folder named in this way has its own .pth files skipped,
-    # and with them the link to the checkout.
-    borrowed = [path for path in sys.path if Path(path).name == "site-packages"]
-    packages = Path(sysconfig.get_path("purelib", "venv", {"base": home}))
-    (packages / "borrowed.pth").write_text("\n".join(borrowed))
-    job = Job(tmp_path / "job", model={"factory": "model:build"})
-    (job.folder / "model.py").write_text(
-        "import fedq, torch\n"
-        "def build():\n"
-        "    print(fedq.__file__)\n"
-        "    return torch.nn.Linear(6, 3)\n"
-    )
-
-    run = fleet.run(job, program=[home / "bin" / "fedq"], PYTHONPATH="")
-    await run.succeeds()
-
-    assert str(packages / "fedq") in run.stdout
-    assert len(job.history) == 2
+    where = [installed / "python", "-I", "-c", "import fedq; print(fedq.__file__)"]
+    assert subprocess.check_output(where, text=True).startswith(str(installed.parent))
 
 
 @needs_fashion_mnist

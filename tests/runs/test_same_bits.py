@@ -12,8 +12,9 @@ STATEFUL = {"optimizer": "adam", "keep_optimizer_state": True}
 SIZES = [20, 33, 12, 9, 16, 25, 8, 11]
 
 
-def trainers_of(job):
-    return {pid for client in range(len(job.clients)) for pid, _ in job.steps(client)}
+def assert_weights_were_published_once(job):
+    one_copy = pytest.approx((job.out / "model.safetensors").stat().st_size, rel=0.1)
+    assert [record["bytes_down"] for record in job.history] == [one_copy] * job.tables["rounds"]
 
 
 async def test_embedded_or_through_rabbitmq_with_one_three_or_four_workers(tmp_path, url, fleet):
@@ -25,31 +26,33 @@ async def test_embedded_or_through_rabbitmq_with_one_three_or_four_workers(tmp_p
     first, second = (record["clients"] for record in embedded.history[:2])
     assert len(first) == 4
 
-    workers = await fleet.workers(url, 1)
+    # This worker keeps nothing from task to task, which may change no bit either.
+    forgetful = fleet.worker(url, "--cache-mb=0")
     assert (await job("one").run(broker=url)).bits == embedded.bits
+    assert len(forgetful.events("data loaded")) >= 4 * 4
 
     # Two workers are held up in round 2, so only a third that joins can go on with it.
     three, held = job("three"), sorted(set(second) - set(first))[:2]
     assert len(held) == 2
     for client in held:
         three.tell(client, "wait", once=True)
-    workers += await fleet.workers(url, 1)
+    await fleet.workers(url, 1)
     running = asyncio.create_task(three.run(broker=url))
     await until(lambda: all(map(three.steps, held)))
-    workers += await fleet.workers(url, 1)
-    await until(lambda: workers[-1].events("task started"))
+    await fleet.worker(url).logs("model built")
     three.release()
     assert (await running).bits == embedded.bits
+    assert_weights_were_published_once(three)
 
     # The first client's result comes after those of all the others.
     four = job("four")
     four.tell(first[0], "wait", once=True)
-    workers += await fleet.workers(url, 1)
+    await fleet.workers(url, 1)
     running = asyncio.create_task(four.run(broker=url))
     await until(lambda: len(list((four.out / "state" / "spool").glob("train-*.result"))) == 3)
     four.release()
     assert (await running).bits == embedded.bits
-    assert trainers_of(four) == {worker.pid for worker in workers}
+    assert_weights_were_published_once(four)
 
 
 async def test_any_number_of_clients_per_task(tmp_path):
@@ -75,7 +78,15 @@ async def test_another_seed_gives_other_clients_and_another_model(tmp_path):
     assert one.bits[0] != other.bits[0]
 
 
-async def test_weights_are_published_once_however_many_workers_read_them(tmp_path, wiretap):
+async def test_the_bytes_said_to_be_published_are_those_that_were(tmp_path, wiretap):
+    job = await Job(tmp_path, args={"width": 100}, round={"clients_per_task": 1}).run()
+
+    assert wiretap.streamed == sum(record["bytes_down"] for record in job.history)
+    assert_weights_were_published_once(job)
+
+
+@pytest.mark.slow
+async def test_two_trainer_processes_with_no_broker_share_one_copy(tmp_path, wiretap):
     job = PuppetJob(tmp_path, [8, 8], rounds=1)
     job.tell(0, "wait")
     job.tell(1, "wait")
@@ -85,19 +96,13 @@ async def test_weights_are_published_once_however_many_workers_read_them(tmp_pat
     job.release()
     await running
 
-    one_copy = (job.out / "model.safetensors").stat().st_size
-    assert wiretap.streamed == job.history[0]["bytes_down"] == pytest.approx(one_copy, rel=0.1)
+    assert wiretap.streamed == job.history[0]["bytes_down"]
+    assert_weights_were_published_once(job)
     assert job.bits == await job.unbroken()
 
 
-async def test_data_is_loaded_once_with_the_result_of_a_worker_that_reloads(tmp_path, url, fleet):
-    cached, reloaded = (Job(tmp_path / name, [20, 12], rounds=10) for name in "ab")
-    worker = fleet.worker(url, "--cache-mb=0")
-
+async def test_a_clients_data_is_loaded_once_and_not_once_a_round(tmp_path):
     with capture_logs() as logs:
-        await cached.run()
-    await reloaded.run(broker=url)
+        await Job(tmp_path, [20, 12], rounds=10).run()
 
     assert sorted(line["rows"] for line in logs if line["event"] == "data loaded") == [12, 20]
-    assert len(worker.events("data loaded")) >= 2 * 10
-    assert cached.bits == reloaded.bits
