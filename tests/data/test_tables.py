@@ -113,6 +113,15 @@ def test_a_long_file_is_read_in_order_and_a_late_fault_has_its_row(csv, monkeypa
     assert "row 5001 below the header: an empty cell" in str(refusal(csv(text + ",0"), label="y"))
 
 
+def test_lines_within_quotes_are_never_taken_for_rows(csv):
+    note = "\r\n".join(["1,2,0"] * 500)
+    text = "a,note,y\r\n" + "".join(f'{row},"{note}",1\r\n' for row in range(3000))
+
+    table = read(csv(text), label="y", features=["a"])
+
+    assert table.columns["x"].ravel().tolist() == list(range(3000))
+
+
 # 4711 and "secret" stand for private values.
 @pytest.mark.parametrize(
     ("content", "keys", "message"),
@@ -137,6 +146,7 @@ def test_a_long_file_is_read_in_order_and_a_late_fault_has_its_row(csv, monkeypa
         ("a,y\n4711,5,0\n1,5,0\n", {}, "line 2 does not have as many cells as the header"),
         ('a,y\n1,b\n2,"secret\n3,b\n4,b\n', {}, "line 3 has a quotation mark that is not closed"),
         ('a,y\n1,b\n"4711,b\n3,b\n4,b\n', {}, "line 3 has a quotation mark that is not closed"),
+        ('a,y\n1,b\n2,"secret\n' + "3,b\n" * 50_000, {}, "line 3 has a quotation mark that"),
         ("a,y\n1,0\r\n4711,0\n", {}, "it mixes kinds of line ending"),
         ("a,y\n1,secret\na,y\n2,b\n", {}, "the header is repeated or missing"),
         ("4711,0\na,y\n2,1\n", {}, "line 1 looks like an example, but lies above the header"),
@@ -170,7 +180,9 @@ def test_a_faulty_csv_is_explained_without_quoting_it(csv, content, keys, messag
 def test_a_gzipped_csv_that_is_cut_short_is_refused(csv):
     packed = gzip.compress(b"a,y\n" + b"".join(b"%d,0\n" % row for row in range(50_000)))
 
-    assert "cut short" in str(refusal(csv(packed[:-999], "data.csv.gz"), label="y"))
+    error = refusal(csv(packed[:-999], "data.csv.gz"), label="y")
+
+    assert "cut short" in str(error) or "fewer cells" in str(error)  # By DuckDB's version.
 
 
 def test_parquet_gives_the_same_examples_as_csv(parquet):

@@ -2,10 +2,11 @@
 
 import csv
 import gzip
+import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import pairwise
-from typing import ClassVar, NamedTuple
+from itertools import islice, pairwise
+from typing import IO, ClassVar, NamedTuple
 
 import duckdb
 
@@ -18,19 +19,21 @@ _SEPARATORS = ",;\t|"
 _HEAD_LINES = 100
 _MAX_LINE = 2_000_000  # DuckDB's own limit.
 _MAX_REJECTS = 100_000
+_NOT_BLANK = re.compile(r"[^\s,;|]")
 
-# Every cell stays text, and nothing is sniffed. With parallel = false, DuckDB would drop all that
-# follows an unclosed quote without reporting it.
+# Every cell stays text, and nothing is sniffed. The parallel scanner guesses where rows start, and
+# is misled by line breaks within quotes.
 _SCAN = f"""
     read_csv($path, compression = $compression, delim = $separator, skip = $skip,
         columns = $columns, auto_detect = false, header = false, quote = '"', escape = '"',
-        nullstr = chr(10), allow_quoted_nulls = false, strict_mode = true, parallel = true,
-        hive_partitioning = false, store_rejects = true, rejects_limit = {_MAX_REJECTS})
+        nullstr = chr(10), allow_quoted_nulls = false, strict_mode = true, parallel = false,
+        hive_partitioning = false, store_rejects = true, rejects_limit = {_MAX_REJECTS},
+        buffer_size = {2 * _MAX_LINE})
 """
 _RAGGED = "does not have as many cells as the header"
 _CAUSES = {
     "MISSING COLUMNS": "has fewer cells than the header",
-    "TOO MANY COLUMNS": "has more cells than the header; quote any cell that holds the separator",
+    "TOO MANY COLUMNS": "has more cells than the header, or a quotation mark that is not closed",
     "UNQUOTED VALUE": "has a quotation mark that is not closed where its cell ends",
     "INVALID ENCODING": 'is not UTF-8; save the file as UTF-8 (in Excel, "CSV UTF-8")',
     "LINE SIZE OVER MAXIMUM": f"is longer than {_MAX_LINE:,} bytes",
@@ -59,6 +62,7 @@ class Delimited(Tabular):
         columns = [f"c{position}" for position in range(len(header.names))]
         chosen = [columns[position] for position in (header.names.index(label), *positions)]
         is_filled = f"regexp_matches(concat({', '.join(columns)}), '\\S')"
+        rows = 0
         with self.database() as (connection, alias):
             result = connection.execute(
                 f"SELECT {', '.join(chosen)} FROM {_SCAN} WHERE {is_filled}",
@@ -78,8 +82,10 @@ class Delimited(Tabular):
                         f"{self.path}: the column {label!r} holds its own name, so the header is "
                         "repeated or missing; if that is a class, list the classes in `classes`"
                     )
+                rows += len(labels)
                 yield block
             self._check_rejects(connection)
+        self._check_count(header, rows)
 
     def explain(self, error: duckdb.Error) -> str:
         if "state machine" in str(error):
@@ -113,9 +119,12 @@ class Delimited(Tabular):
         self._check_neighbours(header)
         return header
 
-    def _head(self) -> list[str]:
+    def _open(self) -> IO[str]:
         opener = gzip.open if self._is_packed else open
-        with opener(self.path, "rt", encoding="utf-8-sig") as file:
+        return opener(self.path, "rt", encoding="utf-8-sig")
+
+    def _head(self) -> list[str]:
+        with self._open() as file:
             lines = [file.readline(_MAX_LINE) for _ in range(_HEAD_LINES)]
         if not lines[0]:
             raise InvalidInput(f"{self.path} is empty")
@@ -140,18 +149,37 @@ class Delimited(Tabular):
     def _check_rejects(self, connection: duckdb.DuckDBPyConnection) -> None:
         """DuckDB sets aside each line that it cannot parse. Only blank ones may stay there."""
         first = connection.execute(
-            r"""
+            """
             SELECT line, error_type, csv_line FROM reject_errors
-            WHERE regexp_matches(csv_line, '[^\s,;|]') OR error_type NOT LIKE '% COLUMNS'
+            WHERE regexp_matches(csv_line, $not_blank) OR error_type NOT LIKE '% COLUMNS'
                 OR (SELECT count(*) FROM reject_errors) >= $limit
             ORDER BY line LIMIT 1
             """,
-            {"limit": _MAX_REJECTS},
+            {"not_blank": _NOT_BLANK.pattern, "limit": _MAX_REJECTS},
         ).fetchone()
         if first:
             line, kind, text = first
             cause = _CAUSES.get(kind, "cannot be parsed")
             raise noted(InvalidInput(f"{self.path}: line {line} {cause}"), text.strip())
+
+    def _check_count(self, header: _Header, parsed: int) -> None:
+        """DuckDB silently stops at a quote that is never closed, and skips gzip's checksum."""
+        with self._open() as file:
+            records = csv.reader(file, delimiter=header.separator, skipinitialspace=True)
+            counted, line = 0, len(header.above) + 2
+            try:
+                for cells in islice(records, len(header.above) + 1, None):
+                    counted += any(map(_NOT_BLANK.search, cells))
+                    if counted > parsed:
+                        break
+                    line = records.line_num + 1
+            except csv.Error:
+                raise InvalidInput(
+                    f"{self.path}: line {line} {_CAUSES['UNQUOTED VALUE']}, "
+                    f"or a cell of more than {csv.field_size_limit():,} characters"
+                ) from None
+        if counted != parsed:
+            raise InvalidInput(f"{self.path}: line {line} {_CAUSES['UNQUOTED VALUE']}")
 
 
 def _records(lines: list[str], separator: str) -> list[list[str]]:

@@ -65,7 +65,10 @@ class Tabular(ABC):
 
     def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
         features = layout.features or self._own_features(self.header(reading), reading)
-        nothing = {INPUT: np.empty((0, len(features)), np.int64), TARGET: np.empty(0, np.int64)}
+        nothing: dict[str, Array] = {
+            INPUT: np.empty((0, len(features)), np.int64),
+            TARGET: np.empty(0, np.int64),
+        }
         if reading.sample_weight:
             nothing[WEIGHT] = np.empty(0)
         spills = {column: Spill(scratch) for column in nothing}
