@@ -10,7 +10,7 @@ from PIL import Image
 
 from fedq_common.data.table import open_table
 
-ALLOWANCE = 256 * 2**20
+ALLOWANCE = 384 * 2**20
 WIDTH = 256
 
 READ_AND_WRITE = """
@@ -63,12 +63,12 @@ def write_source(path, rows):
 @pytest.mark.parametrize(
     ("name", "rows", "keys"),
     [
-        ("plain.npz", 200_000, "{}"),
-        ("packed.npz", 200_000, "{}"),
-        ("train-images-idx2.gz", 200_000, "{}"),
-        ("table.csv", 200_000, '{"label": "y"}'),
-        ("table.parquet", 200_000, '{"label": "y"}'),
-        ("images", 520, '{"shape": [3, 512, 512]}'),
+        ("plain.npz", 300_000, "{}"),
+        ("packed.npz", 300_000, "{}"),
+        ("train-images-idx2.gz", 300_000, "{}"),
+        ("table.csv", 300_000, '{"label": "y"}'),
+        ("table.parquet", 300_000, '{"label": "y"}'),
+        ("images", 780, '{"shape": [3, 512, 512]}'),
     ],
 )
 def test_data_larger_than_memory_is_read_and_written(tmp_path, request, name, rows, keys):

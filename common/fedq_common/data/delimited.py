@@ -18,6 +18,7 @@ from fedq_protos.data import Reading
 _SEPARATORS = ",;\t|"
 _HEAD_LINES = 100
 _MAX_LINE = 2_000_000  # DuckDB's own limit.
+_BATCH_ROWS = 2048
 _MAX_REJECTS = 100_000
 _NOT_BLANK = re.compile(r"[^\s,;|]")
 
@@ -64,6 +65,7 @@ class Delimited(Tabular):
         is_filled = f"regexp_matches(concat({', '.join(columns)}), '\\S')"
         rows = 0
         with self.database() as (connection, alias):
+            connection.execute(f"SET memory_limit = '{_memory_for(header)} bytes'")
             result = connection.execute(
                 f"SELECT {', '.join(chosen)} FROM {_SCAN} WHERE {is_filled}",
                 {
@@ -188,6 +190,12 @@ def _records(lines: list[str], separator: str) -> list[list[str]]:
         for cells in csv.reader(lines, delimiter=separator, skipinitialspace=True):
             records.append([tidy(cell) for cell in cells])
     return records
+
+
+def _memory_for(header: _Header) -> int:
+    """Room for a few of DuckDB's batches. Unlimited, it keeps all of the file that it has read."""
+    longest = max((sum(map(len, cells)) for cells in header.below), default=0)
+    return 64 * 2**20 + 4 * _BATCH_ROWS * (16 * len(header.names) + longest)
 
 
 def _is_a_record(names: list[str]) -> bool:

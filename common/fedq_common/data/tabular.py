@@ -25,7 +25,7 @@ from fedq_protos.data import Layout, Reading
 # Some of a table's rows, column by column.
 Block = list[tuple[Any, ...]]
 
-_CELLS_PER_BLOCK = 2**18
+_CELLS_PER_BLOCK = 2**16
 _PANDAS_INDEX = re.compile(r"Unnamed: 0(\.\d+)?|__index_level_\d+__")
 _LEAVE_OUT = "to leave the column out, list the others in `features`"
 _LIST_CLASSES = "if the labels are classes, list them in `classes`"
