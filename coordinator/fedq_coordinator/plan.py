@@ -31,6 +31,8 @@ class Plan(_Stored):
     clients: dict[str, Shard]
     # By split, one shard for each site that has it.
     held_out: dict[str, list[Shard]]
+    # No client goes further into its data than this, so a last round of `steps` may be short.
+    epoch_limit: int | None = None
 
     @property
     def sites(self) -> list[str]:

@@ -35,7 +35,10 @@ def assign(run: StoredRun, clients: list[str]) -> list[Assignment]:
 
     def steps(client: str) -> int:
         per_epoch = steps_per_epoch(everyone[client].rows, batch_sizes[client])
-        return per_epoch and (train.steps or per_epoch * (train.epochs or 1))
+        wanted = per_epoch and (train.steps or per_epoch * (train.epochs or 1))
+        if (limit := run.plan.epoch_limit) is None:
+            return wanted
+        return max(0, min(wanted, limit * per_epoch - run.clients[client].steps))
 
     return [
         Assignment(

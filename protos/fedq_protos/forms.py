@@ -40,12 +40,21 @@ class CodeForm(Message):
     kind: Literal["code"] = "code"
     format: Literal["torchscript", "pickle"]
     module: Blob
+    # Such as "3.12", for a pickle: its bytecode runs on no other version.
+    python: str | None = None
 
     def blobs(self) -> list[Blob]:
         return [self.module]
 
 
 Form = Annotated[RecipeForm | GraphForm | CodeForm, Field(discriminator="kind")]
+
+
+def _operator(name: str) -> str:
+    namespace, _, operator = name.partition(".")
+    if namespace != "aten" or not operator.isidentifier():
+        raise ValueError(f"{name!r} must name one operator in full, such as 'aten.linalg_det'")
+    return name
 
 
 class Policy(Settings):
@@ -55,7 +64,7 @@ class Policy(Settings):
     # Factories and losses, besides torchvision's and transformers' own builders.
     allow: list[Annotated[str, AfterValidator(importable)]] = Field(default_factory=list)
     # ATen operators, besides the usual ones.
-    operators: list[str] = Field(default_factory=list)
+    operators: list[Annotated[str, AfterValidator(_operator)]] = Field(default_factory=list)
 
 
 class Terms(Message):

@@ -6,7 +6,6 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from structlog.testing import capture_logs
-from support.menagerie import SPECIMENS
 from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
@@ -16,6 +15,7 @@ from fedq_common.columns import call_for
 from fedq_common.seeds import derive_seed
 from support import oracle, zoo
 from support.jobs import Job
+from support.menagerie import SPECIMENS
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit")
 

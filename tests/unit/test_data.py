@@ -3,7 +3,7 @@ import pytest
 
 from fedq_common.data.partitions import partition
 from fedq_common.errors import InvalidInput
-from fedq_protos.job import Dirichlet, Iid, KLabels
+from fedq_protos.sources import Dirichlet, Iid, KLabels
 
 LABELS = np.random.default_rng(0).permutation(np.arange(60_000) % 10)
 

@@ -1,0 +1,55 @@
+"""A transformers model, with or without peft's LoRA, built from its config and nothing else."""
+
+from typing import Any
+
+from torch import nn
+
+from fedq_common.errors import InvalidInput
+from fedq_common.forms.builders import reaches_outside, transformers_objection
+from fedq_common.tensors import dtype_named
+
+
+def build(
+    *,
+    architecture: str,
+    config: dict[str, Any],
+    attention: str,
+    dtype: str,
+    trainable: list[str] | None = None,
+    lora: dict[str, Any] | None = None,
+) -> nn.Module:
+    """`trainable` names the parameters that are not frozen; by default the libraries decide."""
+    if objection := transformers_objection(dict(config=config, attention=attention, lora=lora)):  # noqa: C408
+        raise InvalidInput(f"a transformers recipe may not have {objection}")
+    kind = model_class(architecture, config["model_type"])
+    settings = kind.config_class.from_dict(known_settings(kind.config_class, config))
+    model: Any = kind._from_config(
+        settings, attn_implementation=attention, dtype=dtype_named(dtype)
+    )
+    if lora is not None:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(**lora))
+    if trainable is not None:
+        names = set(trainable)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(name in names)
+    built: nn.Module = model
+    return built
+
+
+def model_class(architecture: str, family: str) -> Any:
+    import transformers
+
+    # A family's own package, so that a name cannot make transformers import anything else.
+    package = transformers.CONFIG_MAPPING[family].__module__.split(".")[2]
+    found = getattr(getattr(transformers.models, package), architecture, None)
+    if not (isinstance(found, type) and issubclass(found, transformers.PreTrainedModel)):
+        raise InvalidInput(f"transformers has no {family} model called {architecture!r:.100}")
+    return found
+
+
+def known_settings(config_class: Any, config: dict[str, Any]) -> dict[str, Any]:
+    """A config sets any key as an attribute, so it gets only those that its class declares."""
+    declared = config_class().to_dict()
+    return {k: value for k, value in config.items() if k in declared and not reaches_outside(k)}

@@ -1,0 +1,1 @@
+"""Choosing the form in which a model travels, and proving that it arrives unchanged."""

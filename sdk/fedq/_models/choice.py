@@ -1,0 +1,120 @@
+"""The first form that every site accepts and that carries the model faithfully."""
+
+import hashlib
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from fedq._models.borrowing import borrowed, keeping_random_state
+from fedq._models.pickling import hollow_pickle, hollow_script
+from fedq._models.recipes import library_recipes
+from fedq._models.round_trip import ModelFails, RoundTrip, Unshippable, described
+from fedq._models.trials import tensors_of, with_tensors
+from fedq_common.columns import Call
+from fedq_common.errors import InvalidInput
+from fedq_common.forms.code_form import PYTHON
+from fedq_common.forms.policy import kind_refusal, refusal
+from fedq_common.models import parts_of
+from fedq_protos.forms import CodeForm, Form, FormName, RecipeForm, Terms
+from fedq_protos.names import Blob
+
+__all__ = ["Shipment", "choose_form", "library_recipes"]
+
+_WAY_OUT = (
+    "Remove one of these causes. Any model can travel as a factory that the sites install and "
+    'list in policy.allow, or as code where they add "code" to policy.models.'
+)
+
+
+class Shipment(NamedTuple):
+    form: Form
+    contents: dict[Blob, bytes]
+
+
+class _Candidate(NamedTuple):
+    kind: FormName
+    label: str
+    pack: Callable[[], Shipment]
+
+
+def choose_form(
+    model: nn.Module,
+    example: Call,
+    *,
+    factory: RecipeForm | None,
+    sites: Mapping[str, Terms],
+    seed: int,
+    only: FormName | None = None,
+) -> Shipment:
+    """With no `sites`, the workers trust the job. `example` has a batch of two rows or more."""
+    parts_of(model)  # Refuses a state dict that could not follow any form.
+    trip = RoundTrip(model, _on_the_cpu(example), seed)
+    reasons = []
+    # The trials' warnings would be about calls that the user never made.
+    with keeping_random_state(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
+        for kind, label, pack in _candidates(trip, factory):
+            if only not in (None, kind):
+                continue
+            try:
+                _ask(sites, partial(kind_refusal, kind))
+                shipment = pack()
+                _ask(sites, partial(refusal, shipment.form))
+                if shipment.form == factory:
+                    trip.check_own_factory(shipment.form)
+                else:
+                    trip.check(*shipment)
+            except ModelFails:
+                raise
+            except Exception as error:
+                reasons.append(f"- as {label}: {described(error)}")
+            else:
+                return shipment
+    raise InvalidInput("\n".join(["the model cannot be sent to the workers:", *reasons, _WAY_OUT]))
+
+
+def _on_the_cpu(example: Call) -> Call:
+    return with_tensors(example, [tensor.detach().cpu() for tensor in tensors_of(example)])
+
+
+def _ask(sites: Mapping[str, Terms], objection: Callable[[Terms], str | None]) -> None:
+    refusals = [
+        f"site {name!r} refuses: {reason}"
+        for name, terms in sites.items()
+        if (reason := objection(terms))
+    ]
+    if refusals:
+        raise Unshippable("; ".join(refusals))
+
+
+def _candidates(trip: RoundTrip, factory: RecipeForm | None) -> Iterator[_Candidate]:
+    recipes = library_recipes(trip.model, factory)
+    for recipe in recipes:
+        yield _Candidate(
+            "recipe", f"the recipe {recipe.factory.name}", partial(Shipment, recipe, {})
+        )
+    if not recipes:
+        yield _Candidate("recipe", "a recipe", _no_recipe)
+    yield _Candidate("code", "code", partial(_as_code, trip.model))
+
+
+def _no_recipe() -> Shipment:
+    raise Unshippable("no factory is known that builds it")
+
+
+def _as_code(original: nn.Module) -> Shipment:
+    with borrowed(original) as model:
+        if isinstance(model, torch.jit.ScriptModule):
+            content = hollow_script(model)
+            form = CodeForm(format="torchscript", module=_blob(content))
+        else:
+            content = hollow_pickle(model)
+            form = CodeForm(format="pickle", module=_blob(content), python=PYTHON)
+    return Shipment(form, {form.module: content})
+
+
+def _blob(content: bytes) -> Blob:
+    return Blob(sha256=hashlib.sha256(content).hexdigest(), size=len(content))
