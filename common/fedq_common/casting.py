@@ -7,6 +7,7 @@ of range is an error with a name rather than a dead GPU context.
 from torch import Tensor
 
 from fedq_common.columns import TARGET, WEIGHT, input_columns
+from fedq_common.data.labels import noted
 from fedq_common.errors import InvalidInput
 from fedq_common.objectives import IGNORED_LABEL
 from fedq_common.tensors import Tensors, dtype_named
@@ -45,9 +46,8 @@ def cast_targets(y: Tensor, casting: Casting, loss: Code | str) -> Tensor:
     if isinstance(loss, Code):
         return y.to(floats) if y.is_floating_point() else y.long()
     if loss == "bce" and ((y < 0) | (y > 1)).any():
-        raise InvalidInput(
-            f"bce needs labels from 0 to 1, but y runs from {y.min():g} to {y.max():g}"
-        )
+        complaint = InvalidInput("bce needs labels from 0 to 1, but y holds others")
+        raise noted(complaint, f"It runs from {y.min():g} to {y.max():g}.")
     if loss not in CLASS_AXES:
         return y.to(floats)
     assert casting.output_shape
@@ -64,18 +64,18 @@ def cast_targets(y: Tensor, casting: Casting, loss: Code | str) -> Tensor:
     )
     y = y.long()
     if len(strays := y[(y != IGNORED_LABEL) & ((y < 0) | (y >= classes))]):
-        raise InvalidInput(
-            f"label {strays[0]} is out of range: the model has {classes} outputs, "
+        complaint = InvalidInput(
+            f"a label is out of range: the model has {classes} outputs, "
             f"so labels must run from 0 to {classes - 1}"
         )
+        raise noted(complaint, f"The first is label {strays[0]}.")
     return y
 
 
 def _require_whole(values: Tensor, problem: str, *ways_out: str) -> None:
     if values.is_floating_point() and len(fractions := values[values != values.round()]):
-        error = InvalidInput("; ".join([f"{problem} fractions", *ways_out]))
-        error.add_note(f"The first is {fractions[0].item():g}.")
-        raise error
+        complaint = InvalidInput("; ".join([f"{problem} fractions", *ways_out]))
+        raise noted(complaint, f"The first is {fractions[0].item():g}.")
 
 
 def _are_probabilities(y: Tensor) -> bool:

@@ -7,6 +7,9 @@ from pydantic import PositiveFloat, PositiveInt
 from fedq_protos.settings import Settings
 from fedq_protos.wire import Message
 
+# The split that has no labels.
+PREDICT = "predict"
+
 
 class Reading(Settings):
     """The keys that a job's [data] and a site's dataset share."""

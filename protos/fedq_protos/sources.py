@@ -53,8 +53,8 @@ class Source(Reading):
     @property
     def files(self) -> dict[str, list[str]]:
         """By split."""
-        splits = {"train": self.train, "test": [self.test], "validation": [self.validation]}
-        return {split: list(filter(None, paths)) for split, paths in splits.items() if any(paths)}
+        held_out = {split: [path] for split in HELD_OUT if (path := getattr(self, split))}
+        return ({"train": self.train} if self.train else {}) | held_out
 
     @property
     def reading(self) -> Reading:

@@ -16,6 +16,8 @@ class Survey(Request):
     dataset: str | None = None
     reading: Reading = Reading()
     seed: int = 0
+    # Of a trained model, to ask what it could predict on.
+    layout: Layout | None = None
 
 
 class Column(Message):

@@ -2,7 +2,7 @@ import sys
 
 import pytest
 
-from fedq_common.errors import InvalidInput
+from fedq_common.errors import InvalidInput, with_notes
 
 
 @pytest.fixture(autouse=True)
@@ -34,6 +34,6 @@ def refusal(tmp_path):
         assert _contents(job.out) == before
         assert "Traceback" not in str(refused.value)
         # The folder is named after the test, whose words must not pass for the message's.
-        return str(refused.value).replace(str(tmp_path), "")
+        return with_notes(refused.value).replace(str(tmp_path), "")
 
     return refuse

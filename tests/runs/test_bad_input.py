@@ -143,7 +143,12 @@ async def test_labels_as_people_save_them_give_the_same_result(tmp_path, saved_a
     for number, (x, y) in enumerate(other.clients):
         other.save(f"{number}.npz", x, saved_as(y))
 
-    assert (await other.run()).bits == (await clean.run()).bits
+    (model, history), (clean_model, clean_history) = [(await j.run()).bits for j in (other, clean)]
+    assert model == clean_model
+    # Rows of probabilities go through another kernel, which rounds the reported loss its own way.
+    assert [r["train_loss"] for r in history] == pytest.approx(
+        [r["train_loss"] for r in clean_history]
+    )
 
 
 async def test_a_token_beyond_the_vocabulary(tmp_path, refusal):

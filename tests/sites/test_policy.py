@@ -95,7 +95,7 @@ async def test_a_default_worker_refuses_before_loading_anything(tmp_path, monkey
     generous = Policy(
         models=["recipe", "graph", "code"],
         allow=["support.zoo:mlp", "support.zoo:smoothed_loss"],
-        operators=["aten.special_bessel_j0.default"],
+        operators=["aten.special_bessel_j0"],
     )
     await send_unasked(job, SiteSettings(policy=generous))
     assert len(job.history) == 1
@@ -171,8 +171,8 @@ async def test_a_job_cannot_learn_a_columns_values_by_calling_it_the_label(tmp_p
 
 async def test_a_bad_cell_is_reported_without_its_content(tmp_path):
     site = Site(tmp_path, "north")
-    with Path(site.folder, "train.csv").open("a") as table:
-        table.write("1,2,a-patients-name,4,5,6,cat\n")
+    with Path(site.folder, "train.csv").open("a", newline="") as table:
+        table.write("1,2,a-patients-name,4,5,6,cat\r\n")
 
     with pytest.raises(InvalidInput, match=r"site north: .*train\.csv.*'c'") as refused:
         await SiteJob(tmp_path / "job", [site]).run()

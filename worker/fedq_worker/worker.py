@@ -143,7 +143,8 @@ class Worker:
             return
         self._errand = errand = Errand(header, self.id, link, self._current_link)
         try:
-            task: Task | Survey = decode(delivery.body, Task, Survey)
+            task = decode(delivery.body, Task, Survey)
+            assert isinstance(task, Task | Survey)
         except BadMessage as error:
             refusal = Failed(reason=f"this worker cannot read the task: {error}", cause="refusal")
             with structlog.contextvars.bound_contextvars(task=header.id), suppress(Dropped):

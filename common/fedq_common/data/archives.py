@@ -45,7 +45,13 @@ class _Archive(ABC):
         return layout_of(self.array(label, None), f"{self.path}: {label}", reading)
 
     def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
-        columns, roles = {}, self._roles(reading)
+        return self._read(self._roles(reading), layout, scratch)
+
+    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+        return self._read(self._inputs(reading), layout, scratch)
+
+    def _read(self, roles: dict[str, str], layout: Layout, scratch: Path) -> Table:
+        columns, last = {}, list(roles)[-1]
         for column, name in roles.items():
             array, called = self.array(name, scratch), f"{self.path}: {name}"
             if column == TARGET:
@@ -54,24 +60,31 @@ class _Archive(ABC):
                 check = arrays.weights if column == WEIGHT else arrays.numbers
                 columns[column] = check(array, called, scratch)
         for column, array in columns.items():
-            if len(array) != len(columns[TARGET]):
+            if len(array) != len(columns[last]):
                 raise InvalidInput(
                     f"{self.path}: {roles[column]} has {len(array)} rows "
-                    f"but {roles[TARGET]} has {len(columns[TARGET])}"
+                    f"but {roles[last]} has {len(columns[last])}"
                 )
         return Table(str(self.path), columns)
 
     def _roles(self, reading: Reading) -> dict[str, str]:
         """The name of the array for each column."""
-        names = self.names()
         others = {TARGET: reading.label or TARGET}
         if reading.sample_weight:
             others[WEIGHT] = reading.sample_weight
-        inputs = [name for name in input_columns(names) if name not in others.values()]
-        for name in [*others.values(), *([] if inputs else [INPUT])]:
-            if name not in names or name == INPUT:
-                complaint = f"{self.path} needs an array named {name}; save it with {self.example}"
-                raise noted(InvalidInput(complaint), f"It has: {', '.join(names) or 'none'}")
+        for name in others.values():
+            if name not in self.names() or name == INPUT:
+                raise self._lacks(name)
+        return self._inputs(reading) | others
+
+    def _lacks(self, name: str) -> InvalidInput:
+        complaint = f"{self.path} needs an array named {name}; save it with {self.example}"
+        return noted(InvalidInput(complaint), f"It has: {', '.join(self.names()) or 'none'}")
+
+    def _inputs(self, reading: Reading) -> dict[str, str]:
+        others = reading.label, reading.sample_weight
+        if not (inputs := [name for name in input_columns(self.names()) if name not in others]):
+            raise self._lacks(INPUT)
         numbered = [name for name in inputs if name[2:].isdigit()]
         in_order = [f"{INPUT}.{position}" for position in range(len(inputs))]
         if (numbered and numbered != in_order) or (INPUT in inputs and len(inputs) > 1):
@@ -79,7 +92,7 @@ class _Archive(ABC):
                 f"{self.path} has the inputs {', '.join(inputs):.200}; name a single one x, "
                 "and several either x.0, x.1 and so on or x.NAME"
             )
-        return {name: name for name in inputs} | others
+        return {name: name for name in inputs}
 
 
 class Safetensors(_Archive):

@@ -13,7 +13,7 @@ from fedq_common.data.arrays import Array, mapped, numbers, unpacked
 from fedq_common.data.source import layout_of, targets
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import PREDICT, Layout, Reading
 
 IMAGES_NAME = re.compile(r"images([-.])idx\d")
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -27,7 +27,7 @@ class Idx:
         self.path = path
         self.images = _images_in(path, split) if path.is_dir() else path
         self.labels = self.images.with_name(IMAGES_NAME.sub(r"labels\1idx1", self.images.name))
-        if not self.labels.is_file():
+        if split != PREDICT and not self.labels.is_file():
             raise InvalidInput(
                 f"{self.labels}, which would hold the labels of {self.images.name}, does not exist"
             )
@@ -39,12 +39,16 @@ class Idx:
         return layout_of(_array(self.labels, None), str(self.labels), reading)
 
     def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
-        x = numbers(_array(self.images, scratch), str(self.images), scratch)
+        inputs = self.read_inputs(reading, layout, scratch)
         y = targets(_array(self.labels, scratch), str(self.labels), layout, scratch)
-        if len(x) != len(y):
-            raise InvalidInput(f"{self.images} has {len(x)} images but {len(y)} labels")
+        if inputs.rows != len(y):
+            raise InvalidInput(f"{self.images} has {inputs.rows} images but {len(y)} labels")
+        return inputs._replace(columns=inputs.columns | {TARGET: y})
+
+    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+        x = numbers(_array(self.images, scratch), str(self.images), scratch)
         # As torchvision does: a channel axis, and pixels between 0 and 1.
-        columns = {INPUT: x[:, None] if x.ndim == 3 else x, TARGET: y}
+        columns = {INPUT: x[:, None] if x.ndim == 3 else x}
         return Table(str(self.path), columns, 255.0 if x.dtype == np.uint8 else 1.0)
 
 

@@ -1,6 +1,7 @@
 """Folders of images, with a sub-folder for each class."""
 
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import ClassVar
 
@@ -12,7 +13,7 @@ from fedq_common.data.arrays import Array, Spill
 from fedq_common.data.labels import Classes, noted, tidy
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, one_line
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import PREDICT, Layout, Reading
 
 # Not all that Pillow knows: for some others it starts another program.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
@@ -25,10 +26,15 @@ class ImageFolder:
     kind: ClassVar[str] = "a folder of images"
     foreign_keys: ClassVar[tuple[str, ...]] = ("label", "sample_weight", "features", "decimal")
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, split: str) -> None:
         self.path = path
         entries = _entries(path)
         self.folders = [entry for entry in entries if entry.is_dir()]
+        if split != PREDICT:
+            self._require_classes(entries)
+
+    def _require_classes(self, entries: list[Path]) -> None:
+        path = self.path
         if not self.folders:
             raise InvalidInput(
                 f"{path} holds neither a sub-folder of images for each class "
@@ -51,26 +57,33 @@ class ImageFolder:
         return Layout(classes=sorted(set(names)))
 
     def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
-        shape = reading.shape
+        files = [list(_files_under(folder)) for folder in self.folders]
+        y = np.repeat(self._indices(layout.classes or []), [len(each) for each in files])
+        x = self._stack(chain(*files), reading.shape, scratch)
+        return Table(str(self.path), {INPUT: x, TARGET: y}, 255.0)
+
+    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+        x = self._stack(_files_under(self.path), reading.shape, scratch)
+        return Table(str(self.path), {INPUT: x}, 255.0)
+
+    def _stack(self, files: Iterator[Path], shape: list[int] | None, scratch: Path) -> Array:
         if shape is not None and (len(shape) != 3 or shape[0] not in _MODES):
             raise InvalidInput(
                 f"{self.path}: for images, `shape` is [channels, height, width], "
                 f"with 1, 3 or 4 channels, not {shape}"
             )
-        x, y = Spill(scratch), []
+        x = Spill(scratch)
         x.append(np.empty((0, *(shape or (3, 1, 1))), np.uint8))
-        for folder, index in zip(self.folders, self._indices(layout.classes or []), strict=True):
-            for file in _files_under(folder):
-                pixels = self._pixels(file, x.rows, shape)
-                if x.rows and pixels.shape != x.row_shape:
-                    cause = (
-                        "differs in size from those before it; "
-                        "set `shape` = [channels, height, width] to resize them all"
-                    )
-                    raise self._complaint(file, x.rows, cause)
-                x.append(pixels[None])
-                y.append(index)
-        return Table(str(self.path), {INPUT: x.finish(), TARGET: np.array(y, np.int64)}, 255.0)
+        for file in files:
+            pixels = self._pixels(file, x.rows, shape)
+            if x.rows and pixels.shape != x.row_shape:
+                cause = (
+                    "differs in size from those before it; "
+                    "set `shape` = [channels, height, width] to resize them all"
+                )
+                raise self._complaint(file, x.rows, cause)
+            x.append(pixels[None])
+        return x.finish()
 
     def _indices(self, classes: list[str]) -> Array:
         def complain(position: int, cause: str) -> InvalidInput:

@@ -22,7 +22,7 @@ from fedq_common.data.parquet import Parquet
 from fedq_common.data.source import Source
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, one_line
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import PREDICT, Layout, Reading
 
 
 def files_of(path: Path, split: str) -> list[Path]:
@@ -40,7 +40,7 @@ def inspect(path: Path, split: str, reading: Reading) -> Layout:
 def read(path: Path, split: str, reading: Reading, layout: Layout, scratch: Path) -> Table:
     """The source in the agreed layout. What cannot be mapped in place is spilled to `scratch`."""
     with _opened(path, split, reading) as source:
-        table = source.read(reading, layout, scratch)
+        table = (source.read_inputs if split == PREDICT else source.read)(reading, layout, scratch)
     if reading.shape is not None:
         table = _reshaped(table, reading.shape)
     return table._replace(divide_by=reading.divide_by or table.divide_by)
@@ -77,7 +77,7 @@ def _opened(path: Path, split: str, reading: Reading) -> Iterator[Source]:
 def _source_at(path: Path, split: str) -> Source:
     if path.is_dir():
         holds_idx = any(file.is_file() for file in path.glob("*images[-.]idx[0-9]*"))
-        return Idx(path, split) if holds_idx else ImageFolder(path)
+        return Idx(path, split) if holds_idx else ImageFolder(path, split)
     if not path.is_file():
         raise InvalidInput(f"{path} does not exist")
     name = path.name.lower()

@@ -24,6 +24,9 @@ class Source(Protocol):
     def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
         """With the format's own `divide_by`, and not yet reshaped."""
 
+    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+        """Likewise, from a source that need not have labels."""
+
 
 def layout_of(labels: Array, name: str, reading: Reading) -> Layout:
     check_rows(labels, name)

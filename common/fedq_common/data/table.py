@@ -9,7 +9,6 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from fedq_common.columns import TARGET
 from fedq_common.data.arrays import Array, chunks, mapped
 from fedq_common.tensors import Tensors
 
@@ -41,7 +40,7 @@ class Table(NamedTuple):
 
     @property
     def rows(self) -> int:
-        return len(self.columns[TARGET])
+        return len(next(iter(self.columns.values())))
 
     def take(self, rows: Tensor | Array | slice) -> Tensors:
         """These rows as tensors that share no memory with the table."""

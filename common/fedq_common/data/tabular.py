@@ -71,8 +71,21 @@ class Tabular(ABC):
         }
         if reading.sample_weight:
             nothing[WEIGHT] = np.empty(0)
+        return self._spill(nothing, self._examples(reading, features, layout.classes), scratch)
+
+    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+        if not (features := layout.features):
+            raise InvalidInput(f"{self.path} is a table, but the model was not trained on one")
+        # A header is known by the label's name, for which the first feature's stands in.
+        reading = Reading(label=features[0], features=features, decimal=reading.decimal)
+        nothing: dict[str, Array] = {INPUT: np.empty((0, len(features)), np.int64)}
+        return self._spill(nothing, self._examples(reading, features, labelled=False), scratch)
+
+    def _spill(
+        self, nothing: dict[str, Array], parts: Iterator[dict[str, Array]], scratch: Path
+    ) -> Table:
         spills = {column: Spill(scratch) for column in nothing}
-        for examples in chain([nothing], self._examples(reading, features, layout.classes)):
+        for examples in chain([nothing], parts):
             for column, part in examples.items():
                 spill = spills[column]
                 if spill.rows and part.shape[1:] != spill.row_shape:
@@ -151,10 +164,15 @@ class Tabular(ABC):
                     )
 
     def _examples(
-        self, reading: Reading, features: list[str], classes: list[str] | None
+        self,
+        reading: Reading,
+        features: list[str],
+        classes: list[str] | None = None,
+        *,
+        labelled: bool = True,
     ) -> Iterator[dict[str, Array]]:
         label, weight = self.label(reading), reading.sample_weight
-        names = [label, *features, *([weight] if weight else [])]
+        names = [*([label] if labelled else []), *features, *([weight] if weight else [])]
         numerals = Numerals(reading.decimal, trusts_points=self.trusts_points(reading))
         known = Classes(classes, self._complaint_about(label)) if classes else None
         start = 0
@@ -168,7 +186,7 @@ class Tabular(ABC):
             examples = {INPUT: _whole_if_so(np.hstack(inputs))}
             if known:
                 examples[TARGET] = known.indices(_as_texts(cells[label]), start)
-            else:
+            elif labelled:
                 examples[TARGET] = _whole_if_so(numbers(label, _LIST_CLASSES))
             if weight:
                 examples[WEIGHT] = numbers(weight, "each weight must be one")

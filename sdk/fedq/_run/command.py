@@ -65,7 +65,9 @@ class _Command:
     async def carry_out(self, folder: Path) -> StoredRun:
         opening, settings = self._opening, self._settings
         trusting = bool(settings.posts(self.sites))
-        question = opening.draft and opening.draft.question(opening.id, pool_trusts=trusting)
+        question = None
+        if opening.draft:
+            question = await in_thread(opening.draft.question, opening.id, pool_trusts=trusting)
         if not question:
             self.run = await in_thread(opening.run)
         if self.run and standings.is_finished(self.run):

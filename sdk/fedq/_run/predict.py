@@ -49,8 +49,9 @@ async def _predict(
         inbox = inbox_of(f"{run.id}-predict", run.folder)
         return Dispatcher(transport, inbox, data.sites, run.folder, Patience())
 
-    job, predicting = run.plan.job, dispatcher()
-    answers = await errands.survey(dispatcher(), errands.question(run.id, job, data.dataset, []))
+    question = errands.question(run.id, run.plan.job, data.dataset, [])
+    question = question.model_copy(update={"layout": run.plan.layout})
+    answers, predicting = await errands.survey(dispatcher(), question), dispatcher()
     work = [
         task
         for site, profile in profiles_in(answers).items()

@@ -6,7 +6,6 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from fedq_common.data.table import Table
 from torch import nn
 
 from fedq._models.choice import Shipment, choose_form
@@ -14,6 +13,7 @@ from fedq._run.fit import Fit
 from fedq._run.personal import personal_names
 from fedq._run.stock import Stock
 from fedq_common import code
+from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput
 from fedq_common.holdings import Portion
 from fedq_common.models import Parts, parts_of
@@ -99,7 +99,10 @@ def check_model(job: Job, model: nn.Module, stock: Stock, fit: Fit) -> tuple[Par
         raise InvalidInput(f"checkpoints.best: the loss {job.train.loss} has no accuracy")
     parts = parts_of(model)
     if not parts.parameters:
-        raise InvalidInput("the model has nothing to train: no parameter requires a gradient")
+        raise InvalidInput(
+            f"{job.model.factory or 'the model'} has nothing to train: "
+            "no parameter requires a gradient"
+        )
     for name, value in (parts.parameters | parts.frozen).items():
         if not value.isfinite().all():
             raise InvalidInput(f"the initial tensor {name!r} holds NaN or infinity")

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from cachetools import LRUCache
-from fedq_common.data.table import open_table
 from torch.utils.data import Dataset
 
-from fedq_common.data import datasets
+from fedq_common.data import datasets, readers
+from fedq_common.data.table import open_table
 from fedq_common.errors import InvalidInput
 from fedq_common.holdings import Holdings, Portion, open_holdings
 from fedq_common.tensors import load_tensors
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import PREDICT, Layout, Reading
 from fedq_protos.settings import unknown
 from fedq_protos.shards import AtSite, FromFactory, Shard, Uploaded
 from fedq_protos.site import SiteDataset
@@ -46,12 +46,16 @@ class Library:
         return portion
 
     def open_dataset(
-        self, name: str, asked: Reading, seed: int, layout: Layout | None = None
+        self, name: str, asked: Reading, seed: int, layout: Layout | None, *, predicting: bool
     ) -> Holdings:
         """One of the site's own, as its files are now."""
         if name not in self._setup.datasets:
             raise InvalidInput(unknown("dataset", name, self._setup.datasets))
         dataset = self._setup.datasets[name]
+        if not predicting:
+            dataset = dataset.model_copy(update={"predict": None})
+        if layout is None and asked.label and asked.classes is None and not dataset.label:
+            _require_numeric_labels(name, dataset, asked)
         if layout and dataset.features and set(layout.features or []) - set(dataset.features):
             raise InvalidInput(f"the job asks for columns beyond datasets.{name}.features")
         scratch = Path(tempfile.mkdtemp(prefix="data-", dir=self._setup.scratch))
@@ -65,9 +69,16 @@ class Library:
         return holdings
 
     def _at_site(self, source: AtSite, task: Task) -> Portion:
+        predicting = source.split == PREDICT
         holdings: Holdings = self._once(
-            (task.run, source.model_dump_json(include={"dataset", "reading", "layout"})),
-            lambda: self.open_dataset(source.dataset, source.reading, task.seed, source.layout),
+            (
+                task.run,
+                predicting,
+                source.model_dump_json(include={"dataset", "reading", "layout"}),
+            ),
+            lambda: self.open_dataset(
+                source.dataset, source.reading, task.seed, source.layout, predicting=predicting
+            ),
         )
         if source.part >= len(portions := holdings.splits.get(source.split, [])):
             raise InvalidInput(f"the dataset {source.dataset} has lost its {source.split} data")
@@ -78,7 +89,9 @@ class Library:
             (seed, source.model_dump_json(include={"factory", "args"})),
             lambda: datasets.load_splits(source.factory, source.args, seed),
         )
-        picks = source.picks and load_tensors(self._setup.path(source.picks))["rows"].numpy()
+        picks = (
+            load_tensors(self._setup.path(source.picks))["rows"].numpy() if source.picks else None
+        )
         name = f"the {source.split} data of {source.factory.name}"
         whole = splits[source.split][source.part]
         return Portion(name, whole, source.part, picks, source.loader_workers)
@@ -87,6 +100,17 @@ class Library:
         if key not in self._open:
             self._open[key] = make()
         return self._open[key]
+
+
+def _require_numeric_labels(name: str, dataset: SiteDataset, asked: Reading) -> None:
+    """Or a job could call any column its label, and be told every text in it."""
+    reading = _reading(dataset, asked)
+    for split, paths in dataset.files.items():
+        if any(readers.inspect(Path(path), split, reading).classes for path in paths):
+            raise InvalidInput(
+                f"the values in column {asked.label!r} stay at the site unless its own file names "
+                f"it as datasets.{name}.label; or else list them as data.classes"
+            )
 
 
 def _reading(dataset: SiteDataset, asked: Reading) -> Reading:

@@ -1,9 +1,8 @@
 """Telling a coordinator what this site allows, and the sizes and types of a dataset."""
 
-from fedq_common.forms import loading, policy
-
 from fedq_common.columns import input_columns
 from fedq_common.errors import InvalidInput, users_code
+from fedq_common.forms import loading, policy
 from fedq_common.holdings import Holdings
 from fedq_common.tensors import dtype_name
 from fedq_protos.forms import Terms
@@ -19,22 +18,10 @@ def answer(survey: Survey, setup: Setup, library: Library) -> Surveyed:
     }
     profile = None
     if survey.dataset:
-        holdings = library.open_dataset(survey.dataset, survey.reading, survey.seed)
-        own = setup.datasets[survey.dataset]
-        # Or a job could call any column its label, and be told every value in it.
-        if holdings.layout.classes and survey.reading.label and not own.label:
-            _require_known_classes(survey)
-        profile = _profile(holdings)
+        asked = survey.dataset, survey.reading, survey.seed, survey.layout
+        profile = _profile(library.open_dataset(*asked, predicting=survey.layout is not None))
     terms = Terms(**setup.policy.model_dump(), unavailable=unavailable)
     return Surveyed(terms=terms, datasets=sorted(setup.datasets), profile=profile)
-
-
-def _require_known_classes(survey: Survey) -> None:
-    if survey.reading.classes is None:
-        raise InvalidInput(
-            f"the values in column {survey.reading.label!r} stay at the site unless its own file "
-            f"names it as datasets.{survey.dataset}.label; or else list them as data.classes"
-        )
 
 
 def _profile(holdings: Holdings) -> Profile:
