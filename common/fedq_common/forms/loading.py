@@ -10,6 +10,7 @@ from fedq_common import code
 from fedq_common.errors import one_line
 from fedq_common.forms import builders, hugging_face
 from fedq_common.forms.code_form import load_code
+from fedq_common.forms.graph_form import load_graph
 from fedq_common.models import build_model, seed_globals
 from fedq_protos.forms import CodeForm, Form, GraphForm, RecipeForm
 from fedq_protos.names import Blob
@@ -18,7 +19,7 @@ from fedq_protos.names import Blob
 def load_model(form: Form, path_of: Callable[[Blob], Path], seed: int) -> nn.Module:
     """On the CPU. The caller copies in the values of everything in its state dict."""
     if isinstance(form, GraphForm):
-        raise NotImplementedError
+        return load_graph(form, path_of(form.program))
     if isinstance(form, CodeForm):
         return load_code(form, path_of(form.module))
     if form.factory.name != builders.TRANSFORMERS:

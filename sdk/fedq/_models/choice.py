@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 from fedq._models.borrowing import borrowed, keeping_random_state
+from fedq._models.capturing import capture
+from fedq._models.obstacles import obstacles
 from fedq._models.pickling import hollow_pickle, hollow_script
 from fedq._models.recipes import library_recipes
 from fedq._models.round_trip import ModelFails, RoundTrip, Unshippable, described
@@ -18,8 +20,9 @@ from fedq_common.columns import Call
 from fedq_common.errors import InvalidInput
 from fedq_common.forms.code_form import PYTHON
 from fedq_common.forms.policy import kind_refusal, refusal
+from fedq_common.forms.program import program_bytes
 from fedq_common.models import parts_of
-from fedq_protos.forms import CodeForm, Form, FormName, RecipeForm, Terms
+from fedq_protos.forms import CodeForm, Form, FormName, GraphForm, RecipeForm, Terms
 from fedq_protos.names import Blob
 
 __all__ = ["Shipment", "choose_form", "library_recipes"]
@@ -98,11 +101,26 @@ def _candidates(trip: RoundTrip, factory: RecipeForm | None) -> Iterator[_Candid
         )
     if not recipes:
         yield _Candidate("recipe", "a recipe", _no_recipe)
+    yield _Candidate("graph", "a graph", partial(_as_graph, trip))
     yield _Candidate("code", "code", partial(_as_code, trip.model))
 
 
 def _no_recipe() -> Shipment:
     raise Unshippable("no factory is known that builds it")
+
+
+def _as_graph(trip: RoundTrip) -> Shipment:
+    if isinstance(trip.model, torch.jit.ScriptModule):
+        raise Unshippable("it is TorchScript; hand over the module that it was made from")
+    trip.try_original()
+    stretches = trip.stretches
+    with borrowed(trip.model) as model:
+        for obstacle in obstacles(model, trip.example):
+            raise Unshippable(obstacle)
+        program, constants = capture(model, trip.example, stretches)
+        content = program_bytes(program, constants)
+    form = GraphForm(program=_blob(content), operators=program.operators())
+    return Shipment(form, {form.program: content})
 
 
 def _as_code(original: nn.Module) -> Shipment:

@@ -17,6 +17,7 @@ from fedq._models.observing import Observation, first_difference, observe, obser
 from fedq._models.trials import Stretch, Trial, run, stretches_of, trials_for
 from fedq_common.columns import Call
 from fedq_common.errors import InvalidInput, one_line, users_line
+from fedq_common.forms.graph_form import WrongShape
 from fedq_common.forms.loading import load_model
 from fedq_common.models import seed_globals
 from fedq_common.tensors import Spec, mismatches
@@ -44,16 +45,18 @@ def described(error: Exception) -> str:
 class RoundTrip:
     def __init__(self, model: nn.Module, example: Call, seed: int) -> None:
         self.model, self.example, self._seed = model, example, seed
+        self._expected: list[tuple[Trial, list[Observation]]] = []
 
     @cached_property
     def stretches(self) -> list[Stretch]:
         with borrowed(self.model) as model:
             return stretches_of(model, self.example)
 
-    @cached_property
-    def expected(self) -> list[tuple[Trial, list[Observation]]]:
+    def try_original(self) -> list[tuple[Trial, list[Observation]]]:
         """The trials that the original can do, and what it does in them."""
-        expected = []
+        if self._expected:
+            return self._expected
+        expected = self._expected
         trials = trials_for(self.example, self.stretches)
         with borrowed(self.model) as model:
             for trial in trials:
@@ -65,13 +68,15 @@ class RoundTrip:
         return expected
 
     def check(self, form: Form, contents: Mapping[Blob, bytes]) -> None:
-        expected = self.expected
+        expected = self.try_original()
         shipped = self._load(form, contents)
         self._take_weights(shipped)
         for trial, observations in expected:
             try:
                 found = observe(shipped, trial)
             except Exception as error:
+                if trial.is_stretched and isinstance(error, WrongShape):
+                    continue  # A graph may refuse a length, as long as it gets none wrong.
                 raise Unshippable(f"it fails {trial.where}: {described(error)}") from error
             for training, ours, theirs in zip(trial.modes, observations, found, strict=True):
                 if difference := first_difference(ours, theirs):

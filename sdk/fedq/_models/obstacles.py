@@ -1,0 +1,97 @@
+"""What a graph would lose without a word. Some of it shows in no short comparison."""
+
+import random
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
+from torch.overrides import TorchFunctionMode
+
+from fedq._models.borrowing import rewinding
+from fedq._models.trials import leaves, run
+from fedq_common.columns import Call
+
+_HOOK_ADVICE = "for a gradient that differs from the value, combine x and x.detach()"
+
+
+def obstacles(model: nn.Module, example: Call) -> Iterator[str]:
+    for name, module in model.named_modules():
+        if module._backward_hooks or module._backward_pre_hooks:
+            yield f"a graph would lose the backward hook on {name or 'the model'}; {_HOOK_ADVICE}"
+    for name, parameter in model.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            yield f"a graph would lose the backward hook on {name}; {_HOOK_ADVICE}"
+    for training in (True, False):
+        with rewinding(model):
+            yield from _obstacles_in_calls(model.train(training), example)
+
+
+def _obstacles_in_calls(model: nn.Module, example: Call) -> Iterator[str]:
+    generators = _python_generators(model)
+    with _HookWatch() as watch:
+        output = run(model, example)
+    if watch.saw_hook:
+        yield f"a graph would lose the backward hook that forward registers; {_HOOK_ADVICE}"
+    for name in _custom_functions(output):
+        yield f"a graph would lose the backward of the autograd.Function {name}; {_HOOK_ADVICE}"
+    if _python_generators(model) != generators:
+        yield "a graph would repeat one draw from random or NumPy; draw with torch.rand"
+    # Between the first call and the second, since it is harmless to note a size.
+    before = _numbers(model)
+    run(model, example)
+    for name, value in _numbers(model).items():
+        if before.get(name) != value:
+            yield f"a graph would freeze {name}, which each call changes; keep it in a buffer"
+
+
+class _HookWatch(TorchFunctionMode):
+    saw_hook = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        self.saw_hook |= func is Tensor.register_hook
+        return func(*args, **(kwargs or {}))
+
+
+def _custom_functions(output: Any) -> Iterator[str]:
+    waiting: list[Any] = [leaf.grad_fn for _, leaf in leaves(output) if isinstance(leaf, Tensor)]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        waiting += [earlier for earlier, _ in node.next_functions]
+        name = type(node).__name__.removesuffix("Backward")
+        # Checkpointing changes when a gradient is computed, not what it is.
+        if isinstance(node, BackwardCFunction) and name not in (
+            "CheckpointFunction",
+            "CondAutogradOp",
+        ):
+            yield name
+
+
+def _python_generators(model: nn.Module) -> list[Any]:
+    states = [random.getstate(), repr(np.random.get_state())]
+    for _, value in _attributes(model):
+        if type(value) is random.Random:
+            states.append(value.getstate())
+        elif isinstance(value, np.random.Generator):
+            states.append(repr(value.bit_generator.state))
+        elif isinstance(value, np.random.RandomState):
+            states.append(repr(value.get_state()))
+    return states
+
+
+def _numbers(model: nn.Module) -> dict[str, str]:
+    return {
+        name: repr(v) for name, v in _attributes(model) if isinstance(v, int | float | np.number)
+    }
+
+
+def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    for path, module in model.named_modules(prefix="self"):
+        for name, value in vars(module).items():
+            yield f"{path}.{name}", value
