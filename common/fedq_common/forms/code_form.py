@@ -32,16 +32,11 @@ def load_code(form: CodeForm, path: Path) -> nn.Module:
 
 
 def load_script(file: IO[bytes]) -> nn.Module:
-    """With Parameters where torch leaves plain tensors, and memory behind every element."""
+    """With memory behind every element of tensors that were saved as views of one."""
     with warnings.catch_warnings(action="ignore"):  # Torch has deprecated TorchScript.
         model: nn.Module = torch.jit.load(file, map_location="cpu")
     for tensor in model.state_dict(keep_vars=True).values():
         tensor.data = tensor.data.contiguous()
-    wrapped: dict[Tensor, nn.Parameter] = {}
-    for module in model.modules():
-        for name, tensor in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            parameter = nn.Parameter(tensor.data, tensor.requires_grad)
-            setattr(module, name, wrapped.setdefault(tensor, parameter))
     return model
 
 

@@ -84,6 +84,7 @@ class _Mode:
         self._positional, self._arguments = program.positional, program.arguments
         self._inputs = program.inputs
         self._places = [places[name] for name in graph.state]
+        self._assigned = [places[name] for name in graph.assigned]
         self._body = Routine(graph.body)
         self._shape_test = ShapeTest(graph)
         self._passed: set[tuple[Spec, ...]] = set()
@@ -104,7 +105,10 @@ class _Mode:
         self._check(tuple(map(Spec.of, inputs)))
         # Looked up at each call, since `.to()` and `functional_call` replace them.
         state = [getattr(holder, key) for holder, key in self._places]
-        return self._body(inputs[0].device, state + inputs)
+        output, *buffers = self._body(inputs[0].device, state + inputs)
+        for (holder, key), buffer in zip(self._assigned, buffers, strict=True):
+            holder._buffers[key] = buffer
+        return output
 
     def _check(self, specs: tuple[Spec, ...]) -> None:
         if specs in self._passed:

@@ -50,7 +50,7 @@ _SHAPES = """
     masked_select meshgrid moveaxis movedim narrow numpy_T permute repeat repeat_interleave reshape
     reshape_as roll select select_scatter slice slice_scatter split split_with_sizes stack swapaxes
     sym_numel sym_size take_along_dim tensor_split tile to type_as unbind unflatten unfold
-    unsafe_chunk view view_as vstack
+    matrix_H mH unsafe_chunk view view_as vstack
 """
 _NEW_TENSORS = """
     arange empty empty_like exponential_ eye full full_like lift_fresh_copy linspace multinomial

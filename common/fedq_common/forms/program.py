@@ -68,7 +68,9 @@ class Constraints(_Data):
 class Graph(_Data):
     # The body's inputs are these tensors of the model, then those of the call.
     state: list[str]
+    # It gives the model's output, then a new tensor for each buffer that `assigned` names.
     body: Block
+    assigned: list[str]
     constraints: Constraints
 
 

@@ -1,10 +1,6 @@
 """Exporting a model twice, in train mode and in eval mode, into one program."""
 
 import inspect
-import io
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stderr
 from typing import Any
 
 import torch
@@ -13,8 +9,8 @@ from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from fedq._models.borrowing import rewinding
 from fedq._models.constraints import constraints_of
-from fedq._models.recurrent import StandingIn
-from fedq._models.round_trip import Unshippable, described
+from fedq._models.exporting import Traced, export
+from fedq._models.round_trip import Unshippable
 from fedq._models.translating import encoded, translated
 from fedq._models.trials import Stretch, tensors_of, with_tensors
 from fedq_common.columns import Call
@@ -43,9 +39,8 @@ def capture(model: nn.Module, example: Call, stretches: list[Stretch]) -> tuple[
     graphs = []
     for training in (True, False):
         with rewinding(model):
-            graphs.append(
-                _graph(_Flat(model.train(training), example), inputs, stretches, inventory)
-            )
+            traced = export(model.train(training), example, stretches)
+            graphs.append(_graph(traced, inputs, inventory))
     program = Program(
         version=1,
         tensors=inventory.entries,
@@ -56,31 +51,6 @@ def capture(model: nn.Module, example: Call, stretches: list[Stretch]) -> tuple[
         eval=graphs[1],
     )
     return program, inventory.constants
-
-
-class _Flat(nn.Module):
-    """Takes and gives only tensors, and notes how the model's output was laid out."""
-
-    def __init__(self, model: nn.Module, example: Call) -> None:
-        super().__init__()
-        self.model = model
-        # In closures, since export undoes what a forward pass does to attributes.
-        self.call_with = lambda tensors: with_tensors(example, list(tensors))
-        layouts: list[Any] = []
-        self.note_layout, self.layout = layouts.append, layouts.pop
-
-    def forward(self, *tensors: Tensor) -> list[Tensor]:
-        args, kwargs = self.call_with(tensors)
-        with StandingIn():
-            output = self.model(*args, **kwargs)
-        flat: list[Tensor] = []
-
-        def number_of(tensor: Tensor) -> int:
-            flat.append(tensor)
-            return len(flat) - 1
-
-        self.note_layout(encoded(output, number_of))
-        return flat
 
 
 class _Inventory:
@@ -116,22 +86,16 @@ class _Inventory:
             self.constants[name] = tensor.detach().clone()
 
 
-def _graph(flat: _Flat, inputs: Tensors, stretches: list[Stretch], inventory: _Inventory) -> Graph:
-    own = dict(flat.named_parameters(remove_duplicate=False))
-    tensors: dict[str, Any] = dict(flat.named_buffers(remove_duplicate=False)) | own
-    exported = _export(flat, list(inputs.values()), stretches)
-    tensors = exported.constants | tensors
-    placeholders = exported.graph.find_nodes(op="placeholder")
-    specs = exported.graph_signature.input_specs[: -len(inputs)]
-    state = [inventory.name_of(tensors[str(spec.target)]) for spec in specs]
-    body = translated(
-        exported.graph_module, _counters(dict(zip(state, placeholders, strict=False)))
-    )
+def _graph(traced: Traced, inputs: Tensors, inventory: _Inventory) -> Graph:
+    placeholders = traced.module.graph.find_nodes(op="placeholder")
+    state = [inventory.name_of(tensor) for tensor in traced.state]
+    body = translated(traced.module, _counters(dict(zip(state, placeholders, strict=False))))
     output: Any = body.output
     fakes = [node.meta["val"] for node in placeholders[len(state) :]]
     graph = Graph(
         state=state,
-        body=body.model_copy(update={"output": _filled(flat.layout(), output["tuple"])}),
+        body=body.model_copy(update={"output": _filled(traced.layout, output["tuple"])}),
+        assigned=traced.assigned,
         constraints=constraints_of(dict(zip(inputs, fakes, strict=True))),
     )
     test = ShapeTest(graph)
@@ -139,39 +103,6 @@ def _graph(flat: _Flat, inputs: Tensors, stretches: list[Stretch], inventory: _I
         if broken := test.broken_by([(rows, *tensor.shape[1:]) for tensor in inputs.values()]):
             raise Unshippable(f"its Python depends on the batch size: a graph needs {broken}")
     return graph
-
-
-def _export(flat: _Flat, inputs: list[Tensor], stretches: list[Stretch]) -> Any:
-    free = [{0: torch.export.Dim.AUTO} for _ in inputs]
-    for stretch in stretches:
-        for index in stretch.inputs:
-            free[index][stretch.axis] = torch.export.Dim.AUTO
-    try:
-        with _silence():
-            return torch.export.export(
-                flat, tuple(inputs), dynamic_shapes=(tuple(free),), strict=False
-            )
-    except Unshippable:
-        raise
-    except Exception as error:
-        if "DataDependent" not in type(error).__name__:
-            raise Unshippable(f"torch.export fails on it: {described(error)}") from error
-        cause = Unshippable(
-            "its Python depends on a tensor's values; use torch.where or torch.cond"
-        )
-        raise cause.with_traceback(error.__traceback__) from None
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    """When export fails, it prints the whole graph so far and logs pages of advice."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with redirect_stderr(io.StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 def _counters(nodes: dict[str, fx.Node]) -> dict[fx.Node, fx.Node]:

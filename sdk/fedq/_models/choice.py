@@ -11,7 +11,7 @@ from torch import nn
 
 from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._models.capturing import capture
-from fedq._models.obstacles import obstacles
+from fedq._models.obstacles import obstacles, parameter_hooks
 from fedq._models.pickling import hollow_pickle, hollow_script
 from fedq._models.recipes import library_recipes
 from fedq._models.round_trip import ModelFails, RoundTrip, Unshippable, described
@@ -124,6 +124,8 @@ def _as_graph(trip: RoundTrip) -> Shipment:
 
 
 def _as_code(original: nn.Module) -> Shipment:
+    for obstacle in parameter_hooks(original):
+        raise Unshippable(obstacle)
     with borrowed(original) as model:
         if isinstance(model, torch.jit.ScriptModule):
             content = hollow_script(model)

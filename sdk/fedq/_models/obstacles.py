@@ -20,12 +20,17 @@ def obstacles(model: nn.Module, example: Call) -> Iterator[str]:
     for name, module in model.named_modules():
         if module._backward_hooks or module._backward_pre_hooks:
             yield f"a graph would lose the backward hook on {name or 'the model'}; {_HOOK_ADVICE}"
-    for name, parameter in model.named_parameters():
-        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
-            yield f"a graph would lose the backward hook on {name}; {_HOOK_ADVICE}"
+    yield from parameter_hooks(model)
     for training in (True, False):
         with rewinding(model):
             yield from _obstacles_in_calls(model.train(training), example)
+
+
+def parameter_hooks(model: nn.Module) -> Iterator[str]:
+    """A pickle loses these too."""
+    for name, parameter in model.named_parameters():
+        if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+            yield f"it would lose the backward hook on {name}; register that in a factory"
 
 
 def _obstacles_in_calls(model: nn.Module, example: Call) -> Iterator[str]:
@@ -35,7 +40,8 @@ def _obstacles_in_calls(model: nn.Module, example: Call) -> Iterator[str]:
     if watch.saw_hook:
         yield f"a graph would lose the backward hook that forward registers; {_HOOK_ADVICE}"
     for name in _custom_functions(output):
-        yield f"a graph would lose the backward of the autograd.Function {name}; {_HOOK_ADVICE}"
+        advice = "pass use_reentrant=False" if name == "CheckpointFunction" else _HOOK_ADVICE
+        yield f"a graph would lose the backward of the autograd.Function {name}; {advice}"
     if _python_generators(model) != generators:
         yield "a graph would repeat one draw from random or NumPy; draw with torch.rand"
     # Between the first call and the second, since it is harmless to note a size.
@@ -65,11 +71,7 @@ def _custom_functions(output: Any) -> Iterator[str]:
         seen.add(node)
         waiting += [earlier for earlier, _ in node.next_functions]
         name = type(node).__name__.removesuffix("Backward")
-        # Checkpointing changes when a gradient is computed, not what it is.
-        if isinstance(node, BackwardCFunction) and name not in (
-            "CheckpointFunction",
-            "CondAutogradOp",
-        ):
+        if isinstance(node, BackwardCFunction) and name != "CondAutogradOp":  # A graph has cond.
             yield name
 
 

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from fedq._models.round_trip import Unshippable
+
 _LAYERS = (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu)
 
 
@@ -46,8 +48,9 @@ class StandingIn(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        # A packed sequence has a list of weights where these have `has_biases`.
-        if func in _LAYERS and not kwargs and isinstance(args[3], bool):
+        if func is torch._pack_padded_sequence:
+            raise Unshippable("a graph cannot hold a packed sequence; run the layer on padded ones")
+        if func in _LAYERS and not kwargs:
             x, states, *rest = args
             states = list(states) if func is torch.lstm else [states]
             return tuple(STAND_IN(func.__name__, x, states, *rest))

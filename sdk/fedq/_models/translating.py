@@ -44,7 +44,10 @@ def encoded(value: Any, number_of: Callable[[Any], int]) -> Any:
         ):
             return {"torch": str(value)}
     kind = value if isinstance(value, torch.dtype | torch.layout) else type(value).__name__
-    raise Unshippable(f"a graph cannot hold a {kind}; use dense tensors, tuples, lists and dicts")
+    raise Unshippable(
+        f"a graph cannot hold an object of the type {kind}; "
+        "use dense tensors, tuples, lists and dicts"
+    )
 
 
 def translated(module: fx.GraphModule, counters: Mapping[fx.Node, fx.Node]) -> Block:
