@@ -22,10 +22,10 @@ DOWNLOAD_ARGUMENTS = ("weights", "pretrained")
 
 TRANSFORMERS = "fedq_common.forms.hugging_face:build"
 
-# Not all of transformers: some constructors fetch a backbone or a kernel from the hub.
+# Not all of transformers: some models fetch a backbone or a kernel from the hub, even on import.
 _FAMILIES = """
     albert bart bert bloom convnext deberta-v2 distilbert electra gemma gemma2 gemma3_text gpt2
-    gpt_neo gpt_neox gptj llama mistral mobilebert mpnet olmo olmo2 opt phi phi3 qwen2 qwen3 resnet
+    gpt_neox llama mistral mobilebert mpnet olmo olmo2 opt phi phi3 qwen2 qwen3 resnet
     roberta smollm3 swin t5 vit xlm-roberta
 """
 FAMILIES = frozenset(_FAMILIES.split())

@@ -1,5 +1,7 @@
 """A transformers model, with or without peft's LoRA, built from its config and nothing else."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
@@ -9,6 +11,19 @@ from fedq_common.forms.builders import reaches_outside, transformers_objection
 from fedq_common.tensors import dtype_named
 
 
+@contextmanager
+def _offline() -> Iterator[None]:
+    """In case another version of a listed family asks the hub for something."""
+    from huggingface_hub import constants
+
+    before, constants.HF_HUB_OFFLINE = constants.HF_HUB_OFFLINE, True
+    try:
+        yield
+    finally:
+        constants.HF_HUB_OFFLINE = before
+
+
+@_offline()
 def build(
     *,
     architecture: str,

@@ -4,6 +4,7 @@ import io
 import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stderr
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -59,10 +60,10 @@ class _Flat(nn.Module):
         # Out of sight, since export inspects attributes and undoes changes to them.
         notes: list[tuple[Any, list[str]]] = []
         self.note, self.recall = notes.append, notes.pop
-        self.call_with = lambda tensors: with_tensors(example, list(tensors))
+        self.call_with = partial(with_tensors, example)
 
     def forward(self, *tensors: Tensor) -> list[Tensor]:
-        args, kwargs = self.call_with(tensors)
+        args, kwargs = self.call_with(list(tensors))
         before = dict(self.model.named_buffers(remove_duplicate=False))
         with StandingIn():
             output = self.model(*args, **kwargs)

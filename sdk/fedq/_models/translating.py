@@ -85,7 +85,7 @@ def _call(node: fx.Node) -> tuple[str, list[Any]]:
     if target is recurrent.STAND_IN:
         return recurrent.real_call(*node.args)  # type: ignore[arg-type]
     if target in _WORDS:
-        return _WORDS[target], args  # type: ignore[index]
+        return _WORDS[target], args
     match name := str(target):
         case "aten.view.default":
             # Export drops a `contiguous()` that did nothing here, but may on another device.
