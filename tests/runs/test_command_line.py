@@ -110,7 +110,8 @@ async def test_logs_say_what_is_awaited_and_where_but_never_the_password(tmp_pat
     done, started = run.events("round done"), worker.events("task started")
     assert [line["round"] for line in done] == [1, 2]
     assert {(line["round"], line["client"]) for line in started} == {
-        (number, client) for number in (1, 2) for client in "012"
+        (0, None),  # The survey.
+        *((number, client) for number in (1, 2) for client in "012"),
     }
     assert all(line["run"] and line["task"] for line in started)
     assert len({line["run"] for line in (*done, *started)}) == 1

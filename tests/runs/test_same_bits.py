@@ -29,7 +29,7 @@ async def test_embedded_or_through_rabbitmq_with_one_three_or_four_workers(tmp_p
     # This worker keeps nothing from task to task, which may change no bit either.
     forgetful = fleet.worker(url, "--cache-mb=0")
     assert (await job("one").run(broker=url)).bits == embedded.bits
-    assert len(forgetful.events("data loaded")) >= 4 * 4
+    assert len(forgetful.events("data streamed")) >= 4 * 4
 
     # Two workers are held up in round 2, so only a third that joins can go on with it.
     three, held = job("three"), sorted(set(second) - set(first))[:2]
