@@ -1,0 +1,1 @@
+"""Differential privacy: accounting, randomness, ledgers, and what cannot be made private."""

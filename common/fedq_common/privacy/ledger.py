@@ -1,0 +1,164 @@
+"""A dataset's privacy budget, as numbered entries that are created once and never changed.
+
+Whoever writes entry n has read all before it, and the store lets only one writer create it. So two
+processes cannot both spend the last of a budget, and nothing needs a lock.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Literal, Self
+
+import obstore
+from obstore.exceptions import AlreadyExistsError
+from obstore.store import LocalStore, ObjectStore
+from pydantic import BaseModel, ValidationError
+
+from fedq_common.errors import InvalidInput
+from fedq_common.files import sync
+from fedq_common.privacy.accounting import epsilon
+from fedq_protos.privacy import Balance, Charge
+
+# Steps, by the charge that stands for one of them.
+_Steps = Counter[Charge]
+
+
+class OverBudget(InvalidInput):
+    """Nothing was charged. The text says how much is left, and holds nothing of the data."""
+
+
+class DamagedLedger(InvalidInput):
+    """What was spent is unknown, so nothing more can be."""
+
+
+class _Entry(BaseModel):
+    kind: Literal["reserve", "charge", "refund"]
+    run: str
+    delta: float
+    charges: Sequence[Charge] = ()
+    release: str | None = None
+
+
+def make_durable(store: ObjectStore, key: str) -> None:
+    """A bucket's write is durable when it returns, and a folder's is not."""
+    if isinstance(store, LocalStore) and (root := store.prefix):
+        for place in (Path(key), *Path(key).parents):
+            sync(root / place)
+
+
+def create_once(store: ObjectStore, key: str, content: bytes) -> bytes:
+    """Store `content` unless the key exists. Returns what is there, durably, either way."""
+    try:
+        obstore.put(store, key, content, mode="create")
+    except AlreadyExistsError:
+        content = read(store, key)
+    make_durable(store, key)
+    return content
+
+
+def read(store: ObjectStore, key: str) -> bytes:
+    return obstore.get(store, key).bytes().to_bytes()
+
+
+class Ledger:
+    """Its methods block. Threads may share a store, but each needs a Ledger of its own."""
+
+    def __init__(
+        self, store: ObjectStore, prefix: str, *, limit: float | None, delta: float
+    ) -> None:
+        self._store, self._prefix, self._limit, self._delta = store, prefix, limit, delta
+        self._length = 0
+        self._reserved = defaultdict[str, _Steps](Counter)
+        self._charged = defaultdict[str, _Steps](Counter)
+        self._releases: set[tuple[str, str | None]] = set()
+
+    @classmethod
+    def in_folder(cls, folder: Path, *, limit: float | None, delta: float) -> Self:
+        return cls(LocalStore(folder, mkdir=True), "ledger", limit=limit, delta=delta)
+
+    def reserve(self, run: str, charges: Sequence[Charge]) -> None:
+        """Set aside a run's whole cost, or raise OverBudget. Asking again adds only the excess."""
+        self._append(_Entry(kind="reserve", run=run, delta=self._delta, charges=charges))
+
+    def charge(self, run: str, release: str, charges: Sequence[Charge]) -> None:
+        """Pay for a release, once however often it is named: out of the run's reservation while
+        that lasts, and then out of what is left. Raises OverBudget.
+        """
+        self._append(
+            _Entry(kind="charge", run=run, delta=self._delta, charges=charges, release=release)
+        )
+
+    def refund(self, run: str, computed: Sequence[Charge] = ()) -> None:
+        """End the run's reservation. What was charged stays spent. So does `computed`, the run's
+        total so far, for a caller that does not charge release by release.
+        """
+        self._append(_Entry(kind="refund", run=run, delta=self._delta, charges=computed))
+
+    def balance(self) -> Balance:
+        self._catch_up()
+        return Balance(
+            limit=self._limit,
+            delta=self._delta,
+            spent=self._epsilon(self._charged.values()),
+            committed=self._epsilon(self._committed().values()),
+            open_runs=[run for run, held in self._reserved.items() if held - self._charged[run]],
+        )
+
+    def _append(self, entry: _Entry) -> None:
+        while True:
+            self._catch_up()
+            before = self._reserved[entry.run], self._charged[entry.run]
+            if (after := self._after(entry)) == before:
+                return
+            if entry.kind != "refund" and (after[0] | after[1]) - (before[0] | before[1]):
+                self._require_room(entry.run, after[0] | after[1])
+            # If another writer got there first, the next pass reads its entry and decides again.
+            create_once(self._store, self._key(self._length + 1), entry.model_dump_json().encode())
+
+    def _after(self, entry: _Entry) -> tuple[_Steps, _Steps]:
+        """What its run would have reserved, and been charged."""
+        reserved, charged, steps = self._reserved[entry.run], self._charged[entry.run], _Steps()
+        for charge in entry.charges:
+            steps[charge.model_copy(update={"steps": 1})] += charge.steps
+        if entry.kind == "reserve":
+            return reserved | steps, charged
+        if entry.kind == "refund":
+            return Counter(), charged | steps
+        is_paid = (entry.run, entry.release) in self._releases
+        return reserved, charged if is_paid else charged + steps
+
+    def _require_room(self, run: str, wanted: _Steps) -> None:
+        if self._limit is None:
+            return
+        total = self._epsilon((self._committed() | {run: wanted}).values())
+        if not total <= self._limit:
+            raise OverBudget(
+                f"it would bring epsilon to {total:.4g}, over the privacy_limit: {self.balance()}"
+            )
+
+    def _committed(self) -> dict[str, _Steps]:
+        return {run: held | self._charged[run] for run, held in self._reserved.items()}
+
+    def _epsilon(self, runs: Iterable[_Steps]) -> float:
+        steps = (item for run in runs for item in run.items())
+        return epsilon((one.model_copy(update={"steps": n}) for one, n in steps), self._delta)
+
+    def _key(self, number: int) -> str:
+        return f"{self._prefix}/{number:09}.json"
+
+    def _catch_up(self) -> None:
+        listed = obstore.list(self._store, self._prefix, offset=self._key(self._length)).collect()
+        names = (Path(each["path"]).stem for each in listed)
+        # By number, since a listing may miss an entry that was made while it ran.
+        for number in range(self._length + 1, 1 + max(map(int, filter(str.isdigit, names)), default=0)):
+            try:
+                entry = _Entry.model_validate_json(read(self._store, self._key(number)))
+            except (FileNotFoundError, ValidationError):
+                raise DamagedLedger(
+                    f"entry {number} of the privacy ledger is missing or damaged; "
+                    "restore it from a backup"
+                ) from None
+            self._reserved[entry.run], self._charged[entry.run] = self._after(entry)
+            self._releases.add((entry.run, entry.release))
+            # A dataset that shrinks must not loosen the guarantee that was given before.
+            self._length, self._delta = number, min(self._delta, entry.delta)

@@ -1,0 +1,81 @@
+"""What cannot be made private. A coordinator asks before a run, and a site asks again."""
+
+from torch import jit, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from fedq_common.strategies import strategy_named, takes_the_mean
+from fedq_protos.forms import Form, GraphForm
+from fedq_protos.job import Job
+
+_MAX_NAMED = 5
+_USE_GROUP_NORM = "use GroupNorm in its place, as opacus.validators.ModuleValidator.fix(model) does"
+
+
+def model_objection(model: nn.Module) -> str | None:
+    faults = [
+        f"{name or 'the model'} ({type(layer).__name__}) {fault}"
+        for name, layer in model.named_modules()
+        if (fault := _fault_of(layer))
+    ]
+    faults += [
+        f"{name} is complex, and noise is for real numbers"
+        for name, parameter in model.named_parameters()
+        if parameter.is_complex() and parameter.requires_grad
+    ]
+    more = [f"and {len(faults) - _MAX_NAMED} more"] if len(faults) > _MAX_NAMED else []
+    lines = ["the model cannot be made private:", *faults[:_MAX_NAMED], *more]
+    return "\n  ".join(lines) if faults else None
+
+
+def _fault_of(layer: nn.Module) -> str | None:
+    if isinstance(layer, _BatchNorm):
+        return f"mixes the records of a batch; {_USE_GROUP_NORM}"
+    if isinstance(layer, _InstanceNorm) and layer.track_running_stats:
+        return "keeps statistics of the records; set track_running_stats=False, or use GroupNorm"
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag) and layer.max_norm is not None:
+        return "rewrites the rows that the records look up; remove max_norm"
+    if isinstance(layer, jit.ScriptModule):
+        return "is TorchScript, which cannot be run record by record; give the module itself"
+    return None
+
+
+def form_objection(form: Form) -> str | None:
+    """A graph has no layers to look at, so this goes by its operators."""
+    for operator in form.operators if isinstance(form, GraphForm) else []:
+        if "batch_norm" in operator:
+            return f"the model's {operator} mixes the records of a batch; {_USE_GROUP_NORM}"
+        if "embedding_renorm" in operator:
+            return f"the model's {operator} rewrites the rows that the records look up"
+    return None
+
+
+def job_objection(job: Job) -> str | None:
+    """Under DP-SGD a strategy sees only noised gradients, so every strategy may stay."""
+    if job.privacy is None:
+        return None
+    if job.privacy.unit == "record":
+        return None if job.train.shuffle else "its batches are drawn at random; remove train.shuffle"
+    strategy, name = strategy_named(job.strategy), f"the strategy {job.strategy.name}"
+    if not takes_the_mean(strategy):
+        return f"{name} looks at each client's update, where only their noised mean may be used"
+    if strategy.extras:
+        return f"{name} would release its clients' {strategy.extras[0]} without noise"
+    if strategy.results_per_round(job):
+        return f"{name} counts clients as they arrive, which is not a random sample"
+    if job.personal:
+        return "personal layers would be released without noise; remove [personal]"
+    if job.round.deadline:
+        return "one client could decide whether another is counted; remove round.deadline"
+    return None
+
+
+def limit_objection(job: Job, *, is_scored: bool) -> str | None:
+    """Why data with a privacy_limit cannot serve the job, whatever is left of the budget."""
+    if job.privacy is None:
+        return "it has a privacy_limit, so training must be private; add [privacy]"
+    if job.privacy.unit == "client":
+        return 'it has a privacy_limit, and unit = "client" adds no noise where the data is'
+    if is_scored and not job.privacy.noises_metrics:
+        return "it has a privacy_limit, so its scores must be noised; set privacy.metric_epsilon"
+    return None

@@ -1,0 +1,1 @@
+"""Training and scoring with differential privacy, and a site's watch over its budget."""

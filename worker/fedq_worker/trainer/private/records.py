@@ -1,0 +1,117 @@
+"""Running a model on each record alone, so that none can affect another or leave a trace."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import structlog
+import torch
+from torch import Tensor
+from torch.func import functional_call, grad, vmap
+
+from fedq_common.columns import TARGET, call_for
+from fedq_common.errors import one_line
+from fedq_common.tensors import Tensors
+from fedq_worker.trainer.replica import Replica
+
+log = structlog.get_logger()
+
+# From the model's output and the record, as a batch of one.
+Measure = Callable[[Any, Tensors], Tensor]
+
+
+class Records:
+    """The model only ever sees copies of its tensors, so what it writes to them is lost.
+
+    With `tolerant`, a record on which the model raises is left out. Otherwise the failure of a
+    task could tell whether that record exists.
+    """
+
+    def __init__(self, replica: Replica, pulse: Callable[[], None], *, tolerant: bool) -> None:
+        self._replica, self._pulse, self._tolerant = replica, pulse, tolerant
+        model = replica.model
+        self._originals: Tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        self._copies: Tensors = {}
+        self._versions: dict[str, tuple[int, int]] = {}
+        self._vectorises = True
+        self._has_warned = False
+
+    def gradients(self, batch: Tensors) -> Iterator[Tensors]:
+        """Of each record's own loss, for some of the records at a time, one in each row."""
+
+        def loss(trained: Tensors, record: Tensors) -> Tensor:
+            return self._replica.objective.loss(self._output(trained, record), record).reshape(())
+
+        def trained() -> Tensors:
+            return {name: self._copies[name] for name in self._replica.parameters}
+
+        def together(records: Tensors) -> Tensors:
+            each = vmap(grad(loss), in_dims=(None, 0), randomness="different")
+            with torch.no_grad():
+                found: Tensors = each(trained(), records)
+            return found
+
+        def alone(record: Tensors) -> Tensors:
+            leaves = {name: each.detach().requires_grad_() for name, each in trained().items()}
+            with torch.enable_grad():
+                found = torch.autograd.grad(
+                    loss(leaves, record), list(leaves.values()), materialize_grads=True
+                )
+            return {name: each.to_dense()[None] for name, each in zip(leaves, found, strict=True)}
+
+        return self._each(batch, together, alone)
+
+    def measures(self, batch: Tensors, measure: Measure) -> Iterator[Tensor]:
+        @torch.no_grad()
+        def one(record: Tensors) -> Tensor:
+            return measure(self._output({}, record), record)
+
+        return self._each(batch, vmap(one, randomness="different"), lambda r: one(r)[None])
+
+    def _output(self, trained: Tensors, record: Tensors) -> Any:
+        inputs = {name: column.clone() for name, column in record.items()}
+        args, kwargs = call_for(inputs, self._replica.call)
+        return functional_call(self._replica.model, self._copies | trained, args, kwargs)
+
+    def _each(
+        self, batch: Tensors, together: Callable[[Tensors], Any], alone: Callable[[Tensors], Any]
+    ) -> Iterator[Any]:
+        records = {name: column.unsqueeze(1) for name, column in batch.items()}
+        if self._vectorises:
+            try:
+                with self._isolated():
+                    found = together(records)
+            except Exception as error:
+                log.info("taking one record at a time, which is slower", reason=one_line(error))
+                self._vectorises = False
+            else:
+                yield found
+                return
+        for row in range(len(batch[TARGET])):
+            self._pulse()
+            try:
+                with self._isolated():
+                    found = alone({name: column[row] for name, column in records.items()})
+            except Exception as error:
+                if not self._tolerant or isinstance(error, torch.OutOfMemoryError):
+                    raise
+                if not self._has_warned:
+                    log.warning("leaving out records that the model fails on", why=one_line(error))
+                self._has_warned = True
+            else:
+                yield found
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        for name, original in self._originals.items():
+            copy = self._copies.get(name)
+            if copy is None or self._versions[name] != (original._version, copy._version):
+                copy = self._copies[name] = original.detach().clone()
+                self._versions[name] = original._version, copy._version
+        attributes = [(vars(layer), dict(vars(layer))) for layer in self._replica.model.modules()]
+        try:
+            yield
+        finally:
+            for live, before in attributes:
+                live.clear()
+                live.update(before)
