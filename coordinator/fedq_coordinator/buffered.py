@@ -40,6 +40,7 @@ class BufferedRounds(Rounds):
 
     async def collect(self) -> Harvest:
         settings = self._run.plan.job.round
+        tasks.require_calibration(self._run)
         self._take_up_spooled_results()
         self._put_idle_clients_to_work()
         size = min(self._size, len(self._outstanding))  # Fewer clients may have examples.
@@ -56,12 +57,12 @@ class BufferedRounds(Rounds):
                     else:
                         unusable[client] = answer
                         if not settings.min_clients:
-                            return self._close(usable, unusable, [], minimum=len(usable) + 1)
+                            return await self._close(usable, unusable, [], minimum=len(usable) + 1)
         # Past the deadline, the clients that have been out longest are the ones that were missed.
         late = list(self._outstanding)[: size - len(usable)]
-        return self._close(usable, unusable, late, minimum=settings.min_clients or size)
+        return await self._close(usable, unusable, late, minimum=settings.min_clients or size)
 
-    def _close(
+    async def _close(
         self,
         usable: dict[str, Contribution],
         unusable: dict[str, LeftOut],
@@ -74,7 +75,7 @@ class BufferedRounds(Rounds):
         for client, why in unusable.items():
             tally.reject(client, why)
         tally.expire(self._run.plan.job.round.deadline or 0)
-        return self._harvest(tally, list(usable.values()))
+        return await self._harvest(tally, list(usable.values()))
 
     def _take_up_spooled_results(self) -> None:
         """After a restart. A committed result no longer matches its client's step counter."""

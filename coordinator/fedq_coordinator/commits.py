@@ -11,8 +11,9 @@ from fedq_common.patches import make_patch
 from fedq_common.strategies import why_not_summed
 from fedq_common.strategies.base import Server, Strategy
 from fedq_common.tensors import Spec, TensorFile, Tensors, mismatches
-from fedq_coordinator import tasks
+from fedq_coordinator import central, tasks
 from fedq_coordinator.aggregate import combine
+from fedq_coordinator.evaluation import reported
 from fedq_coordinator.plan import ClientProgress, Head, Record
 from fedq_coordinator.rounds import Harvest
 from fedq_coordinator.server import ServerRound
@@ -47,7 +48,10 @@ def _new_weights(run: StoredRun, strategy: Strategy, harvest: Harvest, server: S
     specs, parameters = TensorFile(run.blobs.path(run.head.weights)).specs, run.plan.parameters
     buffers, failed = specs.keys() - parameters, f"round {run.head.round + 1} failed"
     try:
-        combined = combine(strategy, harvest.contributions, buffers)
+        if run.plan.job.protects == "client":
+            combined = central.noised_mean(run, strategy, harvest.contributions)
+        else:
+            combined = combine(strategy, harvest.contributions, buffers)
         merged = {name: combined.pop(name) for name in buffers}
         stepped = strategy.server_update(server, combined)
         found = {k: Spec(specs.get(k, v).dtype, tuple(v.shape)) for k, v in stepped.items()}
@@ -77,6 +81,9 @@ def client_progress(run: StoredRun, harvest: Harvest) -> dict[str, ClientProgres
 
 
 def round_record(number: int, harvest: Harvest, seconds: float, traffic: Counter[str]) -> Record:
+    if harvest.privacy and harvest.privacy.unit == "client":
+        # All else would tell who was drawn, and the accounting relies on nobody knowing.
+        return {"round": number, "seconds": round(seconds, 6), "epsilon": harvest.epsilon}
     outcomes = [outcome for each in harvest.contributions for outcome in each.outcomes]
     examples = sum(outcome.examples for outcome in outcomes)
     record: Record = {
@@ -87,8 +94,13 @@ def round_record(number: int, harvest: Harvest, seconds: float, traffic: Counter
         "bytes_down": 0,
         **traffic,
         "examples": examples,
-        "train_loss": math.fsum(outcome.loss_sum / examples for outcome in outcomes),
     }
+    if harvest.privacy is None or harvest.privacy.noises_metrics:
+        loss = math.fsum(outcome.loss_sum / examples for outcome in outcomes)
+        deviations = [outcome.loss_deviation / examples for outcome in outcomes]
+        record |= reported("train", "loss", loss, deviations)
+    if harvest.privacy:
+        record["epsilon"] = harvest.epsilon
     if stale := [each for each in harvest.contributions if each.staleness is not None]:
         record["staleness"] = {each.outcomes[0].client: each.staleness for each in stale}
     left_out: list[JsonValue] = [

@@ -10,6 +10,7 @@ from fedq_coordinator.dispatcher import Dispatcher
 from fedq_coordinator.plan import Record
 from fedq_coordinator.store import StoredRun
 from fedq_protos.names import POOL
+from fedq_protos.privacy import MAX_LOSS
 from fedq_protos.reports import Failed, Scored
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import Evaluate
@@ -51,8 +52,22 @@ def _means(split: str, scores: list[_Score]) -> Record:
         values = [getattr(each.scored, metric) for each in scores]
         if None not in values:
             mean = sum(each.weight / total * v for each, v in zip(scores, values, strict=True))
-            means[f"{split}_{metric}"] = mean if math.isfinite(mean) else None  # for JSON
+            deviations = [
+                each.weight / total * getattr(each.scored, f"{metric}_deviation") for each in scores
+            ]
+            means |= reported(split, metric, mean, deviations)
     return means
+
+
+def reported(split: str, metric: str, mean: float, deviations: list[float]) -> Record:
+    """A figure for the history. `deviations` are those of the independent noises in it."""
+    key = f"{split}_{metric}"
+    if not math.isfinite(mean):
+        return {key: None}  # for JSON
+    if not any(deviations):
+        return {key: mean}
+    most = MAX_LOSS if metric == "loss" else 1.0
+    return {key: min(max(mean, 0.0), most), f"{key}_uncertainty": 2 * math.hypot(*deviations)}
 
 
 def _models(run: StoredRun, site: str) -> dict[str | None, float]:
@@ -75,7 +90,8 @@ async def _score(
     client: str | None,
     share: float,
 ) -> _Score:
-    task = tasks.inference_task(run, dispatcher.inbox, Evaluate, shard, client, label=split)
+    noise = run.plan.privacy.scores if run.plan.privacy else None
+    task = tasks.inference_task(run, dispatcher.inbox, Evaluate, shard, client, split, noise)
     result = await dispatcher.perform(task)
     if isinstance(outcome := result.outcome, Scored):
         return _Score(shard.site, share * shard.rows, outcome)

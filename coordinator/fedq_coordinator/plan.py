@@ -4,9 +4,12 @@ from itertools import chain
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from fedq_common.batches import steps_per_epoch
+from fedq_common.privacy.randomness import new_key
 from fedq_protos.data import Layout
 from fedq_protos.job import Job
 from fedq_protos.names import POOL, Blob
+from fedq_protos.privacy import Accountant, ScoreNoise
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import Blueprint, Patch
 
@@ -16,6 +19,19 @@ Record = dict[str, JsonValue]
 
 class _Stored(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class Calibration(_Stored):
+    """The noise of a private run, fixed before its first round."""
+
+    delta: float
+    accountant: Accountant
+    # How many rounds the job's target was spread over. None if it gave the noise itself.
+    rounds: int | None
+    # DP-SGD's multiplier for each client that has examples, or else the coordinator's one.
+    noise: dict[str, float]
+    central_noise: float | None
+    scores: ScoreNoise | None
 
 
 class Plan(_Stored):
@@ -33,6 +49,18 @@ class Plan(_Stored):
     held_out: dict[str, list[Shard]]
     # No client goes further into its data than this, so a last round of `steps` may be short.
     epoch_limit: int | None = None
+    privacy: Calibration | None = None
+
+    def batch_size(self, client: str) -> int:
+        sizes = self.job.train.batch_size
+        return sizes[list(self.clients).index(client) if len(sizes) > 1 else 0]
+
+    def steps_per_epoch(self, client: str) -> int:
+        return steps_per_epoch(self.clients[client].rows, self.batch_size(client))
+
+    def steps_per_round(self, client: str) -> int:
+        train, per_epoch = self.job.train, self.steps_per_epoch(client)
+        return per_epoch and (train.steps or per_epoch * (train.epochs or 1))
 
     @property
     def sites(self) -> list[str]:
@@ -53,6 +81,8 @@ class Head(_Stored):
     shared: Blob | None = None
     # Fixed here, so that a resumed round makes the same tasks and finds their spooled results.
     clients_per_task: int = 1
+    # Under client-level privacy, it draws the next round's clients. It never leaves the store.
+    sampling_key: str = Field(default_factory=new_key, repr=False)
 
     def blobs(self) -> set[Blob]:
         named = self.weights, self.server_state, self.shared, self.patch and self.patch.blob

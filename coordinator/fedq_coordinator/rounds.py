@@ -9,11 +9,12 @@ import structlog
 
 from fedq_common.concurrency import in_thread, race, task_group
 from fedq_common.errors import RunFailed
-from fedq_coordinator import tasks
+from fedq_coordinator import costs, tasks
 from fedq_coordinator.checks import Checker, Contribution
 from fedq_coordinator.dispatcher import Dispatcher
 from fedq_coordinator.store import StoredRun
 from fedq_coordinator.tally import LeftOut, Tally
+from fedq_protos.privacy import PrivacySettings
 from fedq_protos.tasks import Assignment, Task
 
 log = structlog.get_logger()
@@ -23,6 +24,9 @@ log = structlog.get_logger()
 class Harvest:
     contributions: list[Contribution]
     left_out: dict[str, LeftOut]
+    privacy: PrivacySettings | None = None
+    # Of the run so far, once this round is committed and scored.
+    epsilon: float | None = None
 
 
 class Rounds(ABC):
@@ -55,10 +59,19 @@ class Rounds(ABC):
                 log.warning("client left out", reason=why.reason, **task.log_fields())
             return why
 
-    def _harvest(self, tally: Tally, contributions: list[Contribution]) -> Harvest:
-        if failure := tally.failure():
-            raise RunFailed(f"round {self._run.head.round + 1} failed: {failure}")
-        return Harvest(sorted(contributions, key=lambda each: each.position), tally.left_out)
+    async def _harvest(self, tally: Tally, contributions: list[Contribution]) -> Harvest:
+        run, job = self._run, self._run.plan.job
+        # A secret sample may hold no example. Its round then adds only noise.
+        if failure := tally.failure(may_be_empty=job.protects == "client"):
+            raise RunFailed(f"round {run.head.round + 1} failed: {failure}")
+        epsilon = None
+        if job.privacy:
+            steps = {done.client: done.steps for each in contributions for done in each.assignments}
+            epsilon = await in_thread(
+                lambda: costs.epsilon_of(run.plan, costs.cost_so_far(run, steps))
+            )
+        in_order = sorted(contributions, key=lambda each: each.position)
+        return Harvest(in_order, tally.left_out, job.privacy, epsilon)
 
 
 class SynchronousRounds(Rounds):
@@ -68,14 +81,15 @@ class SynchronousRounds(Rounds):
     _follows = 0
 
     def progress(self) -> float:
-        if self._tally is None or self._follows != self._run.head.round:
+        if self._tally is None or not self._tally.sampled or self._follows != self._run.head.round:
             return 0
         return 1 - len(self._tally.pending) / len(self._tally.sampled)
 
     async def collect(self) -> Harvest:
         run, settings = self._run, self._run.plan.job.round
+        tasks.require_calibration(run)
         sampled, self._follows = tasks.sample_clients(run), run.head.round
-        tally = self._tally = Tally(sampled, settings.min_clients)
+        tally = self._tally = Tally(sampled, min(settings.min_clients or 0, len(sampled)))
         contributions: list[Contribution] = []
         decided = asyncio.Event()
 
@@ -110,4 +124,4 @@ class SynchronousRounds(Rounds):
             rank = {client: place for place, client in enumerate(tasks.draw_clients(run))}
             groups.sort(key=lambda group: rank[group[0].client])
         await race(attend_all(groups), decision())
-        return self._harvest(tally, contributions)
+        return await self._harvest(tally, contributions)

@@ -27,6 +27,8 @@ class ServerRound:
 
     @cached_property
     def participation(self) -> float:
+        if self._run.plan.job.protects == "client":  # The real share would tell who was drawn.
+            return self._run.plan.job.round.fraction
         everyone = tasks.assign(self._run, list(self._run.plan.clients))
         return self._examples / sum(map(examples_in, everyone))
 

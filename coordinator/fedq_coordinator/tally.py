@@ -45,7 +45,7 @@ class Tally:
             self.left_out |= {client: late for client in self.sampled if client in self.pending}
             self.pending.clear()
 
-    def failure(self) -> str | None:
+    def failure(self, *, may_be_empty: bool = False) -> str | None:
         """Why a decided round cannot be committed, if it cannot."""
         if len(self.examples) < self._minimum:
             shown = list(self.left_out.items())[:10]
@@ -56,6 +56,6 @@ class Tally:
                 *[f"\n{why.traceback.rstrip()}" for _, why in shown if why.traceback][:1],
             ]
             return "\n".join(lines)
-        if not any(self.examples.values()):
+        if not (may_be_empty or any(self.examples.values())):
             return "every client reported 0 examples, so there is nothing to average"
         return None

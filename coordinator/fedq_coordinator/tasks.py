@@ -4,10 +4,13 @@ import hashlib
 
 import torch
 
-from fedq_common.batches import steps_per_epoch
+from fedq_common.errors import RunFailed
+from fedq_common.privacy.randomness import poisson_sample
 from fedq_common.seeds import derive_seed
+from fedq_coordinator import costs
 from fedq_coordinator.plan import Plan
 from fedq_coordinator.store import StoredRun
+from fedq_protos.privacy import ScoreNoise, StepNoise
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import Assignment, Evaluate, Predict, Task, Train, Work
 
@@ -24,34 +27,53 @@ def draw_clients(run: StoredRun) -> list[str]:
 
 
 def sample_clients(run: StoredRun) -> list[str]:
+    if run.plan.job.protects == "client":
+        everyone, rate = list(run.clients), run.plan.job.round.fraction
+        return [everyone[i] for i in poisson_sample(len(everyone), rate, run.head.sampling_key)]
     drawn = set(draw_clients(run)[: run.plan.job.clients_per_round])
     return [client for client in run.clients if client in drawn]
 
 
 def assign(run: StoredRun, clients: list[str]) -> list[Assignment]:
-    train, everyone = run.plan.job.train, run.plan.clients
-    sizes = train.batch_size * (len(everyone) // len(train.batch_size))
-    batch_sizes = dict(zip(everyone, sizes, strict=True))
+    plan = run.plan
 
     def steps(client: str) -> int:
-        per_epoch = steps_per_epoch(everyone[client].rows, batch_sizes[client])
-        wanted = per_epoch and (train.steps or per_epoch * (train.epochs or 1))
-        if (limit := run.plan.epoch_limit) is None:
+        wanted = plan.steps_per_round(client)
+        if (limit := plan.epoch_limit) is None:
             return wanted
-        return max(0, min(wanted, limit * per_epoch - run.clients[client].steps))
+        return max(0, min(wanted, limit * plan.steps_per_epoch(client) - run.clients[client].steps))
 
     return [
         Assignment(
             client=client,
             position=position,
-            shard=everyone[client],
-            batch_size=batch_sizes[client],
+            shard=plan.clients[client],
+            batch_size=plan.batch_size(client),
             first_step=run.clients[client].steps,
             steps=steps(client),
             state=run.clients[client].state,
         )
         for position, client in enumerate(clients)
     ]
+
+
+def require_calibration(run: StoredRun) -> None:
+    """For the round after the last commit."""
+    privacy = run.plan.privacy
+    if run.plan.job.privacy and not privacy:
+        raise RunFailed("the job has [privacy], but its plan has no noise")
+    if privacy and privacy.rounds and run.head.round >= privacy.rounds:
+        raise RunFailed(f"the privacy target was spent on {privacy.rounds} rounds; start a new run")
+
+
+def _step_noise(plan: Plan, client: str) -> StepNoise | None:
+    if not (plan.job.privacy and plan.privacy and client in plan.privacy.noise):
+        return None
+    return StepNoise(
+        noise=plan.privacy.noise[client],
+        max_grad_norm=plan.job.privacy.max_grad_norm,
+        loss_noise=plan.privacy.scores.noise if plan.privacy.scores else None,
+    )
 
 
 def groups(assignments: list[Assignment], size: int) -> list[list[Assignment]]:
@@ -87,6 +109,7 @@ def training_task(run: StoredRun, inbox: str, clients: list[Assignment], round_n
         keep_optimizer_state=job.keeps_optimizer_state,
         compression=job.compression.resolved() if job.compression else None,
         shared=run.head.shared,
+        privacy=_step_noise(run.plan, clients[0].client),
     )
     return _task(run, inbox, round_number, work, "train")
 
@@ -98,6 +121,7 @@ def inference_task(
     shard: Shard,
     client: str | None,
     label: str,
+    privacy: ScoreNoise | None = None,
 ) -> Task:
     """With the last commit's weights, and the personal layers of `client`."""
     work = kind(
@@ -106,6 +130,8 @@ def inference_task(
         client=client,
         state=run.clients[client].state if client else None,
     )
+    if privacy:
+        work = work.model_copy(update={"privacy": privacy})
     return _task(run, inbox, run.head.round, work, label)
 
 
@@ -117,11 +143,17 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
     job = run.plan.job
     # Named by its inputs, so a result can never answer any task but the one it was made for.
     inputs = f"{run.id} {work.model_dump_json()}"
-    optional = {"compression": job.compression, "personal": job.personal, "shared": run.head.shared}
+    optional = {
+        "compression": job.compression,
+        "personal": job.personal,
+        "shared": run.head.shared,
+        "privacy": not isinstance(work, Predict) and work.privacy,
+    }
+    site = work.shards()[0].site
     return Task(
         id=f"{label}-{number}-{hashlib.sha256(inputs.encode()).hexdigest()[:12]}",
         inbox=inbox,
-        site=work.shards()[0].site,
+        site=site,
         run=run.id,
         round=number,
         needs=[work.kind, *(ability for ability, used in optional.items() if used)],
@@ -132,4 +164,5 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
         weights=run.head.weights,
         patch=run.head.patch,
         work=work,
+        planned=costs.planned_at(run.plan, site),
     )

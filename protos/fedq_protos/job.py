@@ -17,6 +17,7 @@ from pydantic import (
 
 from fedq_protos.forms import FormName
 from fedq_protos.names import POOL, SiteName, importable
+from fedq_protos.privacy import PrivacySettings
 from fedq_protos.settings import LISTED, Settings, as_table, named, unknown
 from fedq_protos.sources import FilePath, Importable, Source
 from fedq_protos.tasks import Compression, Named
@@ -251,6 +252,7 @@ class Job(Settings):
     round: RoundSettings = RoundSettings()
     checkpoints: CheckpointSettings = CheckpointSettings()
     early_stopping: EarlyStopping | None = None
+    privacy: PrivacySettings | None = None
 
     def lr(self, round_number: int) -> float:
         return self.train.optimizer.lr * self.train.schedule.factor(round_number)
@@ -263,6 +265,10 @@ class Job(Settings):
     def keeps_optimizer_state(self) -> bool:
         chosen = self.train.keep_optimizer_state
         return self.data.population == 1 if chosen is None else chosen
+
+    @property
+    def protects(self) -> Literal["record", "client"] | None:
+        return self.privacy.unit if self.privacy else None
 
     @property
     def best_metric(self) -> str:

@@ -7,6 +7,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_va
 from fedq_protos.settings import Settings
 from fedq_protos.wire import Message
 
+# A record counts for at most this much in a noised loss.
+MAX_LOSS = 10.0
+
 Accountant = Literal["prv", "rdp"]
 Delta = Annotated[float, Field(gt=0, lt=1)]
 # Bounded, so that the noise can neither underflow nor overflow in float32.
@@ -89,7 +92,7 @@ class Balance(Message):
     """Where a ledger stands, in epsilon at its delta."""
 
     limit: float | None
-    delta: float
+    delta: float | None  # None until the first entry, if it was left to its default
     spent: float
     # What will have been spent once every reservation is used.
     committed: float
@@ -102,6 +105,7 @@ class Balance(Message):
 
     def __str__(self) -> str:
         held = self.committed - self.spent
-        reserved = f", {held:.3g} more reserved" if self.open_runs else ""
+        reserved = f", {held:.3g} more reserved" if held > 0 else ""
         left = "no limit" if self.left is None else f"{self.left:.3g} left of {self.limit:g}"
-        return f"epsilon {self.spent:.3g} spent{reserved}, {left} (delta {self.delta:.3g})"
+        delta = f" (delta {self.delta:.3g})" if self.delta else ""
+        return f"epsilon {self.spent:.3g} spent{reserved}, {left}{delta}"

@@ -12,6 +12,9 @@ CHUNK_BYTES = 2 * 2**20
 UPDATE_UPLOAD = "update"
 PREDICTIONS_UPLOAD = "predictions"
 
+# The standard deviation of the noise that privacy has added to a figure.
+Deviation = Annotated[float, Field(ge=0, le=1e100)]
+
 
 def state_upload(position: int) -> str:
     return f"state-{position}"
@@ -87,6 +90,7 @@ class ClientOutcome(Message):
     client: str
     examples: NonNegativeInt
     loss_sum: float
+    loss_deviation: Deviation = 0
     state: Upload | None = None
     # In place of `state`, at a private site: what it now has in its own store.
     kept: Blob | None = None
@@ -103,6 +107,8 @@ class Scored(Message):
     kind: Literal["scored"] = "scored"
     loss: float
     accuracy: float | None
+    loss_deviation: Deviation = 0
+    accuracy_deviation: Deviation = 0
 
 
 class Predicted(Message):

@@ -1,15 +1,26 @@
 """A site's own file. docs/sites.md describes each key."""
 
+from itertools import combinations, product
+from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, SecretStr, ValidationInfo, model_validator
+from pydantic import (
+    AfterValidator,
+    Field,
+    PositiveFloat,
+    SecretStr,
+    ValidationInfo,
+    model_validator,
+)
 
 from fedq_protos.forms import Policy
 from fedq_protos.names import POOL, SiteName
+from fedq_protos.privacy import Delta
 from fedq_protos.settings import Settings, beside_the_file
-from fedq_protos.sources import FilePath, Source
+from fedq_protos.sources import FilePath, Iid, Source
 
 Secret = Annotated[SecretStr, Field(strict=False)]
+DatasetName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 
 def _folder_or_url(place: str, info: ValidationInfo) -> str:
@@ -19,6 +30,24 @@ def _folder_or_url(place: str, info: ValidationInfo) -> str:
 class SiteDataset(Source):
     # Examples without labels, for `fedq predict`.
     predict: FilePath | None = None
+    privacy_limit: PositiveFloat | None = None
+    privacy_delta: Delta | None = None
+    # The dataset whose budget this one shares.
+    privacy_ledger: DatasetName | None = None
+
+    def seed_for(self, job_seed: int) -> int:
+        """Under a limit, no job has a say in which client a record belongs to."""
+        return 0 if self.privacy_limit else job_seed
+
+    def overlaps(self, other: "SiteDataset") -> bool:
+        ours, theirs = (
+            [Path(path).resolve() for paths in each.files.values() for path in paths]
+            for each in (self, other)
+        )
+        same_factory = self.factory and (self.factory, self.args) == (other.factory, other.args)
+        return bool(same_factory) or any(
+            a.is_relative_to(b) or b.is_relative_to(a) for a, b in product(ours, theirs)
+        )
 
     @property
     def files(self) -> dict[str, list[str]]:
@@ -30,15 +59,22 @@ class SiteDataset(Source):
             raise ValueError("give files, such as `train`, or else `factory`")
         return self
 
+    @model_validator(mode="after")
+    def _sizes_tell_nothing(self) -> Self:
+        if self.privacy_limit and not isinstance(self.partition, Iid | None):
+            raise ValueError(
+                "clients' sizes leave the site, and with this `partition` they count its labels; "
+                "under a `privacy_limit` it must be iid"
+            )
+        return self
+
 
 class Site(Settings):
     name: SiteName = POOL
     broker: Secret | None = None
     state: Annotated[str, AfterValidator(_folder_or_url)] = Field("state", validate_default=True)
     state_options: dict[str, Secret] = Field(default_factory=dict)
-    datasets: dict[Annotated[str, Field(pattern=r"^\w[\w.-]*$")], SiteDataset] = Field(
-        default_factory=dict
-    )
+    datasets: dict[DatasetName, SiteDataset] = Field(default_factory=dict)
     policy: Policy = Policy()
 
     @property
@@ -50,4 +86,21 @@ class Site(Settings):
         keys = sorted(self.model_fields_set & {"datasets", "state", "state_options"})
         if keys and not self.is_private:
             raise ValueError(f"`{keys[0]}` is for a private site; give this one a `name`")
+        return self
+
+    @model_validator(mode="after")
+    def _records_have_one_budget(self) -> Self:
+        for (name, one), (other_name, other) in combinations(self.datasets.items(), 2):
+            is_shared = (one.privacy_ledger or name) == (other.privacy_ledger or other_name)
+            terms = {(each.privacy_limit, each.privacy_delta) for each in (one, other)}
+            both = f"the datasets {name} and {other_name}"
+            if is_shared and len(terms) > 1:
+                raise ValueError(
+                    f"{both} share a ledger, so they need the same privacy_limit and privacy_delta"
+                )
+            if not is_shared and (one.privacy_limit or other.privacy_limit) and one.overlaps(other):
+                raise ValueError(
+                    f"{both} read the same data, so they must share one budget: give both the "
+                    f'same privacy_limit, and privacy_ledger = "{one.privacy_ledger or name}"'
+                )
         return self

@@ -6,6 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from fedq_protos.data import Layout, Reading
 from fedq_protos.forms import RecipeForm, Terms
+from fedq_protos.privacy import Balance
 from fedq_protos.tasks import Request
 from fedq_protos.wire import Message
 
@@ -16,6 +17,8 @@ class Survey(Request):
     dataset: str | None = None
     reading: Reading = Reading()
     seed: int = 0
+    # The job protects records, so the site says nothing that it found in one.
+    is_private: bool = False
     # Of a trained model, to ask what it could predict on.
     layout: Layout | None = None
 
@@ -40,3 +43,5 @@ class Surveyed(Message):
     terms: Terms
     datasets: list[str]
     profile: Profile | None
+    # If the dataset has a privacy_limit.
+    budget: Balance | None = None

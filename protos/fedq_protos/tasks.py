@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fedq_protos.forms import Form
 from fedq_protos.names import POOL, Blob, Code, Identifier, SiteName
+from fedq_protos.privacy import Planned, ScoreNoise, StepNoise
 from fedq_protos.shards import Shard
 from fedq_protos.wire import Message
 
@@ -84,6 +85,7 @@ class Train(Message):
     keep_optimizer_state: bool
     compression: Compression | None = None
     shared: Blob | None = None
+    privacy: StepNoise | None = None
 
     def shards(self) -> list[Shard]:
         return [each.shard for each in self.clients]
@@ -110,6 +112,7 @@ class Evaluate(_Inference):
     """Score the weights on held-out examples."""
 
     kind: Literal["evaluate"] = "evaluate"
+    privacy: ScoreNoise | None = None
 
 
 class Predict(_Inference):
@@ -162,6 +165,12 @@ class Task(Request):
     weights: Blob
     patch: Patch | None = None
     work: Work
+    # All that the run will release at this site.
+    planned: list[Planned] = Field(default_factory=list)
+
+    @property
+    def is_private(self) -> bool:
+        return not isinstance(self.work, Predict) and self.work.privacy is not None
 
     @property
     def kind(self) -> str:

@@ -8,7 +8,7 @@ from pydantic import Field
 from fedq_protos.forms import Policy
 from fedq_protos.names import Blob
 from fedq_protos.reports import Environment, Outcome
-from fedq_protos.site import SiteDataset
+from fedq_protos.site import Site, SiteDataset
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Patch, Task
 from fedq_protos.wire import Message, encode
@@ -16,8 +16,20 @@ from fedq_protos.wire import Message, encode
 LENGTH = struct.Struct("<I")
 
 
+class StoreAddress(Message):
+    place: str
+    options: dict[str, str] = Field(repr=False)
+
+    @classmethod
+    def of(cls, site: Site) -> "StoreAddress":
+        options = {key: value.get_secret_value() for key, value in site.state_options.items()}
+        return cls(place=site.state, options=options)
+
+
 class Setup(Message):
     device: str
+    # A private site's. Its ledgers are kept by the trainer, since accounting needs torch.
+    store: StoreAddress | None = None
     policy: Policy = Policy()
     datasets: dict[str, SiteDataset] = Field(default_factory=dict)
     import_folders: list[str] = Field(default_factory=list)

@@ -14,6 +14,9 @@ from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of, sync
 from fedq_protos.names import Blob
 from fedq_protos.site import Site
+from fedq_worker.orders import StoreAddress
+
+STORE_FAILED = "its state store failed; the worker's log says how"
 
 
 class StoreError(OSError):
@@ -27,18 +30,18 @@ def _reaching() -> Iterator[None]:
     except StoreError:
         raise
     except (BaseError, OSError) as error:
-        raise StoreError("its state store failed; the worker's log says how") from error
+        raise StoreError(STORE_FAILED) from error
 
 
-def _connect(site: Site) -> ObjectStore:
-    options = {key: value.get_secret_value() for key, value in site.state_options.items()}
-    if "://" not in site.state:
+def connect(address: StoreAddress) -> ObjectStore:
+    place, options = address.place, address.options
+    if "://" not in place:
         if options:
             raise InvalidInput("state_options are for a URL, but `state` is a folder")
-        return LocalStore(site.state, mkdir=True)
+        return LocalStore(place, mkdir=True)
     plain_http = any(value.startswith("http://") for value in options.values())
     store: ObjectStore = from_url(
-        site.state, config=options, client_options={"allow_http": True} if plain_http else None
+        place, config=options, client_options={"allow_http": True} if plain_http else None
     )  # type: ignore[call-overload]
     return store
 
@@ -46,7 +49,7 @@ def _connect(site: Site) -> ObjectStore:
 class SiteStore:
     def __init__(self, site: Site) -> None:
         try:
-            self._store = _connect(site)
+            self._store = connect(StoreAddress.of(site))
         except (BaseError, OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise InvalidInput(f"cannot use the site's state store: {cause}") from error

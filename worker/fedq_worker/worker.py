@@ -31,7 +31,7 @@ from fedq_worker import admission
 from fedq_worker.downloads import Downloads, Fetcher
 from fedq_worker.errand import Dropped, Errand
 from fedq_worker.keeping import fetching_state_here, keep_at_site
-from fedq_worker.orders import Setup
+from fedq_worker.orders import Setup, StoreAddress
 from fedq_worker.site_store import SiteStore, StoreError
 from fedq_worker.supervisor import Supervisor
 
@@ -82,6 +82,7 @@ class Worker:
         ):
             self._setup = Setup(
                 device=settings.device,
+                store=StoreAddress.of(settings.site) if self._store else None,
                 policy=settings.site.policy,
                 datasets=settings.site.datasets,
                 import_folders=list(settings.import_folders),

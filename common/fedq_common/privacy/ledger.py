@@ -34,7 +34,7 @@ class DamagedLedger(InvalidInput):
 class _Entry(BaseModel):
     kind: Literal["reserve", "charge", "refund"]
     run: str
-    delta: float
+    delta: float | None
     charges: Sequence[Charge] = ()
     release: str | None = None
 
@@ -64,8 +64,9 @@ class Ledger:
     """Its methods block. Threads may share a store, but each needs a Ledger of its own."""
 
     def __init__(
-        self, store: ObjectStore, prefix: str, *, limit: float | None, delta: float
+        self, store: ObjectStore, prefix: str, *, limit: float | None, delta: float | None
     ) -> None:
+        """Without a delta it can only read and refund, at the delta of its entries."""
         self._store, self._prefix, self._limit, self._delta = store, prefix, limit, delta
         self._length = 0
         self._reserved = defaultdict[str, _Steps](Counter)
@@ -141,7 +142,10 @@ class Ledger:
 
     def _epsilon(self, runs: Iterable[_Steps]) -> float:
         steps = (item for run in runs for item in run.items())
-        return epsilon((one.model_copy(update={"steps": n}) for one, n in steps), self._delta)
+        if not (charges := [one.model_copy(update={"steps": count}) for one, count in steps]):
+            return 0.0
+        assert self._delta
+        return epsilon(charges, self._delta)
 
     def _key(self, number: int) -> str:
         return f"{self._prefix}/{number:09}.json"
@@ -150,7 +154,9 @@ class Ledger:
         listed = obstore.list(self._store, self._prefix, offset=self._key(self._length)).collect()
         names = (Path(each["path"]).stem for each in listed)
         # By number, since a listing may miss an entry that was made while it ran.
-        for number in range(self._length + 1, 1 + max(map(int, filter(str.isdigit, names)), default=0)):
+        for number in range(
+            self._length + 1, 1 + max(map(int, filter(str.isdigit, names)), default=0)
+        ):
             try:
                 entry = _Entry.model_validate_json(read(self._store, self._key(number)))
             except (FileNotFoundError, ValidationError):
@@ -161,4 +167,5 @@ class Ledger:
             self._reserved[entry.run], self._charged[entry.run] = self._after(entry)
             self._releases.add((entry.run, entry.release))
             # A dataset that shrinks must not loosen the guarantee that was given before.
-            self._length, self._delta = number, min(self._delta, entry.delta)
+            self._delta = min(filter(None, (self._delta, entry.delta)), default=None)
+            self._length = number

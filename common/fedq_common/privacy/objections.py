@@ -55,7 +55,9 @@ def job_objection(job: Job) -> str | None:
     if job.privacy is None:
         return None
     if job.privacy.unit == "record":
-        return None if job.train.shuffle else "its batches are drawn at random; remove train.shuffle"
+        return (
+            None if job.train.shuffle else "its batches are drawn at random; remove train.shuffle"
+        )
     strategy, name = strategy_named(job.strategy), f"the strategy {job.strategy.name}"
     if not takes_the_mean(strategy):
         return f"{name} looks at each client's update, where only their noised mean may be used"

@@ -70,6 +70,8 @@ def why_not_summed(strategy: Strategy, job: Job) -> str | None:
     """Why a worker may not add several clients' updates together before uploading."""
     if job.data.sites:
         return "private sites train one client at a time"
+    if job.privacy:
+        return "under [privacy] each client has its own noise or clipping"
     if not takes_the_mean(strategy):
         return "it needs each client's update on its own"
     if strategy.compresses or job.compression:

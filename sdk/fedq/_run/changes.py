@@ -52,6 +52,11 @@ def changes(plan: Plan, job: Job, hashes: dict[str, str]) -> Iterator[str]:
     for key in before | after:
         was, now = before.get(key), after.get(key)
         if key == "rounds" and job.rounds >= plan.job.rounds:
+            if was != now and plan.privacy and plan.privacy.rounds:
+                yield (
+                    f"rounds was {was}, now {now}, but the noise spreads the privacy target over "
+                    f"{was}; to add rounds later, a job must give noise_multiplier and no target"
+                )
             continue
         if was != now and (key not in _PATH_KEYS or not (was and now)):
             yield f"{key.replace('strategy.args', 'strategy')} was {_shown(was)}, now {_shown(now)}"

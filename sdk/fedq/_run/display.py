@@ -62,7 +62,9 @@ def _figure(record: Record, key: str) -> str | None:
     value = record.get(key)
     if not isinstance(value, float):
         return None
-    return f"{value:.2%}" if key.endswith("accuracy") else f"{value:.4g}"
+    form = ".2%" if key.endswith("accuracy") else ".4g"
+    uncertainty = record.get(f"{key}_uncertainty")
+    return f"{value:{form}}" + (f" ± {uncertainty:{form}}" if uncertainty else "")
 
 
 def _headline(history: list[Record]) -> str:
@@ -70,6 +72,7 @@ def _headline(history: list[Record]) -> str:
     figures = {
         "loss": _figure(last, "train_loss"),
         "accuracy": _figure(last, "test_accuracy") or _figure(last, "validation_accuracy"),
+        "epsilon": _figure(last, "epsilon"),
     }
     return "  ".join(f"{name} {figure}" for name, figure in figures.items() if figure)
 
@@ -98,9 +101,13 @@ def summary(run: StoredRun, out: Path) -> str:
             f"{key.replace('_', ' ')} {_figure(scores, key) or 'not finite'}" for key in keys
         )
         rows[f"site {site}"] = ", ".join(figures)
+    if privacy := run.plan.privacy:
+        epsilon = _figure(last, "epsilon")
+        rows["privacy"] = f"epsilon {epsilon} at delta {privacy.delta:.3g}, for each {job.protects}"
     up = total("bytes_up", "bytes_state_up")
     down = total("bytes_down", "bytes_state_down", "bytes_data")
-    rows["traffic"] = f"{decimal(int(up))} up, {decimal(int(down))} down"
+    if "bytes_up" in last:
+        rows["traffic"] = f"{decimal(int(up))} up, {decimal(int(down))} down"
     if incomplete := sum("left_out" in record for record in run.history):
         rows["left out"] = f"some clients in {incomplete} of the rounds; the history says why"
     rows["model"] = str(out / outputs.MODEL)

@@ -15,9 +15,12 @@ from fedq._toml import explain
 from fedq_common.errors import InvalidInput
 from fedq_common.files import scratch_folder
 from fedq_common.holdings import open_holdings
+from fedq_common.privacy.accounting import require_opacus
+from fedq_common.privacy.objections import job_objection, limit_objection
 from fedq_common.strategies import objection, strategy_named
 from fedq_coordinator import errands
 from fedq_protos.job import Job
+from fedq_protos.sources import HELD_OUT
 from fedq_protos.surveys import Profile, Survey, Surveyed
 
 
@@ -28,6 +31,10 @@ def check_strategy(job: Job) -> None:
         raise InvalidInput(explain(error, job.strategy.args, within=("strategy",))) from error
     if job.data.population and (reason := objection(strategy, job)):
         raise InvalidInput(f"the strategy {job.strategy.name} does not suit this job: {reason}")
+    if job.privacy:
+        require_opacus()
+        if reason := job_objection(job):
+            raise InvalidInput(f"[privacy] does not suit this job: {reason}")
 
 
 def for_clients(job: Job, count: int) -> Job:
@@ -47,6 +54,18 @@ def profiles_in(answers: Mapping[str, Surveyed]) -> dict[str, Profile]:
     for site in answers.keys() - profiles:
         raise InvalidInput(f"site {site} did not describe its dataset")
     return profiles
+
+
+def check_limits(job: Job, answers: Mapping[str, Surveyed]) -> None:
+    """Each site would refuse by itself, but by then another might have spent some of its budget."""
+    for site, answer in answers.items():
+        if answer.budget and answer.profile:
+            is_scored = any(any(answer.profile.rows.get(split, [])) for split in HELD_OUT)
+            if reason := limit_objection(job, is_scored=is_scored):
+                raise InvalidInput(
+                    f"site {site} refuses the dataset {job.data.dataset} to this job: {reason}. "
+                    f"It has {answer.budget}"
+                )
 
 
 class Draft:
@@ -75,9 +94,14 @@ class Draft:
         if not job.data.sites and (pool_trusts or job.model.form):
             return None
         recipes = library_recipes(self._model, self._factory)
-        return errands.question(run, job, job.data.dataset, recipes)
+        question = errands.question(run, job, job.data.dataset, recipes)
+        if job.data.sites and job.protects == "record":
+            private = {"is_private": True, "needs": [*question.needs, "privacy"]}
+            return question.model_copy(update=private)
+        return question
 
     def settle(self, answers: Mapping[str, Surveyed]) -> Prepared:
+        check_limits(self._job, answers)
         data, fit = self._fitted or self._fit(
             stock.from_sites(self._job.data, profiles_in(answers))
         )

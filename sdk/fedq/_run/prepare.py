@@ -17,7 +17,9 @@ from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput
 from fedq_common.holdings import Portion
 from fedq_common.models import Parts, parts_of
+from fedq_common.privacy.objections import form_objection, model_objection
 from fedq_coordinator.blobs import BlobFolder
+from fedq_coordinator.costs import calibrated
 from fedq_coordinator.plan import Head, Plan
 from fedq_protos.forms import RecipeForm, Terms
 from fedq_protos.job import LOSSES, Job
@@ -41,6 +43,7 @@ class Prepared:
     personal: set[str]
     casting: Casting
     shipment: Shipment
+    has_accuracy: bool
 
     def save(self, blobs: BlobFolder, sources: dict[str, str]) -> tuple[Plan, Head]:
         job, parts, stock = self.job, self.parts, self.stock
@@ -69,6 +72,7 @@ class Prepared:
                 for split, portions in stock.held_out.items()
             },
         )
+        plan = calibrated(plan, has_accuracy=self.has_accuracy)
         size = job.round.clients_per_task or 1
         return plan, Head(round=0, weights=blobs.save(shared), clients_per_task=size)
 
@@ -97,6 +101,8 @@ def check_model(job: Job, model: nn.Module, stock: Stock, fit: Fit) -> tuple[Par
         raise InvalidInput("early stopping and the best model need data.validation")
     if job.checkpoints.best == "validation_accuracy" and not fit.has_accuracy:
         raise InvalidInput(f"checkpoints.best: the loss {job.train.loss} has no accuracy")
+    if job.privacy and (reason := model_objection(model)):
+        raise InvalidInput(reason)
     parts = parts_of(model)
     if not parts.parameters:
         raise InvalidInput(
@@ -127,4 +133,6 @@ def prepare(
     shipment = choose_form(
         model, fit.example, factory=factory, sites=terms, seed=job.seed, only=job.model.form
     )
-    return Prepared(job, stock, parts, personal, fit.casting, shipment)
+    if job.privacy and (reason := form_objection(shipment.form)):
+        raise InvalidInput(reason)
+    return Prepared(job, stock, parts, personal, fit.casting, shipment, fit.has_accuracy)

@@ -32,6 +32,7 @@ class LocalClient:
         self.state = under("strategy", kept)
         self.shared = setting.shared
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=self._replica.device)
+        self.loss_deviation = 0.0
 
     @property
     def weights(self) -> Tensors:
@@ -71,22 +72,29 @@ class LocalClient:
         )
 
     def _take_steps(self, anchors: Tensors, *, sums_gradients: bool, descends: bool) -> Stepper:
-        work, assignment = self._work, self._assignment
-        stepper = self._setting.model.stepper(
+        work = self._work
+        stepper = self._stepper(
             StepRule(work.optimizer, self._strategy, frozenset(anchors), sums_gradients, descends)
         )
+        stepper.begin(work.lr, self._optimizer_state, anchors)
+        self._step_through(stepper)
+        self.loss_sum = stepper.loss_sum.clone()
+        if work.keep_optimizer_state:
+            self._optimizer_state = {k: v.clone() for k, v in stepper.optimizer_state().items()}
+        return stepper
+
+    def _stepper(self, rule: StepRule) -> Stepper:
+        return self._setting.model.stepper(rule)
+
+    def _step_through(self, stepper: Stepper) -> None:
+        assignment = self._assignment
         feed = self._setting.feed(assignment.shard)
         full_batch = min(assignment.batch_size, assignment.shard.rows)
-        stepper.begin(work.lr, self._optimizer_state, anchors)
         planned = feed.batches(list(self._plan()))
         for step, (examples, rows) in enumerate(planned, assignment.first_step):
             seed = self._seed("dropout", step)
             stepper.step(examples, rows, seed=seed, short=len(rows) < full_batch)
             self._pulse()
-        self.loss_sum = stepper.loss_sum.clone()
-        if work.keep_optimizer_state:
-            self._optimizer_state = {k: v.clone() for k, v in stepper.optimizer_state().items()}
-        return stepper
 
     def _plan(self) -> Iterator[tuple[int, Rows]]:
         epoch = None

@@ -24,6 +24,7 @@ from fedq_protos.reports import (
     ClientOutcome,
     Outcome,
     Predicted,
+    Scored,
     Trained,
     Upload,
     state_upload,
@@ -32,17 +33,19 @@ from fedq_protos.shards import AtSite
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Assignment, Evaluate, Patch, Predict, Task, Train
 from fedq_worker.orders import Setup
-from fedq_worker.trainer import inference, survey
+from fedq_worker.trainer import inference
 from fedq_worker.trainer.client import LocalClient
 from fedq_worker.trainer.devices import seed_device
 from fedq_worker.trainer.feeds import pick
+from fedq_worker.trainer.private.client import PrivateClient, require_private_model, score_privately
+from fedq_worker.trainer.private.guard import Guard
 from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.workbench import Setting, Workbench
 
 log = structlog.get_logger()
 
 ABILITIES = frozenset(
-    {"train", "evaluate", "predict", "survey", "compression", "personal", "shared"}
+    {"train", "evaluate", "predict", "survey", "compression", "personal", "shared", "privacy"}
 )
 
 
@@ -50,6 +53,7 @@ class Executor:
     def __init__(self, setup: Setup, device: torch.device, pulse: Callable[[], None]) -> None:
         self._setup, self._device, self._pulse = setup, device, pulse
         self._bench = Workbench(setup, device)
+        self._guard = Guard(setup, self._bench, pulse)
         self._runs_without_determinism: set[str] = set()
 
     def forget(self) -> None:
@@ -63,7 +67,10 @@ class Executor:
         if lacking := set(task.needs) - ABILITIES:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
         if isinstance(task, Survey):
-            return survey.answer(task, self._setup, self._bench.library)
+            return self._guard.answer(task)
+        return self._guard.perform(task, self._compute)
+
+    def _compute(self, task: Task) -> Outcome:
         torch.set_num_threads(task.threads)
         # Some kernels, such as attention's, are deterministic only if torch is told to insist.
         lenient = task.run in self._runs_without_determinism
@@ -80,7 +87,7 @@ class Executor:
         warnings.filterwarnings("ignore", ".* does not have a deterministic implementation")
         self._runs_without_determinism.add(task.run)
         self.forget()
-        return self.perform(task)
+        return self._compute(task)
 
     def _perform(self, task: Task) -> Outcome:
         shutil.rmtree(self._setup.outbox, ignore_errors=True)
@@ -89,7 +96,7 @@ class Executor:
             case Train():
                 return self._train(task, task.work)
             case Evaluate():
-                return inference.evaluate(*self._in_order(task, task.work))
+                return self._evaluate(task, task.work)
             case Predict():
                 return self._predict(task, task.work)
 
@@ -114,6 +121,13 @@ class Executor:
 
         return setting.model.replica, batches()
 
+    def _evaluate(self, task: Task, work: Evaluate) -> Scored:
+        if work.privacy is None:
+            return inference.evaluate(*self._in_order(task, work))
+        setting = Setting(self._bench, task, work.shard)
+        setting.load_client(work.state)
+        return score_privately(setting, work.shard, work.privacy, self._pulse)
+
     def _predict(self, task: Task, work: Predict) -> Predicted:
         outputs, source = inference.predict(*self._in_order(task, work)), work.shard.source
         shape, path = task.blueprint.casting.output_shape, self._setup.outbox / PREDICTIONS_UPLOAD
@@ -136,12 +150,16 @@ class Executor:
             return Trained(clients=[idle], update=None, seconds=0)
 
         setting, started = Setting(self._bench, task, first.shard), time.perf_counter()
-        losses, states, sums = [], [], defaultdict[str, Fold](Fold)
+        if work.privacy:
+            require_private_model(task, setting.model.replica)
+        kind = PrivateClient if work.privacy else LocalClient
+        losses, deviations, states, sums = [], [], [], defaultdict[str, Fold](Fold)
         for assignment in work.clients:
-            client = LocalClient(setting, work, assignment, self._pulse)
+            client = kind(setting, work, assignment, self._pulse)
             self._seed(derive_seed(task.seed, "strategy", client.id, assignment.first_step))
             update = client.upload()
             losses.append(client.loss_sum)
+            deviations.append(client.loss_deviation)
             states.append(self._save_state(client, assignment))
             if len(work.clients) > 1:
                 for name, value in update.items():
@@ -149,11 +167,19 @@ class Executor:
         # Read only now, so that a GPU never waits for the host between two clients.
         loss_sums = torch.stack(losses).tolist()
         seconds = time.perf_counter() - started
+        if work.privacy and isinstance(first.shard.source, AtSite):
+            seconds = 0  # It would count the records that were sampled.
         outcomes = [
             ClientOutcome(
-                client=done.client, examples=examples_in(done), loss_sum=loss, state=state
+                client=done.client,
+                examples=examples_in(done),
+                loss_sum=loss,
+                loss_deviation=deviation,
+                state=state,
             )
-            for done, loss, state in zip(work.clients, loss_sums, states, strict=True)
+            for done, loss, deviation, state in zip(
+                work.clients, loss_sums, deviations, states, strict=True
+            )
         ]
         if sums:
             update = {name: fold.total() for name, fold in sums.items()}

@@ -60,7 +60,8 @@ class Library:
             raise InvalidInput(f"the job asks for columns beyond datasets.{name}.features")
         scratch = Path(tempfile.mkdtemp(prefix="data-", dir=self._setup.scratch))
         try:
-            holdings = open_holdings(dataset, _reading(dataset, asked), seed, scratch, layout)
+            reading = _reading(dataset, asked)
+            holdings = open_holdings(dataset, reading, dataset.seed_for(seed), scratch, layout)
         except BaseException:
             shutil.rmtree(scratch)
             raise
@@ -68,7 +69,7 @@ class Library:
         weakref.finalize(holdings, shutil.rmtree, scratch, ignore_errors=True)
         return holdings
 
-    def _at_site(self, source: AtSite, task: Task) -> Portion:
+    def holdings(self, task: Task, source: AtSite) -> Holdings:
         predicting = source.split == PREDICT
         holdings: Holdings = self._once(
             (
@@ -80,7 +81,11 @@ class Library:
                 source.dataset, source.reading, task.seed, source.layout, predicting=predicting
             ),
         )
-        if source.part >= len(portions := holdings.splits.get(source.split, [])):
+        return holdings
+
+    def _at_site(self, source: AtSite, task: Task) -> Portion:
+        portions = self.holdings(task, source).splits.get(source.split, [])
+        if source.part >= len(portions):
             raise InvalidInput(f"the dataset {source.dataset} has lost its {source.split} data")
         return portions[source.part]
 

@@ -10,10 +10,11 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedq_common.code import Unavailable
 from fedq_common.columns import TARGET, call_for
-from fedq_common.models import parts_of
+from fedq_common.models import parts_of, seed_globals
 from fedq_common.objectives import Objective
 from fedq_common.tensors import Spec, Tensors, mismatches
 from fedq_protos.tasks import CallStyle
+from fedq_worker.trainer.devices import seed_device
 
 
 class Replica:
@@ -68,6 +69,10 @@ class Replica:
         for name, first in self._unsaved_buffers.items():
             if (buffer := self.model.get_buffer(name)).shape == first.shape:
                 buffer.copy_(first)
+
+    def seed(self, seed: int) -> None:
+        seed_globals(seed)
+        seed_device(self.device, seed)
 
     def output(self, batch: Tensors) -> Any:
         args, kwargs = call_for(batch, self.call)

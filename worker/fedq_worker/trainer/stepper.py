@@ -8,11 +8,9 @@ from torch import Tensor
 from fedq_common import optimizers
 from fedq_common.columns import TARGET
 from fedq_common.fold import sum_dtype
-from fedq_common.models import seed_globals
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors
 from fedq_protos.tasks import Named
-from fedq_worker.trainer.devices import seed_device
 from fedq_worker.trainer.feeds import pick
 from fedq_worker.trainer.replica import Replica
 
@@ -89,8 +87,7 @@ class Stepper:
         self._train_on(pick(examples, rows))
 
     def _seed(self, seed: int) -> None:
-        seed_globals(seed)
-        seed_device(self.replica.device, seed)
+        self.replica.seed(seed)
 
     def _train_on(self, batch: Tensors) -> None:
         self._optimizer.zero_grad()

@@ -11,15 +11,20 @@ from fedq_worker.orders import Setup
 from fedq_worker.trainer.library import Library
 
 
-def answer(survey: Survey, setup: Setup, library: Library) -> Surveyed:
+def holdings_for(survey: Survey, library: Library) -> Holdings:
+    assert survey.dataset
+    asked = survey.dataset, survey.reading, survey.seed, survey.layout
+    return library.open_dataset(*asked, predicting=survey.layout is not None)
+
+
+def answer(
+    survey: Survey, setup: Setup, library: Library, holdings: Holdings | None = None
+) -> Surveyed:
     allowed = (form for form in survey.recipes if not policy.refusal(form, setup.policy))
     unavailable = {
         form.factory.name: why for form in allowed if (why := loading.why_unavailable(form))
     }
-    profile = None
-    if survey.dataset:
-        asked = survey.dataset, survey.reading, survey.seed, survey.layout
-        profile = _profile(library.open_dataset(*asked, predicting=survey.layout is not None))
+    profile = _profile(holdings or holdings_for(survey, library)) if survey.dataset else None
     terms = Terms(**setup.policy.model_dump(), unavailable=unavailable)
     return Surveyed(terms=terms, datasets=sorted(setup.datasets), profile=profile)
 

@@ -8,10 +8,10 @@ import numpy as np
 import structlog
 import torch
 from cachetools import LRUCache
-from fedq_common.forms.loading import load_model
 
 from fedq_common.casting import cast
 from fedq_common.columns import call_for
+from fedq_common.forms.loading import load_model
 from fedq_common.models import materialise
 from fedq_common.objectives import objective
 from fedq_common.tensors import Tensors, load_tensors, under
@@ -58,6 +58,10 @@ class Workbench:
 
     def clear(self) -> None:
         self._held.clear()
+
+    def is_limited(self, shard: Shard) -> bool:
+        source, datasets = shard.source, self._setup.datasets
+        return isinstance(source, AtSite) and bool(datasets[source.dataset].privacy_limit)
 
     def tensors(self, blob: Blob | None) -> Tensors:
         return load_tensors(self._setup.path(blob), self._device) if blob else {}
@@ -112,6 +116,7 @@ class Setting:
     def __init__(self, bench: Workbench, task: Task, shard: Shard) -> None:
         self._bench = bench
         self.seed = task.seed
+        self.is_limited = bench.is_limited(shard)
         self.feed = partial(bench.feed, task)
         self.model = bench.model(task, shard)
         self.weights = bench.tensors(task.weights)

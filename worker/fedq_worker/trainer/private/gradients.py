@@ -19,18 +19,19 @@ from fedq_worker.trainer.replica import Replica
 
 log = structlog.get_logger()
 
-# A CPU is fastest on pieces that stay in its cache, and a GPU on the largest that fit.
-_CPU_RECORDS, _CPU_BYTES = 256, 2**28
-_GPU_RECORDS = 4096
+_CPU_BYTES = 2**28
+
+
+def piece_size(device: torch.device) -> int:
+    """A CPU is fastest on pieces of a batch that stay in its cache, and a GPU on large ones."""
+    return 128 if device.type == "cpu" else 2048
 
 
 def records_at_once(replica: Replica) -> int:
     """Room for their gradients twice over, and as much again for their activations."""
     each = 4 * sum(parameter.nbytes for parameter in replica.parameters.values())
-    most, room = _GPU_RECORDS, free_bytes(replica.device) // 2
-    if replica.device.type == "cpu":
-        most, room = _CPU_RECORDS, min(room, _CPU_BYTES)
-    return max(1, min(most, room // each))
+    room = free_bytes(replica.device) // 2
+    return max(1, (min(room, _CPU_BYTES) if replica.device.type == "cpu" else room) // each)
 
 
 class PrivateGradients:
@@ -38,7 +39,7 @@ class PrivateGradients:
         self._replica, self._pulse = replica, pulse
         self._records = Records(replica, pulse, tolerant=tolerant)
         self._layerwise: Layerwise | None = Layerwise(replica)
-        self.at_once = records_at_once(replica)
+        self._at_once = records_at_once(replica)
 
     def noised_mean(
         self, batch: Iterable[Tensors], *, expected: float, max_grad_norm: float, noise: float
@@ -68,7 +69,7 @@ class PrivateGradients:
             else:
                 yield found
                 return
-        for part in slices(len(piece[TARGET]), self.at_once):
+        for part in slices(len(piece[TARGET]), self._at_once):
             some = {name: column[part] for name, column in piece.items()}
             yield from map(Gradients, self._records.gradients(some))
 
@@ -104,7 +105,7 @@ def _norms(gradients: Tensor | Outer) -> Tensor:
 
 
 def _as_rows(gradients: Tensor) -> tuple[Tensor, list[int]]:
-    """A row for each record, with the other axes in the order that spares a copy, and that order."""
+    """A row for each record, with its axes in the order that spares a copy, and that order."""
     order = sorted(range(gradients.ndim - 1), key=lambda axis: -gradients.stride(axis + 1))
     laid_out = gradients.permute(0, *(axis + 1 for axis in order))
     return laid_out.reshape(len(gradients), gradients.shape[1:].numel()), order

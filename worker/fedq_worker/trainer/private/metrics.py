@@ -8,12 +8,10 @@ from torch import Tensor
 
 from fedq_common.privacy.randomness import noised
 from fedq_common.tensors import Tensors
-from fedq_protos.privacy import ScoreNoise
+from fedq_protos.privacy import MAX_LOSS, ScoreNoise
 from fedq_protos.reports import Scored
 from fedq_worker.trainer.private.records import Records
 from fedq_worker.trainer.replica import Replica
-
-MAX_LOSS = 10.0
 
 
 def noised_scores(

@@ -1,5 +1,6 @@
 """Running a model on each record alone, so that none can affect another or leave a trace."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -33,7 +34,7 @@ class Records:
         self._originals: Tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         self._copies: Tensors = {}
         self._versions: dict[str, tuple[int, int]] = {}
-        self._vectorises = True
+        self._at_once = sys.maxsize  # Until memory runs out, or vmap cannot follow the model.
         self._has_warned = False
 
     def gradients(self, batch: Tensors) -> Iterator[Tensors]:
@@ -77,21 +78,26 @@ class Records:
         self, batch: Tensors, together: Callable[[Tensors], Any], alone: Callable[[Tensors], Any]
     ) -> Iterator[Any]:
         records = {name: column.unsqueeze(1) for name, column in batch.items()}
-        if self._vectorises:
+        row, rows = 0, len(batch[TARGET])
+        while row < rows and self._at_once > 1:
+            self._pulse()
+            part = slice(row, min(row + self._at_once, rows))
             try:
                 with self._isolated():
-                    found = together(records)
+                    found = together({name: column[part] for name, column in records.items()})
+            except torch.OutOfMemoryError:
+                self._at_once = (part.stop - row) // 2
             except Exception as error:
                 log.info("taking one record at a time, which is slower", reason=one_line(error))
-                self._vectorises = False
+                self._at_once = 1
             else:
+                row = part.stop
                 yield found
-                return
-        for row in range(len(batch[TARGET])):
+        for index in range(row, rows):
             self._pulse()
             try:
                 with self._isolated():
-                    found = alone({name: column[row] for name, column in records.items()})
+                    found = alone({name: column[index] for name, column in records.items()})
             except Exception as error:
                 if not self._tolerant or isinstance(error, torch.OutOfMemoryError):
                     raise
