@@ -21,6 +21,7 @@ from fedq_protos.privacy import Accountant, Charge
 MAX_PRV_HISTORIES = 4
 _MAX_PRV_EPSILON = 50
 _MAX_PRV_STEPS = 10**6
+_MAX_PRV_KINDS = 16
 # Opacus's own orders end at 63, which cannot show an epsilon below about 0.1.
 _HIGH_ORDERS = [128, 256, 512, 1024]
 _LEAST_NOISE, _MOST_NOISE = 0.05, 1e6
@@ -161,7 +162,7 @@ def _prv(history: History, delta: float) -> float:
     """Infinity where the numerical method cannot answer, which leaves the RDP bound."""
     from opacus.accountants import PRVAccountant
 
-    if sum(each.steps for each in history) > _MAX_PRV_STEPS:
+    if len(history) > _MAX_PRV_KINDS or sum(each.steps for each in history) > _MAX_PRV_STEPS:
         return math.inf
     accountant = PRVAccountant()
     accountant.history = list(history)

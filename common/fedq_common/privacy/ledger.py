@@ -97,11 +97,12 @@ class Ledger:
 
     def balance(self) -> Balance:
         self._catch_up()
+        committed = self._epsilon(self._committed().values())
         return Balance(
             limit=self._limit,
             delta=self._delta,
-            spent=self._epsilon(self._charged.values()),
-            committed=self._epsilon(self._committed().values()),
+            spent=min(committed, self._epsilon(self._charged.values())),
+            committed=committed,
             open_runs=[run for run, held in self._reserved.items() if held - self._charged[run]],
         )
 
@@ -111,7 +112,8 @@ class Ledger:
             before = self._reserved[entry.run], self._charged[entry.run]
             if (after := self._after(entry)) == before:
                 return
-            if entry.kind != "refund" and (after[0] | after[1]) - (before[0] | before[1]):
+            # Even within a reservation, since the limit may have been lowered.
+            if entry.kind != "refund":
                 self._require_room(entry.run, after[0] | after[1])
             # If another writer got there first, the next pass reads its entry and decides again.
             create_once(self._store, self._key(self._length + 1), entry.model_dump_json().encode())

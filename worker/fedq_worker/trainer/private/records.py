@@ -7,7 +7,7 @@ from typing import Any
 
 import structlog
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.func import functional_call, grad, vmap
 
 from fedq_common.columns import TARGET, call_for
@@ -33,7 +33,7 @@ class Records:
         model = replica.model
         self._originals: Tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         self._copies: Tensors = {}
-        self._versions: dict[str, tuple[int, int]] = {}
+        self._versions: dict[str, int] = {}
         self._at_once = sys.maxsize  # Until memory runs out, or vmap cannot follow the model.
         self._has_warned = False
 
@@ -95,29 +95,37 @@ class Records:
                 yield found
         for index in range(row, rows):
             self._pulse()
-            try:
-                with self._isolated():
-                    found = alone({name: column[index] for name, column in records.items()})
-            except Exception as error:
-                if not self._tolerant or isinstance(error, torch.OutOfMemoryError):
-                    raise
-                if not self._has_warned:
-                    log.warning("leaving out records that the model fails on", why=one_line(error))
-                self._has_warned = True
-            else:
-                yield found
+            yield from self._alone({name: each[index] for name, each in records.items()}, alone)
+
+    def _alone(self, record: Tensors, run: Callable[[Tensors], Any]) -> list[Any]:
+        try:
+            with self._isolated():
+                return [run(record)]
+        except Exception as error:
+            if not self._tolerant or isinstance(error, torch.OutOfMemoryError):
+                raise
+            if not self._has_warned:
+                log.warning("leaving out records that the model fails on", reason=one_line(error))
+            self._has_warned = True
+            return []
 
     @contextmanager
     def _isolated(self) -> Iterator[None]:
         for name, original in self._originals.items():
-            copy = self._copies.get(name)
-            if copy is None or self._versions[name] != (original._version, copy._version):
-                copy = self._copies[name] = original.detach().clone()
-                self._versions[name] = original._version, copy._version
+            # Frozen weights can be far larger than a gradient, so theirs last until written to.
+            if name not in self._versions or self._versions[name] != self._copies[name]._version:
+                self._copies[name] = original.detach().clone()
+                if isinstance(original, nn.Parameter) and not original.requires_grad:
+                    self._versions[name] = self._copies[name]._version
         attributes = [(vars(layer), dict(vars(layer))) for layer in self._replica.model.modules()]
+        # Or `torch.empty` could show one record what another has left in memory.
+        switches: Any = torch.utils.deterministic
+        fills = switches.fill_uninitialized_memory
+        switches.fill_uninitialized_memory = fills or self._tolerant
         try:
             yield
         finally:
+            switches.fill_uninitialized_memory = fills
             for live, before in attributes:
                 live.clear()
                 live.update(before)

@@ -1,0 +1,9 @@
+import pytest
+
+from fedq_coordinator import engine
+from fedq_coordinator.board import Patience
+
+
+@pytest.fixture(autouse=True)
+def _no_wait_for_other_workers(monkeypatch):
+    monkeypatch.setattr(engine, "Patience", lambda: Patience(refusal=0))
