@@ -17,7 +17,7 @@ class Survey(Request):
     dataset: str | None = None
     reading: Reading = Reading()
     seed: int = 0
-    # The job protects records, so the site says nothing that it found in one.
+    # The job has [privacy], so the site says nothing that it found in a record.
     is_private: bool = False
     # Of a trained model, to ask what it could predict on.
     layout: Layout | None = None

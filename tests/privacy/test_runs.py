@@ -150,10 +150,20 @@ async def test_one_record_moves_a_noised_loss_by_a_bounded_amount(tmp_path):
     assert job.history[0]["test_loss"] == pytest.approx((2 + 10 + 0 + 4) / 4, abs=0.03)
 
 
+async def test_class_names_must_be_listed_and_not_found_in_the_data(tmp_path):
+    job = Job(tmp_path, [20], factory="lazy", rounds=1, privacy=NOISY)
+    x, y = job.clients[0]
+    job.save("0.npz", x, np.array(["a", "b", "c"])[y])
+    with pytest.raises(InvalidInput, match=r"list every possible class as data\.classes"):
+        await job.run()
+
+    assert len((await job.change(data={"classes": ["a", "b", "c"]}).run()).history) == 1
+
+
 async def test_buffers_learn_nothing_from_the_records(tmp_path):
     job = Job(tmp_path, [20], rounds=1, privacy=NOISY)
 
-    await job.change(model={"factory": "support.privacy:Hoarder", "form": "recipe"}).run()
+    await job.change(model={"factory": "support.privacy:Summing", "form": "recipe"}).run()
 
     assert not job.weights["seen"].any()
 

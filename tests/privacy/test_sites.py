@@ -10,6 +10,8 @@ import pytest
 import torch
 
 from fedq._budget import budget
+from fedq._run.crew import CrewSettings
+from fedq._run.predict import predict_at_sites
 from fedq._worker import load_site
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import blob_of
@@ -22,9 +24,10 @@ from fedq_protos.tasks import Evaluate, Predict
 from fedq_worker.orders import Setup, StoreAddress
 from fedq_worker.trainer.executor import Executor
 from fedq_worker.trainer.private import releases
+from support.jobs import Job
 from support.privacy import NOISY
 from support.s3 import KEYS, s3_server
-from support.sites import CLASSES, Site, SiteJob, write_table
+from support.sites import CLASSES, FEATURES, Site, SiteJob, write_table
 
 # Each round is three steps at a rate of 8 in 24.
 PRIVACY = NOISY | {"noise_multiplier": 8.0}
@@ -253,6 +256,28 @@ async def test_an_error_about_a_record_stays_at_the_site(tmp_path, has_limit):
         with pytest.raises(RunFailed, match="only in the worker's log") as failure:
             await job.run()
         assert not re.search("777|Traceback|ValueError", str(failure.value))
+
+
+async def test_under_a_limit_predictions_are_made_for_new_examples_and_stay(tmp_path):
+    site = limited(tmp_path, predict="new.csv")
+    write_table(site.folder / "new.csv", *site.test, order=FEATURES)
+    job = await private_job(tmp_path / "job", site).run()
+    crew = CrewSettings(None, None, "cpu", "warning", (site.file,))
+
+    await predict_at_sites(job.out, None, None, [], crew)
+
+    (table,) = site.state.glob("predictions/*/*/*.csv")
+    assert len(table.read_text().splitlines()) == 1 + len(site.test[0])
+
+
+@pytest.mark.slow
+async def test_two_sites_over_a_real_broker_with_trainers_in_processes(tmp_path, url):
+    sites = [limited(tmp_path, name=name) for name in ("north", "south")]
+    job = SiteJob(tmp_path / "job", sites, privacy=PRIVACY, model={"form": "graph"})
+
+    await Job.run(job, broker=url, sites=[site.file for site in sites])
+
+    assert all(has_spent(site, 2) for site in sites)
 
 
 async def test_class_names_found_in_the_data_stay_at_the_site(tmp_path):

@@ -37,6 +37,18 @@ class Hoarder(nn.Linear):
         return output
 
 
+class Summing(nn.Linear):
+    """Adds up its inputs in a buffer, in either mode."""
+
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("seen", torch.zeros(6))
+
+    def forward(self, x):
+        self.seen.add_(x.sum(0))
+        return super().forward(x)
+
+
 class Telltale(nn.Linear):
     """Raises on a record whose first feature is above 100, and quotes it."""
 

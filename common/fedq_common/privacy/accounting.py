@@ -57,8 +57,10 @@ def epsilon(charges: Iterable[Charge], delta: float, accountant: Accountant = "p
     if not divisions:
         return 0.0
     require_opacus()
-    curves = (np.max([_curve(history) for history in worst], axis=0) for worst in divisions)
-    bound = _from_curve(np.sum(list(curves), axis=0), delta)
+    # Each part of the most varied division in turn, beside an envelope of each other division.
+    *others, varied = sorted(divisions, key=len)
+    rest = sum(np.max([_curve(history) for history in worst], axis=0) for worst in others)
+    bound = max(_from_curve(_curve(history) + rest, delta) for history in varied)
     too_costly = bound > _MAX_PRV_EPSILON or math.prod(map(len, divisions)) > MAX_PRV_HISTORIES
     if accountant == "rdp" or too_costly:
         return bound

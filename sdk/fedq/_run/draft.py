@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from fedq._models.choice import library_recipes
 from fedq._run import stock
-from fedq._run.fit import Fit, find_fit
+from fedq._run.fit import Fit, find_fit, find_private_fit
 from fedq._run.model_files import load_weights, model_of
 from fedq._run.prepare import Prepared, check_model, loss_of, prepare
 from fedq._toml import explain
@@ -95,7 +95,7 @@ class Draft:
             return None
         recipes = library_recipes(self._model, self._factory)
         question = errands.question(run, job, job.data.dataset, recipes)
-        if job.data.sites and job.protects == "record":
+        if job.data.sites and job.privacy:
             private = {"is_private": True, "needs": [*question.needs, "privacy"]}
             return question.model_copy(update=private)
         return question
@@ -110,7 +110,8 @@ class Draft:
 
     def _fit(self, data: stock.Stock) -> tuple[stock.Stock, Fit]:
         job = self._job = for_clients(self._job, len(data.clients))
-        fit = find_fit(self._model, data, loss_of(job), job.model.output)
+        find = find_private_fit if job.privacy else find_fit
+        fit = find(self._model, data, loss_of(job), job.model.output)
         if job.model.weights:
             load_weights(self._model, Path(job.model.weights))
         check_model(job, self._model, data, fit)  # Now, and not after a wait for workers.

@@ -1,5 +1,6 @@
 """Finding out, before any training, whether the model, the data and the loss go together."""
 
+import copy
 import warnings
 from collections.abc import Iterator
 from itertools import islice, product
@@ -8,14 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedq._run.stock import Sample, Stock
+from fedq._run.stock import Sample, Stock, made_up_sample
 from fedq_common.casting import CLASS_AXES, cast, cast_inputs, cast_targets
 from fedq_common.columns import TARGET, Call, call_for, input_columns
 from fedq_common.errors import InvalidInput, user_error, users_code
 from fedq_common.holdings import blaming
+from fedq_common.models import materialise
 from fedq_common.objectives import Objective, objective, scores_in
 from fedq_common.tensors import Tensors, dtype_name, slices
 from fedq_protos.names import Code
+from fedq_protos.surveys import Column
 from fedq_protos.tasks import CallStyle, Casting
 
 _MAX_TRIALS = 32
@@ -55,6 +58,27 @@ def find_fit(model: nn.Module, stock: Stock, loss: Code | str, entry: str | int 
             for part in slices(table.rows, max(1, _CHECKED_LABELS // labels[0].size)):
                 cast_targets(torch.tensor(labels[part]), casting, loss)
     return Fit(casting, call_for(batch, casting.call), has_accuracy)
+
+
+@torch.no_grad()
+def find_private_fit(
+    model: nn.Module, stock: Stock, loss: Code | str, entry: str | int | None
+) -> Fit:
+    """Only a copy meets the records. A model may keep what it sees, and this one is released."""
+    with users_code("cannot copy the model to try it on private data"):
+        stand_in = copy.deepcopy(model)
+    fit, real = find_fit(stand_in, stock, loss, entry), stock.samples[0]
+    columns = {
+        name: Column(dtype=dtype_name(each.dtype), shape=list(each.shape[1:]))
+        for name, each in real.columns.items()
+    }
+    made_up = made_up_sample(real.source, columns)
+    modes = {module: module.training for module in model.modules()}
+    materialise(model, lambda: _output(model, made_up, fit.casting))
+    for module, training in modes.items():
+        module.training = training
+    inputs = cast_inputs(made_up.columns, fit.casting)
+    return fit._replace(example=call_for(inputs, fit.casting.call))
 
 
 def _choose_casting(model: nn.Module, stock: Stock) -> Casting:

@@ -101,6 +101,11 @@ def check_model(job: Job, model: nn.Module, stock: Stock, fit: Fit) -> tuple[Par
         raise InvalidInput("early stopping and the best model need data.validation")
     if job.checkpoints.best == "validation_accuracy" and not fit.has_accuracy:
         raise InvalidInput(f"checkpoints.best: the loss {job.train.loss} has no accuracy")
+    if job.privacy and stock.layout.classes and not (job.data.classes or job.data.sites):
+        raise InvalidInput(
+            "the classes found in the data could reveal a record; "
+            "with [privacy], list every possible class as data.classes"
+        )
     if job.privacy and (reason := model_objection(model)):
         raise InvalidInput(reason)
     parts = parts_of(model)

@@ -62,7 +62,6 @@ class Guard:
         dataset = self._setup.datasets.get(name)
         if not dataset or not (dataset.privacy_limit or question.is_private):
             return survey.answer(question, self._setup, library)
-        require_opacus()
         if dataset.privacy_limit:
             self._refuse(name, limits.reading_objection(question.reading, question.layout, dataset))
         with self._discreetly():
@@ -94,7 +93,10 @@ class Guard:
             if is_limited:
                 self._refuse(name, limits.task_objection(task, source, dataset))
             if not task.is_private:
-                return compute(task)
+                outcome = compute(task)
+                if is_limited:  # The model has met records, and a later task could read it out.
+                    self._bench.clear()
+                return outcome
             release = Release(self._store, task, self._setup.outbox)
             if (stored := release.replay()) is not None:
                 log.info("sending a stored result again")

@@ -125,4 +125,4 @@ def _kernel_gradients(layer: nn.Conv2d, given: Tensor, slope: Tensor) -> Tensor:
     # As (record, place, height, width, channel), the order in which pooled inputs lie in memory.
     patches = windows.permute(0, 1, 2, 4, 5, 3).flatten(3).flatten(1, 2)
     products = torch.bmm(slope.flatten(2), patches)
-    return products.unflatten(2, (*layer.kernel_size, -1)).permute(0, 1, 4, 2, 3)
+    return products.view(*products.shape[:2], *layer.kernel_size, -1).permute(0, 1, 4, 2, 3)
