@@ -11,6 +11,9 @@ from scipy import stats
 from torch import nn
 from torch.nn import functional
 
+from fedq._models.choice import choose_form
+from fedq_common.columns import Call
+from fedq_common.forms.loading import load_model
 from fedq_common.objectives import objective
 from fedq_common.privacy.randomness import noised, poisson_sample
 from fedq_worker.trainer.private import gradients, records
@@ -119,6 +122,21 @@ def test_each_records_weighted_loss_is_clipped_over_all_parameters_and_leaves_no
 
     torch.testing.assert_close(mean_of(replica, batch), by_hand(model, batch, 1))
     torch.testing.assert_close(replica.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_a_graph_is_vectorised_and_gives_its_originals_gradients(tmp_path, monkeypatch):
+    model, batch = Wrapped(), examples(2, 8, 8)
+    shipped = choose_form(
+        model, Call((batch["x"],), {}), factory=None, sites={}, seed=0, only="graph"
+    )
+    (tmp_path / "program").write_bytes(shipped.contents[shipped.form.program])
+    graph = load_model(shipped.form, lambda _: tmp_path / "program", 0)
+    graph.load_state_dict(model.state_dict())
+    monkeypatch.setattr(records.Records, "_alone", None)
+
+    found = mean_of(Replica(graph, objective("cross_entropy"), torch.device("cpu")), batch)
+
+    torch.testing.assert_close(found, by_hand(model, batch, 1))
 
 
 @pytest.mark.parametrize("sparse", [False, True])
