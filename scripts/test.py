@@ -2,8 +2,10 @@
 
 import sys
 
-from environment import become, install
+from environment import become, install, run
 
 install("dev")
+# Tests start many processes, and where Python writes no bytecode each would compile fedq again.
+run("python", "-m", "compileall", "-q", "sdk", "coordinator", "worker", "common", "protos")
 # Many tests wait on other processes, so three at once help even on a small machine.
 become("pytest", "--numprocesses=3", "--dist=worksteal", *sys.argv[1:])

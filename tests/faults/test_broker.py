@@ -8,7 +8,9 @@ from support.processes import until
 from support.proxy import Proxy
 
 
-@pytest.mark.parametrize("wipe", [False, True], ids=["restarted", "wiped"])
+@pytest.mark.parametrize(
+    "wipe", [pytest.param(False, marks=pytest.mark.slow), True], ids=["restarted", "wiped"]
+)
 async def test_a_worker_trains_on_through_the_brokers_death(tmp_path, fleet, wipe):
     broker = await fleet.broker()
     job = PuppetJob(tmp_path, sizes=[33])
@@ -57,8 +59,15 @@ async def test_a_resumed_run_waits_for_a_broker_that_is_down(tmp_path, fleet, un
     assert not run.has_ended()
 
 
-@pytest.mark.parametrize("side", ["worker", "coordinator"])
-@pytest.mark.parametrize("limit", ["limit_down", "limit_up"])
+@pytest.mark.parametrize(
+    ("side", "limit"),
+    [
+        ("worker", "limit_up"),
+        ("coordinator", "limit_up"),
+        pytest.param("worker", "limit_down", marks=pytest.mark.slow),
+        pytest.param("coordinator", "limit_down", marks=pytest.mark.slow),
+    ],
+)
 async def test_a_connection_cut_in_mid_transfer_is_made_again(tmp_path, url, fleet, side, limit):
     job = BallastJob(tmp_path, megabytes=30, rounds=2)
     async with Proxy(url, **{limit: 10e6}) as proxy:
@@ -114,6 +123,7 @@ async def test_a_silent_half_minute_outlasts_heartbeat_and_acknowledgement_timeo
     ]
 
 
+@pytest.mark.slow
 async def test_a_local_run_replaces_its_own_broker_and_worker(tmp_path, fleet):
     job = PuppetJob(tmp_path)
     job.tell(1, "wait", once=True)

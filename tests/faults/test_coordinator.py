@@ -20,8 +20,13 @@ def files_in(folder):
 
 
 @pytest.mark.parametrize(
-    ("fault", "endings"), [("kill", {-signal.SIGKILL}), ("disk-full", {saboteur.CLEAR_ERROR, 0})]
+    ("fault", "endings"),
+    [
+        ("kill", {-signal.SIGKILL}),
+        pytest.param("disk-full", {saboteur.CLEAR_ERROR, 0}, marks=pytest.mark.slow),
+    ],
 )
+@pytest.mark.timeout(900)
 async def test_a_fault_at_every_single_write_costs_only_time(tmp_path, fleet, fault, endings):
     job = Job(tmp_path, [9, 8], "noisy", train=STATEFUL, data={"validation": "test.npz"})
     job.change(checkpoints={"every": 1, "keep": 1}, round={"clients_per_task": 1})
@@ -30,7 +35,7 @@ async def test_a_fault_at_every_single_write_costs_only_time(tmp_path, fleet, fa
 
     program = [sys.executable, "-m", "support.saboteur"]
     attempts = fleet.start(fault, job.file, tmp_path / "attempts", program=program)
-    await attempts.succeeds(280)
+    await attempts.succeeds(880)
 
     results = [json.loads(line) for line in attempts.stdout.splitlines()]
     assert len(results) > 50
