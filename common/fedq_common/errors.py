@@ -19,6 +19,34 @@ class RunFailed(FedqError):
     """The run cannot go on. Its last commit is whole."""
 
 
+class NotFound(InvalidInput):
+    """The service has no such model, dataset, tensor, run or checkpoint."""
+
+
+class NotAllowed(InvalidInput):
+    """Only its submitter or an administrator may do this."""
+
+
+class InUse(InvalidInput):
+    """A run that has not ended stands in the way."""
+
+
+class Unsupported(InvalidInput):
+    """The option is known, but this version cannot honour it."""
+
+
+class RunStopped(RunFailed):
+    """Somebody stopped the run. It can be resumed."""
+
+
+class TimedOut(FedqError, TimeoutError):
+    """Nothing moved for as long as the caller would wait. A run may still be going on."""
+
+
+class Unreachable(TimedOut):
+    """The broker or the service does not answer."""
+
+
 def with_notes(error: BaseException) -> str:
     """Notes may quote a record, so they are shown only where the data is."""
     return "\n".join([str(error), *getattr(error, "__notes__", [])])

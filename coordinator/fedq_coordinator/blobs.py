@@ -3,6 +3,7 @@
 import secrets
 import shutil
 from collections.abc import Callable, Set
+from contextlib import suppress
 from pathlib import Path
 
 from fedq_common.files import blob_of, sync
@@ -26,6 +27,11 @@ class BlobFolder:
 
     def copy_in(self, source: Path) -> Blob:
         return self.add(lambda draft: shutil.copyfile(source, draft))
+
+    def link(self, blob: Blob, source: Path) -> None:
+        """Share a file that already holds the blob. Its space is freed with its last name."""
+        with suppress(FileExistsError):
+            self.path(blob).hardlink_to(source)
 
     def add(self, write: Callable[[Path], object]) -> Blob:
         draft = self.folder / f"draft-{secrets.token_hex(8)}"

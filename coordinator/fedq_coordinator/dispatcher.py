@@ -23,6 +23,7 @@ from fedq_coordinator.spool import Spool
 from fedq_protos.names import Blob
 from fedq_protos.reports import (
     Claim,
+    Environment,
     Failed,
     Fetch,
     HandBack,
@@ -33,6 +34,7 @@ from fedq_protos.reports import (
     UploadChunk,
     Verdict,
 )
+from fedq_protos.service import Device, device_kind
 from fedq_protos.tasks import Request, Task
 from fedq_protos.wire import BadMessage, Message, decode, encode
 
@@ -50,9 +52,17 @@ def inbox_of(run: str, folder: Path) -> str:
 
 class Dispatcher:
     def __init__(
-        self, transport: Transport, inbox: str, sites: list[str], folder: Path, patience: Patience
+        self,
+        transport: Transport,
+        inbox: str,
+        sites: list[str],
+        folder: Path,
+        patience: Patience,
+        device: Device = "auto",
     ) -> None:
-        self.inbox = inbox
+        self.inbox, self._device = inbox, device
+        self.reports_heard = self.stalls = 0
+        self._environments: dict[str, Environment] = {}
         self.spool = Spool(folder / "spool")
         self.traffic = Counter[str]()
         self.workers = dict.fromkeys(sites, 0)
@@ -79,6 +89,7 @@ class Dispatcher:
                         return result
                     await in_thread(self.spool.discard, result)
                     failure = Failed(reason="its upload arrived damaged", cause="crash")
+                self.stalls += failure.cause == "crash" and "stall_timeout" in failure.reason
                 workers = self.workers[task.site]
                 if final := retries.final(failure, result.worker, workers, time.monotonic()):
                     return result.model_copy(update={"outcome": final})
@@ -92,6 +103,15 @@ class Dispatcher:
 
     def open_blobs(self) -> set[Blob]:
         return {blob for task in self._open.values() for blob in task.blobs()}
+
+    def busy_workers(self, site: str) -> dict[str, Environment]:
+        holders = self._boards[site].holders() if site in self._boards else {}
+        return {worker: its for worker, its in self._environments.items() if worker in holders}
+
+    def awaits_a_worker(self) -> bool:
+        """It has tasks, and none of them is being worked on."""
+        sites = self.desk.awaited_sites()
+        return bool(sites) and not any(self._boards[site].holders() for site in sites)
 
     def obstacle(self) -> str | None:
         """What the run is waiting for, if it is not moving."""
@@ -183,11 +203,24 @@ class Dispatcher:
             except BadMessage as error:
                 log.warning("unreadable message dropped", site=letter.site, reason=str(error))
             else:
-                is_open = await self.desk.take(report, letter.site)
+                is_open = await self._take(report, letter.site)
                 if isinstance(report, Claim | Heartbeat | Fetch):
                     # Not awaited: an alarm blocks publishing, and clears only if we go on reading.
                     background.create_task(answer(letter, report, is_open))
             await letter.ack()
+
+    async def _take(self, report: Report, site: str) -> bool:
+        self.reports_heard += 1
+        if isinstance(report, Claim):
+            self._environments[report.worker] = report.environment
+            if self._device not in ("auto", found := device_kind(report.environment)):
+                reason = f"the device {self._device} was asked for, but site {site} offers {found}"
+                refusal = Failed(reason=reason, cause="refusal")
+                await self.desk.take(
+                    Result(task=report.task, worker=report.worker, outcome=refusal), site
+                )
+                return False
+        return await self.desk.take(report, site)
 
 
 def _some(names: list[str]) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import sqlite3
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -23,21 +24,33 @@ from fedq_coordinator.plan import Commit
 from fedq_coordinator.rounds import Harvest, Rounds, SynchronousRounds
 from fedq_coordinator.store import StoredRun
 from fedq_coordinator.watch import say_what_is_awaited
+from fedq_protos.service import Device
 
 log = structlog.get_logger()
 
 
 class Engine:
     def __init__(
-        self, run: StoredRun, transport: Transport, out: Path, patience: Patience | None = None
+        self,
+        run: StoredRun,
+        transport: Transport,
+        out: Path,
+        patience: Patience | None = None,
+        *,
+        device: Device = "auto",
+        checkpoint_due: Callable[[int], bool] = lambda number: False,
+        at_rest: asyncio.Lock | None = None,
     ) -> None:
+        """While somebody else holds `at_rest`, the last commit and its blobs stay as they are."""
         self.run = run
+        self._checkpoint_due, self._at_rest = checkpoint_due, at_rest or asyncio.Lock()
         self.dispatcher = Dispatcher(
             transport,
             inbox_of(run.id, run.folder),
             run.plan.sites,
             run.folder,
             patience or Patience(),
+            device,
         )
         self._outputs = Outputs(out, run)
         self._strategy = strategy_named(run.plan.job.strategy)
@@ -69,7 +82,7 @@ class Engine:
 
     async def _execute(self) -> None:
         try:
-            await in_thread(self.run.blobs.keep_only, self.run.blobs_in_use())
+            await self._free_blobs()
             await in_thread(self._outputs.write_history, self.run.history[: self.run.evaluated])
             await in_thread(self._outputs.write_layout)
             await race(
@@ -82,8 +95,13 @@ class Engine:
                 await self._wind_up()
             raise
         await self._wind_up()
-        await in_thread(self.run.blobs.keep_only, self.run.blobs_in_use())
+        await self._free_blobs()
         await in_thread(self.dispatcher.spool.keep_only, set())
+
+    async def _free_blobs(self) -> None:
+        async with self._at_rest:
+            wanted = self.run.blobs_in_use() | self.dispatcher.open_blobs()
+            await in_thread(self.run.blobs.keep_only, wanted)
 
     async def _wind_up(self) -> None:
         try:
@@ -129,8 +147,10 @@ class Engine:
                 "workers differ in device or version, so the result may differ from run to run",
                 environments=sorted(environments | run.environments),
             )
-        await in_thread(run.commit, Commit(head=head, record=record, clients=clients), environments)
-        await in_thread(run.blobs.keep_only, run.blobs_in_use() | dispatcher.open_blobs())
+        commit = Commit(head=head, record=record, clients=clients)
+        async with self._at_rest:
+            await in_thread(run.commit, commit, environments)
+        await self._free_blobs()
         await in_thread(dispatcher.spool.keep_only, self._rounds.tasks_carried_over())
 
     async def _evaluate(self) -> None:
@@ -142,7 +162,7 @@ class Engine:
         history = [*run.history[:-1], run.history[-1] | scores]
         if standings.best_round(run.plan.job, history) == run.head.round:
             await in_thread(self._outputs.write_model, BEST)
-        await in_thread(self._outputs.write_checkpoint)
+        await in_thread(self._outputs.write_checkpoint, self._checkpoint_due(run.head.round))
         await in_thread(run.add_scores, scores)
         await in_thread(self._outputs.append_history, history[-1])
         log.info(

@@ -19,8 +19,9 @@ CHECKPOINTS = "checkpoints"
 
 
 class Outputs:
-    def __init__(self, folder: Path, run: StoredRun) -> None:
+    def __init__(self, folder: Path, run: StoredRun, drafts: Path | None = None) -> None:
         self._folder, self._run = folder, run
+        self._drafts = drafts or run.blobs.folder
 
     def write_model(self, name: str = MODEL) -> None:
         """The last committed weights, under every name that the user's module expects."""
@@ -35,27 +36,28 @@ class Outputs:
     def _save(self, tensors: Tensors, path: Path) -> None:
         aliases = self._run.plan.aliases.items()
         tensors |= {alias: tensors[first] for alias, first in aliases if first in tensors}
-        with replacing(path, drafts=self._run.blobs.folder) as draft:
+        with replacing(path, drafts=self._drafts) as draft:
             save_tensors(tensors, draft)
 
     def write_layout(self) -> None:
         if known := self._run.plan.layout.model_dump(exclude_none=True):
-            with replacing(self._folder / LAYOUT, drafts=self._run.blobs.folder) as draft:
+            with replacing(self._folder / LAYOUT, drafts=self._drafts) as draft:
                 draft.write_text(json.dumps(known, indent=2, ensure_ascii=False), encoding="utf-8")
 
-    def write_checkpoint(self) -> None:
+    def write_checkpoint(self, is_due: bool) -> None:
+        """If it is due, or the job asks for one."""
         settings, number = self._run.plan.job.checkpoints, self._run.head.round
-        if not settings.every or number % settings.every:
+        if not is_due and (not settings.every or number % settings.every):
             return
         (self._folder / CHECKPOINTS).mkdir(exist_ok=True)
-        self.write_model(_checkpoint(number))
-        if settings.keep:
-            oldest = self._folder / _checkpoint(number - settings.keep * settings.every)
+        self.write_model(checkpoint_name(number))
+        if settings.keep and settings.every:
+            oldest = self._folder / checkpoint_name(number - settings.keep * settings.every)
             oldest.unlink(missing_ok=True)
             shutil.rmtree(_personal(oldest), ignore_errors=True)
 
     def write_history(self, records: list[Record]) -> None:
-        with replacing(self._folder / HISTORY, drafts=self._run.blobs.folder) as draft:
+        with replacing(self._folder / HISTORY, drafts=self._drafts) as draft:
             draft.write_text("".join(map(_line, records)))
 
     def append_history(self, record: Record) -> None:
@@ -73,8 +75,19 @@ def _personal(model: Path) -> Path:
     return model.with_suffix(".personal")
 
 
-def _checkpoint(number: int) -> str:
+def checkpoint_name(number: int) -> str:
     return f"{CHECKPOINTS}/round-{number:05d}.safetensors"
+
+
+def checkpoints_in(folder: Path) -> list[int]:
+    files = (folder / CHECKPOINTS).glob("round-*.safetensors")
+    return sorted(int(file.stem.removeprefix("round-")) for file in files)
+
+
+def read_history(folder: Path) -> list[Record]:
+    path = folder / HISTORY
+    lines = path.read_text().splitlines(keepends=True) if path.exists() else []
+    return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
 def _line(record: Record) -> str:

@@ -51,13 +51,21 @@ def new_run_id() -> str:
 
 @contextmanager
 def open_store(folder: Path) -> Iterator["Store"]:
+    with open_database(folder, DATABASE, FORMAT_VERSION, _SCHEMA) as database:
+        yield Store(folder, database)
+
+
+@contextmanager
+def open_database(
+    folder: Path, name: str, newest: int, schema: str
+) -> Iterator[sqlite3.Connection]:
     """Open or create a state folder, and keep every other coordinator out of it."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / "lock", timeout=0, thread_local=False).acquire()
     except Timeout:
         raise InvalidInput(f"another coordinator is using {folder}") from None
-    with held, closing(sqlite3.connect(folder / DATABASE, check_same_thread=False)) as database:
+    with held, closing(sqlite3.connect(folder / name, check_same_thread=False)) as database:
         try:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
@@ -65,11 +73,10 @@ def open_store(folder: Path) -> Iterator["Store"]:
         except sqlite3.OperationalError:
             raise
         except sqlite3.DatabaseError as error:
-            raise InvalidInput(f"{folder / DATABASE} is damaged: {error}") from error
-        if version > FORMAT_VERSION:
+            raise InvalidInput(f"{folder / name} is damaged: {error}") from error
+        if version > newest:
             raise InvalidInput(
-                f"{folder} has format {version}, and this fedq reads up to {FORMAT_VERSION}; "
-                "upgrade fedq"
+                f"{folder} has format {version}, and this fedq reads up to {newest}; upgrade fedq"
             )
         # Exclusive locking spares WAL its shared memory, which network disks do not offer.
         for setting in ("locking_mode = EXCLUSIVE", "journal_mode = WAL", "synchronous = FULL"):
@@ -77,8 +84,8 @@ def open_store(folder: Path) -> Iterator["Store"]:
         database.execute("PRAGMA wal_autocheckpoint = 100")
         database.execute("PRAGMA foreign_keys = ON")
         if version == 0:
-            database.executescript(_SCHEMA)
-        yield Store(folder, database)
+            database.executescript(schema)
+        yield database
 
 
 class Store:
@@ -142,12 +149,23 @@ class StoredRun:
 
     def set_rounds(self, rounds: int) -> None:
         job = self.plan.job.model_copy(update={"rounds": rounds})
-        plan = self.plan.model_copy(update={"job": job})
+        self.amend(self.plan.model_copy(update={"job": job}), {})
+
+    def amend(self, plan: Plan, clients: dict[str, ClientProgress]) -> None:
+        """Change how the run goes on from its last commit."""
         with self._database:
             self._database.execute(
                 "UPDATE runs SET plan = ? WHERE id = ?", (plan.model_dump_json(), self.id)
             )
+            self._write_clients(clients)
         self.plan = plan
+        self.clients |= clients
+
+    def _write_clients(self, clients: dict[str, ClientProgress]) -> None:
+        self._database.executemany(
+            "INSERT OR REPLACE INTO clients VALUES (?, ?, ?)",
+            [(self.id, name, each.model_dump_json()) for name, each in clients.items()],
+        )
 
     def commit(self, commit: Commit, environments: set[str]) -> None:
         """The round's one commit point. Its blobs must already be in the folder."""
@@ -157,10 +175,7 @@ class StoredRun:
                 "INSERT INTO rounds VALUES (?, ?, ?, NULL)",
                 (self.id, commit.head.round, json.dumps(commit.record)),
             )
-            self._database.executemany(
-                "INSERT OR REPLACE INTO clients VALUES (?, ?, ?)",
-                [(self.id, name, each.model_dump_json()) for name, each in commit.clients.items()],
-            )
+            self._write_clients(commit.clients)
             self._database.executemany(
                 "INSERT OR IGNORE INTO environments VALUES (?, ?)",
                 [(self.id, description) for description in environments],

@@ -1,4 +1,4 @@
-"""What coordinators and workers need from a broker. Bodies are opaque bytes.
+"""What coordinators, workers and callers need from a broker. Bodies are opaque bytes.
 
 A link lasts as long as one connection. After that every call raises LinkLost, and whatever was
 received but not acknowledged is delivered again.
@@ -14,6 +14,10 @@ class LinkLost(Exception):
 
 class AccessRefused(LinkLost):
     """The broker answered, and turned down the user, the password or the virtual host."""
+
+
+class AlreadyServed(LinkLost):
+    """Another service takes this broker's calls."""
 
 
 class Gone(Exception):
@@ -41,6 +45,13 @@ class Letter(NamedTuple):
     body: bytes
     ack: Callable[[], Awaitable[None]]
     reply: Callable[[bytes], Awaitable[None]]  # does nothing if no answer is awaited
+
+
+class IncomingCall(NamedTuple):
+    user: str | None  # vouched for by the broker, if the caller gave one
+    body: bytes
+    ack: Callable[[], Awaitable[None]]
+    reply: Callable[[bytes], Awaitable[None]]
 
 
 class Link(Protocol):
@@ -82,6 +93,18 @@ class WorkerLink(Link, Protocol):
         """Every entry from the first, waiting for more until the stream is Gone."""
 
 
+class ServiceLink(Link, Protocol):
+    async def next_call(self) -> IncomingCall: ...
+
+
+class CallerLink(Link, Protocol):
+    async def call(self, body: bytes, timeout: float) -> bytes:
+        """The service's answer. A call waits for an absent service, but not past its timeout.
+
+        May raise InboxFull or TimeoutError, and Gone if there has never been a service.
+        """
+
+
 class Transport(Protocol):
     @property
     def address(self) -> str:
@@ -91,3 +114,8 @@ class Transport(Protocol):
         """Connect, and declare the inbox and whatever the sites need."""
 
     async def worker_link(self, site: str) -> WorkerLink: ...
+
+    async def service_link(self) -> ServiceLink:
+        """Become the one receiver of calls, or raise AlreadyServed."""
+
+    async def caller_link(self) -> CallerLink: ...

@@ -5,21 +5,28 @@ from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from typing import NamedTuple
 
-from fedq_common.transport.interface import Census, Delivery, Gone, Letter, LinkLost
+from fedq_common.transport.interface import AlreadyServed, Census, Delivery, Gone, IncomingCall, Letter, LinkLost
 
 _INBOX_LETTERS = 32
 
 
 class _Post(NamedTuple):
-    site: str
+    sender: str
     body: bytes
     answer: asyncio.Future[bytes] | None
+
+    async def reply(self, body: bytes) -> None:
+        if self.answer and not self.answer.done():
+            self.answer.set_result(body)
 
 
 class MemoryTransport:
     address = "in-process"
 
-    def __init__(self) -> None:
+    def __init__(self, user: str = "local") -> None:
+        self.user = user
+        self.calls: deque[_Post] | None = None
+        self.is_served = False
         self.tasks: defaultdict[str, deque[tuple[bytes, bool]]] = defaultdict(deque)
         self.consumers: defaultdict[str, set[object]] = defaultdict(set)
         self.inboxes: dict[str, deque[_Post]] = {}
@@ -36,6 +43,14 @@ class MemoryTransport:
 
     async def worker_link(self, site: str) -> "_WorkerLink":
         return _WorkerLink(self, site)
+
+    async def service_link(self) -> "_ServiceLink":
+        if self.is_served:
+            raise AlreadyServed("another service is running there")
+        return _ServiceLink(self)
+
+    async def caller_link(self) -> "_CallerLink":
+        return _CallerLink(self)
 
 
 class _Link:
@@ -89,11 +104,7 @@ class _CoordinatorLink(_Link):
             await self._when()
             self._unacked.remove(post)
 
-        async def reply(body: bytes) -> None:
-            if post.answer and not post.answer.done():
-                post.answer.set_result(body)
-
-        return Letter(post.site, post.body, ack, reply)
+        return Letter(post.sender, post.body, ack, post.reply)
 
     async def delete_inbox(self) -> None:
         (await self._when()).inboxes.pop(self._name, None)
@@ -160,3 +171,40 @@ class _WorkerLink(_Link):
             yield streams[name][index]
             index += 1
         raise Gone(name)
+
+
+class _ServiceLink(_Link):
+    def __init__(self, broker: MemoryTransport) -> None:
+        super().__init__(broker)
+        self._calls = broker.calls = broker.calls or deque()
+        self._unacked: list[_Post] = []
+        broker.is_served = True
+
+    async def close(self) -> None:
+        if not self._closed.is_set():
+            self._calls.extendleft(reversed(self._unacked))
+            self._broker.is_served = False
+        await super().close()
+
+    async def next_call(self) -> IncomingCall:
+        while True:
+            await self._when(lambda: self._calls)
+            post = self._calls.popleft()
+            if post.answer and not post.answer.cancelled():
+                break
+        self._unacked.append(post)
+
+        async def ack() -> None:
+            await self._when()
+            self._unacked.remove(post)
+
+        return IncomingCall(post.sender, post.body, ack, post.reply)
+
+
+class _CallerLink(_Link):
+    async def call(self, body: bytes, timeout: float) -> bytes:
+        if (calls := (await self._when()).calls) is None:
+            raise Gone("there is no service")
+        answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        calls.append(_Post(self._broker.user, body, answer))
+        return await asyncio.wait_for(answer, timeout)

@@ -1,17 +1,19 @@
-"""The transport on RabbitMQ. docs/protocol.md shows the layout of queues and exchanges."""
+"""The transport on RabbitMQ. docs/formats.md shows the layout of queues and exchanges."""
 
 import asyncio
-import secrets
 from collections.abc import AsyncGenerator, Awaitable
 from contextlib import suppress
+from functools import partial
 from typing import Any, NoReturn, TypeVar
 
 from aio_pika import DeliveryMode, ExchangeType, Message
-from aio_pika.abc import AbstractChannel, AbstractIncomingMessage
+from aio_pika.abc import AbstractChannel
 from yarl import URL
 
 from fedq_common.concurrency import race
-from fedq_common.transport.amqp import CALL_SECONDS, Consumer, Session, parse_url, without_secrets
+from fedq_common.transport.amqp import Consumer, parse_url, without_secrets
+from fedq_common.transport.rabbit_calls import RabbitCallerLink, RabbitServiceLink
+from fedq_common.transport.rabbit_link import RabbitLink
 from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, Letter, LinkLost
 
 Value = TypeVar("Value")
@@ -27,41 +29,12 @@ _INBOX: dict[str, Any] = {
     "x-max-length-bytes": 256 * 2**20,
     "x-overflow": "reject-publish",
 }
-_REPLY_TO = "amq.rabbitmq.reply-to"
 _PREFETCH = 8
-# Long enough for a window of chunks to cross a link of 1 Mbit/s.
-_BULK_SECONDS = 180
 _QUEUE_POLL_SECONDS = 0.5
 _STUCK_SECONDS = 7
 
 
-class _Link:
-    def __init__(self) -> None:
-        self._session = Session()
-        self._call = self._session.call
-
-    async def wait_lost(self) -> str:
-        return await self._session.wait_lost()
-
-    async def close(self) -> None:
-        await self._session.close()
-
-    async def open(self, url: URL) -> None:
-        await self._session.connect(url)
-
-    async def _publish(
-        self, channel: AbstractChannel, exchange: str, key: str, message: Message
-    ) -> None:
-        async def publish() -> None:
-            target = await channel.get_exchange(exchange, ensure=False)
-            await target.publish(message, key)
-
-        await self._call(
-            publish(), _BULK_SECONDS if channel is self._session.bulk else CALL_SECONDS
-        )
-
-
-class _CoordinatorLink(_Link):
+class _CoordinatorLink(RabbitLink):
     def __init__(self, inbox: str, sites: list[str]) -> None:
         super().__init__()
         self._key, self._inbox, self._sites = inbox, f"inbox.{inbox}", sites
@@ -126,13 +99,7 @@ class _CoordinatorLink(_Link):
             raise self._session.lose("the inbox is gone") from error
         site = (message.exchange or "").removeprefix("up.")
 
-        async def reply(body: bytes) -> None:
-            # Any other address would let a site write, through us, into a queue of its choice.
-            if message.reply_to and message.reply_to.startswith(f"{_REPLY_TO}."):
-                answer = Message(body, correlation_id=message.correlation_id)
-                with suppress(Gone):
-                    await self._publish(self._session.small, "", message.reply_to, answer)
-
+        reply = partial(self._reply, self._session.small, message)
         return Letter(site, message.body, lambda: self._call(message.ack()), reply)
 
     async def delete_inbox(self) -> None:
@@ -154,23 +121,17 @@ class _CoordinatorLink(_Link):
         await self._manage(self._session.small.queue_delete(name))
 
 
-class _WorkerLink(_Link):
+class _WorkerLink(RabbitLink):
     """Declares nothing, so that a site's user needs no right to configure."""
 
     def __init__(self, site: str) -> None:
         super().__init__()
         self._site = site
         self._tasks: Consumer | None = None
-        self._answers: dict[str | None, asyncio.Future[bytes]] = {}
 
     async def open(self, url: URL) -> None:
         await super().open(url)
-        answers = await self._call(self._session.small.get_queue(_REPLY_TO, ensure=False))
-        await self._call(answers.consume(self._on_answer, no_ack=True))
-
-    async def _on_answer(self, message: AbstractIncomingMessage) -> None:
-        if answer := self._answers.pop(message.correlation_id, None):
-            answer.set_result(message.body)
+        await self._await_answers(self._session.small)
 
     async def next_task(self) -> Delivery:
         while self._tasks is None:
@@ -205,16 +166,7 @@ class _WorkerLink(_Link):
         await self._publish(self._session.bulk, f"up.{self._site}", inbox, _persistent(body))
 
     async def ask(self, inbox: str, body: bytes, timeout: float) -> bytes:
-        ticket = secrets.token_hex(8)
-        answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        self._answers[ticket] = answer
-        question = Message(body, reply_to=_REPLY_TO, correlation_id=ticket, expiration=timeout)
-        try:
-            async with asyncio.timeout(timeout):
-                await self._publish(self._session.small, f"up.{self._site}", inbox, question)
-                return await self._session.wait(answer)
-        finally:
-            self._answers.pop(ticket, None)
+        return await self._ask(self._session.small, f"up.{self._site}", inbox, body, timeout)
 
     async def read_stream(self, name: str) -> AsyncGenerator[bytes, None]:
         channel, entries = await self._consume(name, _PREFETCH, **{"x-stream-offset": "first"})
@@ -227,7 +179,7 @@ class _WorkerLink(_Link):
             await self._close_channel(channel)
 
 
-AnyLink = TypeVar("AnyLink", bound=_Link)
+AnyLink = TypeVar("AnyLink", bound=RabbitLink)
 
 
 class RabbitTransport:
@@ -240,6 +192,12 @@ class RabbitTransport:
 
     async def worker_link(self, site: str) -> _WorkerLink:
         return await self._open(_WorkerLink(site))
+
+    async def service_link(self) -> RabbitServiceLink:
+        return await self._open(RabbitServiceLink())
+
+    async def caller_link(self) -> RabbitCallerLink:
+        return await self._open(RabbitCallerLink())
 
     async def _open(self, link: AnyLink) -> AnyLink:
         try:

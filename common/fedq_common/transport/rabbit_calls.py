@@ -1,0 +1,72 @@
+"""Calls to the service on RabbitMQ: one exchange, one queue, and a lock on serving it."""
+
+from typing import Any
+
+from aio_pika import ExchangeType
+from aiormq.exceptions import ChannelLockedResource
+from yarl import URL
+
+from fedq_common.transport.amqp import Consumer
+from fedq_common.transport.interface import AlreadyServed, Gone, IncomingCall
+from fedq_common.transport.rabbit_link import RabbitLink
+
+EXCHANGE = "service"
+_CALLS = "service.calls"
+_LOCK = "service.lock"
+_QUEUE: dict[str, Any] = {
+    "x-queue-type": "classic",
+    "x-max-length-bytes": 256 * 2**20,
+    "x-overflow": "reject-publish",
+}
+_PREFETCH = 64
+_SMALL_BYTES = 2**16
+
+
+class RabbitServiceLink(RabbitLink):
+    async def open(self, url: URL) -> None:
+        await super().open(url)
+        await self._take_lock()
+        channel = await self._session.channel(self._session.consuming)
+        queue = await self._call(channel.declare_queue(_CALLS, durable=True, arguments=_QUEUE))
+        exchange = channel.declare_exchange(EXCHANGE, ExchangeType.FANOUT, durable=True)
+        await self._call(queue.bind(await self._call(exchange)))
+        self._incoming = Consumer(self._session)
+        await self._incoming.start(queue, _PREFETCH)
+
+    async def _take_lock(self) -> None:
+        """An exclusive queue, which the broker frees when its connection ends."""
+        channel = await self._session.passing_channel(self._session.consuming)
+
+        async def is_free() -> bool:
+            try:
+                await channel.declare_queue(_LOCK, exclusive=True)
+            except ChannelLockedResource:
+                return False
+            return True
+
+        if not await self._call(is_free()):
+            raise AlreadyServed("another service is running there")
+
+    async def next_call(self) -> IncomingCall:
+        try:
+            message = await self._incoming.next()
+        except Gone as error:
+            raise self._session.lose("the queue of calls is gone") from error
+
+        async def reply(body: bytes) -> None:
+            channel = self._session.small if len(body) < _SMALL_BYTES else self._session.bulk
+            await self._reply(channel, message, body)
+
+        return IncomingCall(message.user_id, message.body, lambda: self._call(message.ack()), reply)
+
+
+class RabbitCallerLink(RabbitLink):
+    """Declares nothing: a caller's user needs only the right to write to the exchange."""
+
+    async def open(self, url: URL) -> None:
+        await super().open(url)
+        self._user = url.user or "guest"  # whom aio-pika logs in as
+        await self._await_answers(self._session.bulk)
+
+    async def call(self, body: bytes, timeout: float) -> bytes:
+        return await self._ask(self._session.bulk, EXCHANGE, "", body, timeout, self._user)

@@ -1,0 +1,1 @@
+"""The coordinator as a service for many users. Start at `service.py`."""

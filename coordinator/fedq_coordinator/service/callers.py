@@ -1,0 +1,30 @@
+"""Who is asking."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fedq_common.errors import NotAllowed
+from fedq_protos.service import Info
+
+
+@dataclass
+class Caller:
+    user: str
+    is_admin: bool
+    call: str
+    # What to tell the caller while its call is taking long.
+    obstacle: Callable[[], str | None] = lambda: None
+
+    def owns(self, info: Info) -> bool:
+        return self.is_admin or info.owner == self.user
+
+    def must_own(self, info: Info, action: str) -> None:
+        if not self.owns(info):
+            raise NotAllowed(
+                f"{self.user} may not {action} {label(info)}: "
+                f"only its submitter, {info.owner}, or an administrator may"
+            )
+
+
+def label(info: Info) -> str:
+    return f"{info.name!r} ({info.identifier})" if info.name else info.identifier

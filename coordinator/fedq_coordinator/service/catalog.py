@@ -1,0 +1,173 @@
+"""The service's durable list of what it keeps. A folder that it does not list is rubbish."""
+
+import asyncio
+import sqlite3
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+
+from fedq_common.concurrency import in_thread
+from fedq_common.errors import InvalidInput, NotFound
+from fedq_coordinator.service.callers import Caller
+from fedq_coordinator.store import open_database
+from fedq_protos.job import Job
+from fedq_protos.names import Blob
+from fedq_protos.service import DatasetInfo, ModelInfo, Parcel, RunInfo, TensorInfo
+from fedq_protos.wire import Message, encode
+
+FORMAT_VERSION = 1
+DATABASE = "service.sqlite"
+
+_RECEIPT_SECONDS = 7 * 24 * 3600
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE entries (id TEXT PRIMARY KEY, entry TEXT NOT NULL);
+CREATE TABLE receipts (
+    user TEXT NOT NULL,
+    call TEXT NOT NULL,
+    answer BLOB NOT NULL,
+    written REAL NOT NULL,
+    PRIMARY KEY (user, call)
+);
+CREATE INDEX receipts_by_age ON receipts (written);
+PRAGMA user_version = {FORMAT_VERSION};
+COMMIT;
+"""
+
+
+class _Kept(BaseModel):
+    model_config = ConfigDict(frozen=True)
+    noun: ClassVar[str]
+
+
+class KeptData(_Kept):
+    noun = "dataset or tensor"
+    info: TensorInfo | DatasetInfo
+    blob: Blob
+    # What it was made from. An upload has no parents, and is its own origin.
+    parents: list[str] = Field(default_factory=list)
+    origins: list[str]
+
+
+class KeptTensor(KeptData):
+    noun = "tensor"
+    kind: Literal["tensor"] = "tensor"
+    info: TensorInfo
+
+
+class KeptDataset(KeptData):
+    noun = "dataset"
+    kind: Literal["dataset"] = "dataset"
+    info: DatasetInfo
+    # One for each client. Undivided, that is `blob` itself.
+    shards: list[Blob]
+    division: str | None = None
+
+
+class KeptModel(_Kept):
+    noun = "model"
+    kind: Literal["model"] = "model"
+    info: ModelInfo
+    parcel: Parcel
+
+
+class Course(BaseModel):
+    """Applied to the run's own store as it starts, so one transaction here decides a resume."""
+
+    job: Job
+    epoch_limit: int | None
+
+
+class KeptRun(_Kept):
+    noun = "run"
+    kind: Literal["run"] = "run"
+    info: RunInfo
+    course: Course | None = None
+    # The uploads that its datasets came from.
+    origins: list[str] = Field(default_factory=list)
+    # A later fit started over, so only the history is left.
+    discarded: bool = False
+
+
+Entry = KeptTensor | KeptDataset | KeptModel | KeptRun
+Kind = TypeVar("Kind", bound=KeptData | KeptModel | KeptRun)
+Answer = TypeVar("Answer", bound=Message)
+
+_ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])
+
+
+@contextmanager
+def open_catalog(folder: Path) -> Iterator["Catalog"]:
+    is_new = not (folder / DATABASE).exists()
+    # At start the service removes whatever its catalog does not list.
+    if is_new and folder.is_dir() and {p.name for p in folder.iterdir()} - {"lock", "lost+found"}:
+        raise InvalidInput(f"{folder} is not empty, and is not a service's state folder")
+    with open_database(folder, DATABASE, FORMAT_VERSION, _SCHEMA) as database:
+        yield Catalog(database)
+
+
+class Catalog:
+    """Mirrors the database in memory. Hold `changing` from the checks until `record` returns."""
+
+    def __init__(self, database: sqlite3.Connection) -> None:
+        self.changing = asyncio.Lock()
+        self._database = database
+        rows = database.execute("SELECT id, entry FROM entries")
+        self._entries = {name: _ENTRY.validate_json(entry) for name, entry in rows}
+
+    def __contains__(self, identifier: str) -> bool:
+        return identifier in self._entries
+
+    def find(self, kind: type[Kind], identifier: str) -> Kind | None:
+        entry = self._entries.get(identifier)
+        return entry if isinstance(entry, kind) else None
+
+    def get(self, kind: type[Kind], identifier: str) -> Kind:
+        if entry := self.find(kind, identifier):
+            return entry
+        raise NotFound(f"there is no {kind.noun} {identifier}; it may have been deleted")
+
+    def all(self, kind: type[Kind]) -> list[Kind]:
+        """The oldest first."""
+        found = (entry for entry in self._entries.values() if isinstance(entry, kind))
+        return sorted(found, key=lambda entry: entry.info.created)
+
+    async def receipt(self, caller: Caller) -> bytes | None:
+        """The answer to this call, if it has already taken effect."""
+        query = "SELECT answer FROM receipts WHERE user = ? AND call = ?"
+        async with self.changing:
+            row = self._database.execute(query, (caller.user, caller.call)).fetchone()
+        return row[0] if row else None
+
+    async def record(
+        self,
+        caller: Caller | None,
+        answer: Answer,
+        put: Sequence[Entry] = (),
+        drop: Sequence[str] = (),
+    ) -> Answer:
+        """One transaction for a change and the receipt of the call that made it."""
+
+        def write() -> None:
+            with self._database as database:
+                database.executemany(
+                    "INSERT OR REPLACE INTO entries VALUES (?, ?)",
+                    [(entry.info.identifier, entry.model_dump_json()) for entry in put],
+                )
+                database.executemany("DELETE FROM entries WHERE id = ?", [(each,) for each in drop])
+                now = time.time()
+                database.execute("DELETE FROM receipts WHERE written < ?", [now - _RECEIPT_SECONDS])
+                if caller:
+                    receipt = caller.user, caller.call, encode(answer), now
+                    database.execute("INSERT INTO receipts VALUES (?, ?, ?, ?)", receipt)
+            # A new dict, as the event loop may be going through the old one.
+            kept = {name: entry for name, entry in self._entries.items() if name not in drop}
+            self._entries = kept | {entry.info.identifier: entry for entry in put}
+
+        assert self.changing.locked()
+        await in_thread(write)
+        return answer

@@ -1,0 +1,132 @@
+"""Runs that test a model or predict with it. Each has its own copy of one checkpoint."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from fedq_common.concurrency import in_thread, race
+from fedq_common.errors import InvalidInput, RunFailed
+from fedq_common.files import replacing
+from fedq_common.tensors import load_tensors, save_tensors
+from fedq_coordinator import errands, evaluation, tasks
+from fedq_coordinator.dispatcher import Dispatcher
+from fedq_coordinator.outputs import Outputs
+from fedq_coordinator.plan import ClientProgress, Commit, Head, Plan, Record
+from fedq_coordinator.store import StoredRun
+from fedq_protos.job import LOSSES
+from fedq_protos.names import POOL, Blob
+from fedq_protos.reports import PREDICTIONS_UPLOAD, Predicted, Result
+from fedq_protos.service import PREDICTIONS, RunInfo, StartInference
+from fedq_protos.settings import unknown
+from fedq_protos.shards import Shard
+from fedq_protos.tasks import Blueprint, Predict
+
+
+class Checkpoint(NamedTuple):
+    # Sites keep personal layers under the id of the run that trained them.
+    run: str
+    plan: Plan
+    head: Head
+    clients: Mapping[str, ClientProgress]
+
+    def blobs(self) -> set[Blob]:
+        """Those that the model consists of."""
+        pooled = (its for c, its in self.clients.items() if self.plan.clients[c].site == POOL)
+        states = {its.state for its in pooled if its.state}
+        return {self.head.weights, *self.plan.blueprint.blobs(), *states}
+
+    def commit(self) -> Commit:
+        trained = [client for client, its in self.clients.items() if its.state]
+        return Commit(head=self.head, record={"clients": [*trained]}, clients=dict(self.clients))
+
+
+def aimed_at(checkpoint: Checkpoint, call: StartInference, shards: list[Shard]) -> Checkpoint:
+    plan, head, job = checkpoint.plan, checkpoint.head, checkpoint.plan.job
+    sites = sorted({shard.site for shard in shards})
+    if plan.blueprint.personal and not set(sites) <= set(plan.sites):
+        raise InvalidInput("the model's personal layers are kept only where it was trained")
+    job = job.model_copy(
+        update={
+            "train": job.train.model_copy(update={"batch_size": [call.batch_size]}),
+            "round": job.round.model_copy(update={"stall_timeout": call.stall_timeout}),
+        }
+    )
+    blueprint = _scoring(plan.blueprint, call.metric)
+    return Checkpoint(
+        checkpoint.run,
+        plan.model_copy(update={"job": job, "blueprint": blueprint, "held_out": {"test": shards}}),
+        Head(round=head.round, weights=head.weights),
+        checkpoint.clients if blueprint.personal else {},
+    )
+
+
+def _scoring(blueprint: Blueprint, metric: str | None) -> Blueprint:
+    own = blueprint.loss if isinstance(blueprint.loss, str) else blueprint.loss.name
+    if metric in (None, own) or (metric == "accuracy" and own != "l2"):
+        return blueprint
+    if metric not in (*LOSSES, "accuracy"):
+        raise InvalidInput(unknown("metric", metric or "", {*LOSSES, "accuracy", own}))
+    shape = blueprint.casting.output_shape
+    if shape is None or (metric not in ("l2", "bce") and shape in ([], [1])):
+        raise InvalidInput(f"{metric} does not suit a model whose output has the shape {shape}")
+    return blueprint.model_copy(
+        update={"loss": "cross_entropy" if metric == "accuracy" else metric}
+    )
+
+
+def sites_of(run: StoredRun) -> list[str]:
+    return sorted({shard.site for shard in run.plan.held_out["test"]})
+
+
+async def carry_out(info: RunInfo, run: StoredRun, dispatcher: Dispatcher, out: Path) -> None:
+    """Leaves a history of one line, and any predictions."""
+    if info.kind == "test":
+        try:
+            record = await race(evaluation.score(run, dispatcher), dispatcher.serve())
+        finally:
+            await dispatcher.leave()
+        if info.metric_key not in record:
+            raise RunFailed(f"this model, loss and dataset have no {info.metric}")
+    else:
+        record = await _predict(run, dispatcher, out)
+    examples = sum(shard.rows for shard in run.plan.held_out["test"])
+    line: Record = {"round": run.head.round, "examples": examples, **record}
+    await in_thread(Outputs(out, run).write_history, [line])
+
+
+async def _predict(run: StoredRun, dispatcher: Dispatcher, out: Path) -> Record:
+    work = [
+        tasks.inference_task(run, dispatcher.inbox, Predict, shard, _owner(run, shard), "predict")
+        for shard in run.plan.held_out["test"]
+    ]
+    kept_as: dict[str, list[str]] = {}
+    uploaded: list[Result] = []
+    for task, result in zip(work, await errands.perform_all(dispatcher, work), strict=True):
+        if not isinstance(done := result.outcome, Predicted):
+            raise RunFailed(f"site {task.site} returned no predictions")
+        if done.kept_as:
+            kept_as.setdefault(task.site, []).append(done.kept_as)
+        else:
+            uploaded.append(result)
+
+    def gather() -> None:
+        files = (dispatcher.spool.path(result, PREDICTIONS_UPLOAD) for result in uploaded)
+        outputs = torch.cat([load_tensors(file)["outputs"] for file in files])
+        with replacing(out / PREDICTIONS) as draft:
+            save_tensors({"outputs": outputs}, draft)
+
+    if uploaded:
+        await in_thread(gather)
+    return {"kept_as": {site: [*names] for site, names in kept_as.items()}}
+
+
+def _owner(run: StoredRun, shard: Shard) -> str | None:
+    """Whose personal layers to predict with."""
+    if not run.plan.blueprint.personal:
+        return None
+    owners = [client for client, its in run.plan.clients.items() if its.site == shard.site]
+    if len(owners) > 1:
+        raise RunFailed(f"site {shard.site} has {len(owners)} clients, each with its own model")
+    return owners[0]

@@ -1,0 +1,200 @@
+"""Admitting runs: new ones, and more rounds for one that has ended."""
+
+import time
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from fedq_common.concurrency import in_thread
+from fedq_common.errors import InUse, InvalidInput
+from fedq_coordinator import standings
+from fedq_coordinator.plan import ClientProgress
+from fedq_coordinator.service import inference, pacing, plans
+from fedq_coordinator.service.callers import Caller, label
+from fedq_coordinator.service.catalog import Catalog, Entry, KeptDataset, KeptModel, KeptRun
+from fedq_coordinator.service.exits import Exits
+from fedq_coordinator.service.folders import Folders, make_durable
+from fedq_coordinator.service.inference import Checkpoint
+from fedq_coordinator.service.runs import Runs
+from fedq_coordinator.service.transfers import Transfers, arrived
+from fedq_coordinator.store import new_run_id, open_store
+from fedq_protos.names import Blob
+from fedq_protos.service import Launch, Resume, RunInfo, StartInference, StartTraining
+
+Files = dict[Blob, Path]
+
+
+class Launches:
+    def __init__(
+        self,
+        catalog: Catalog,
+        folders: Folders,
+        transfers: Transfers,
+        runs: Runs,
+        exits: Exits,
+        sites: list[str],
+    ) -> None:
+        self._catalog, self._folders, self._transfers = catalog, folders, transfers
+        self._runs, self._exits, self._sites = runs, exits, sites
+
+    async def train(self, caller: Caller, call: StartTraining) -> RunInfo:
+        """A model's new run starts from its uploaded weights, and ends its earlier checkpoints."""
+        name, catalog = new_run_id(), self._catalog
+        self._model(caller, call)
+        start, files = await in_thread(self._receive, caller, call)
+        async with self._folders.unless_listed(name, catalog), catalog.changing:
+            model, datasets = self._model(caller, call), self._datasets(call)
+            earlier = catalog.find(KeptRun, model.info.run or "") if model else None
+            if earlier:
+                _require_ended(earlier.info)
+            plan = plans.with_datasets(start.plan, datasets)
+            plans.check_plan(plan, self._sites)
+            course = leg = None
+            if call.pace:
+                fresh = dict.fromkeys(plan.clients, ClientProgress())
+                course, leg = pacing.next_leg(plan, 0, fresh, call.pace)
+            await in_thread(self._store, name, Checkpoint(name, plan, start.head, {}), files)
+            run = _new_run(
+                name,
+                caller,
+                call,
+                datasets,
+                kind="train",
+                rounds=(course.job if course else plan.job).rounds,
+                leg=leg,
+                metric=plan.job.train.loss,
+                settings=call.settings,
+            ).model_copy(update={"course": course})
+            others: list[Entry] = []
+            if model:
+                trained = model.info.model_copy(update={"run": name})
+                others.append(model.model_copy(update={"info": trained}))
+            if earlier:
+                others.append(earlier := earlier.model_copy(update={"discarded": True}))
+            await self._launch(caller, run, others)
+            if earlier:
+                await self._runs.tidy(earlier)
+            return run.info
+
+    async def resume(self, caller: Caller, call: Resume) -> RunInfo:
+        async with self._catalog.changing:
+            run = self._catalog.get(KeptRun, call.run)
+            caller.must_own(run.info, "resume the run")
+            _require_ended(run.info)
+            if run.info.kind != "train" or (run.info.state == "finished" and not call.pace):
+                raise InvalidInput(f"run {call.run} has no rounds left to train")
+            for dataset in run.info.datasets.values():
+                self._catalog.get(KeptDataset, dataset)
+            course, leg = run.course, run.info.leg
+            async with self._runs.reading(call.run) as stored:
+                if standings.is_finished(stored) and stored.evaluated < stored.plan.job.rounds:
+                    raise InvalidInput(f"run {call.run} stopped early, and would at once again")
+                if call.pace:
+                    done = stored.head.round
+                    course, leg = pacing.next_leg(stored.plan, done, stored.clients, call.pace)
+            changes = {
+                "state": "running",
+                "error": None,
+                "ended": None,
+                "leg": leg,
+                "rounds": course.job.rounds if course else run.info.rounds,
+                "device": call.device or run.info.device,
+            }
+            info = run.info.model_copy(update=changes)
+            await self._launch(caller, run.model_copy(update={"info": info, "course": course}))
+            return info
+
+    async def infer(self, caller: Caller, call: StartInference) -> RunInfo:
+        name, catalog = new_run_id(), self._catalog
+        self._model(caller, call)
+        start, files = await in_thread(self._receive, caller, call)
+        own = [blob for shard in call.shards for blob in shard.blobs()]
+        examples = await in_thread(self._files, caller, call, own)
+        async with self._folders.unless_listed(name, catalog), catalog.changing:
+            model, datasets = self._model(caller, call), self._datasets(call)
+            stored = datasets.get("test")
+            shards = plans.shards_of(stored, divided=False) if stored else call.shards
+            if not shards or not all(shard.rows for shard in shards):
+                raise InvalidInput(f"there are no examples to {call.kind} on")
+            plans.check_sites((shard.site for shard in shards), self._sites)
+            if stored and call.kind == "predict":
+                self._exits.allow_records(caller, stored.origins, "predict on")
+            if model and model.info.run:
+                async with self._runs.reading(model.info.run) as last:
+                    newest = Checkpoint(last.id, last.plan, last.head, last.clients)
+                    aimed = inference.aimed_at(newest, call, shards)
+                    files = {blob: last.blobs.path(blob) for blob in aimed.blobs()}
+                    await in_thread(self._store, name, aimed, files | examples, commit=True)
+            else:
+                aimed = inference.aimed_at(Checkpoint(name, start.plan, start.head, {}), call, shards)
+                await in_thread(self._store, name, aimed, files | examples, commit=True)
+            run = _new_run(
+                name,
+                caller,
+                call,
+                datasets,
+                kind=call.kind,
+                metric=call.metric or aimed.plan.job.train.loss,
+                metric_key="test_accuracy" if call.metric == "accuracy" else "test_loss",
+            )
+            await self._launch(caller, run)
+            return run.info
+
+    async def _launch(self, caller: Caller, run: KeptRun, others: Iterable[Entry] = ()) -> None:
+        await self._catalog.record(caller, run.info, put=[run, *others])
+        self._runs.launch(run)
+
+    def _model(self, caller: Caller, call: Launch) -> KeptModel | None:
+        if call.model is None:
+            if call.datasets:  # Its blobs would count as the caller's own uploads.
+                raise InvalidInput("a run on a stored dataset needs a stored model")
+            return None
+        model = self._catalog.get(KeptModel, call.model)
+        caller.must_own(model.info, "run the model")
+        return model
+
+    def _datasets(self, call: Launch) -> dict[str, KeptDataset]:
+        return {split: self._catalog.get(KeptDataset, its) for split, its in call.datasets.items()}
+
+    def _receive(self, caller: Caller, call: Launch) -> tuple[plans.Start, Files]:
+        start = plans.read_start(arrived(self._transfers.folder(caller, call), call.start))
+        return start, self._files(caller, call, start.plan.blobs() | start.head.blobs())
+
+    def _files(self, caller: Caller, call: Launch, blobs: Iterable[Blob]) -> Files:
+        """Each blob must be the model's or have come with the call. Its hash alone is no key."""
+        uploads, files = self._transfers.folder(caller, call), {}
+        for blob in blobs:
+            kept = self._folders.item(call.model) / blob.sha256 if call.model else None
+            files[blob] = kept if kept and kept.exists() else arrived(uploads, blob)
+        return files
+
+    def _store(self, name: str, begin: Checkpoint, files: Files, *, commit: bool = False) -> None:
+        with open_store(self._folders.run(name) / "state") as store:
+            for blob, path in files.items():
+                store.blobs.link(blob, path)
+            run = store.create_run(begin.run, begin.plan, begin.head)
+            if commit:
+                run.commit(begin.commit(), set())
+            make_durable(store.blobs, levels=3)
+
+
+def _new_run(
+    name: str, caller: Caller, call: Launch, datasets: Mapping[str, KeptDataset], **fields: Any
+) -> KeptRun:
+    info = RunInfo(
+        identifier=name,
+        owner=caller.user,
+        created=time.time(),
+        name=call.name,
+        model=call.model,
+        datasets={split: dataset.info.identifier for split, dataset in datasets.items()},
+        device=call.device,
+        **fields,
+    )
+    origins = {origin for dataset in datasets.values() for origin in dataset.origins}
+    return KeptRun(info=info, origins=sorted(origins))
+
+
+def _require_ended(run: RunInfo) -> None:
+    if run.state == "running":
+        raise InUse(f"the run of {label(run)} is still going on; wait for it or stop it")

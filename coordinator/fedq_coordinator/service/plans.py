@@ -1,0 +1,87 @@
+"""Checking a plan that a caller made, before the service acts on it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from fedq_common.errors import InvalidInput
+from fedq_common.strategies import objection, strategy_named
+from fedq_coordinator.plan import Head, Plan
+from fedq_coordinator.service.catalog import KeptDataset
+from fedq_protos.names import POOL
+from fedq_protos.settings import unknown
+from fedq_protos.shards import Shard, Uploaded
+from fedq_protos.sources import HELD_OUT
+
+_MAX_START_BYTES = 64 * 2**20
+# A client's id becomes the name of a file.
+_CLIENT = re.compile(r"[a-z0-9][a-z0-9_.-]{0,99}")
+
+
+class Start(BaseModel):
+    plan: Plan
+    head: Head
+
+
+def read_start(path: Path) -> Start:
+    if path.stat().st_size > _MAX_START_BYTES:
+        raise InvalidInput(f"the plan is over the limit of {_MAX_START_BYTES} bytes")
+    try:
+        start = Start.model_validate_json(path.read_bytes())
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise InvalidInput(
+            f"the service cannot read the plan, perhaps as its fedq is older: "
+            f"{where:.100}: {first['msg']:.200}"
+        ) from error
+    head = start.head
+    if head != Head(round=0, weights=head.weights, clients_per_task=head.clients_per_task):
+        raise InvalidInput("a run must start from round 0")
+    return start
+
+
+def shards_of(dataset: KeptDataset, *, divided: bool) -> list[Shard]:
+    rows = dataset.info.profile.rows["train"]
+    parts = zip(dataset.shards, rows, strict=True) if divided else [(dataset.blob, sum(rows))]
+    return [Shard(source=Uploaded(blob=blob), rows=count) for blob, count in parts]
+
+
+def with_datasets(plan: Plan, datasets: Mapping[str, KeptDataset]) -> Plan:
+    """The caller names datasets, and never learns the hashes of their shards."""
+    clients, held_out = plan.clients, dict(plan.held_out)
+    for split, dataset in datasets.items():
+        if split == "train":
+            clients = {str(i): shard for i, shard in enumerate(shards_of(dataset, divided=True))}
+        else:
+            held_out[split] = shards_of(dataset, divided=False)
+    return plan.model_copy(update={"clients": clients, "held_out": held_out})
+
+
+def check_plan(plan: Plan, served: list[str]) -> None:
+    check_sites(plan.sites, served)
+    shards = [*plan.clients.values(), *(s for each in plan.held_out.values() for s in each)]
+    sound = {
+        "its clients": len(plan.clients) == plan.job.data.population
+        and all(map(_CLIENT.fullmatch, plan.clients))
+        and any(shard.rows for shard in plan.clients.values()),
+        "its splits": plan.held_out.keys() <= set(HELD_OUT),
+        "its sites": {shard.site for shard in shards} <= set(plan.sites),
+    }
+    for part in (part for part, is_sound in sound.items() if not is_sound):
+        raise InvalidInput(f"the plan does not agree with its job about {part}")
+    try:
+        reason = objection(strategy_named(plan.job.strategy), plan.job)
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+    if reason:
+        raise InvalidInput(f"the strategy {plan.job.strategy.name} is refused: {reason}")
+
+
+def check_sites(sites: Iterable[str], served: list[str]) -> None:
+    for site in sorted(set(sites) - {POOL, *served}):
+        raise InvalidInput(
+            f"{unknown('site', site, served)} (`fedq coordinator --site NAME` adds one)"
+        )

@@ -1,0 +1,201 @@
+"""The runs that are going on: each is an engine on its own folder, with its own inbox."""
+
+import asyncio
+import shutil
+import sqlite3
+import time
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import structlog
+
+from fedq_common.concurrency import in_thread, race
+from fedq_common.errors import FedqError, NotFound, one_line, users_traceback
+from fedq_common.transport.interface import Transport
+from fedq_coordinator import outputs
+from fedq_coordinator.board import Patience
+from fedq_coordinator.dispatcher import Dispatcher, inbox_of
+from fedq_coordinator.engine import Engine
+from fedq_coordinator.service import inference, pacing
+from fedq_coordinator.service.callers import Caller
+from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptRun
+from fedq_coordinator.service.folders import Folders
+from fedq_coordinator.store import StoredRun, open_store
+from fedq_protos.names import Blob
+from fedq_protos.service import PREDICTIONS, Done, RunInfo, RunState, Stop
+
+log = structlog.get_logger()
+
+_FULL_DISK_SECONDS = 5
+
+
+@dataclass
+class Live:
+    stored: StoredRun | None = None
+    dispatcher: Dispatcher | None = None
+    stop: asyncio.Event = field(default_factory=asyncio.Event)
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Runs:
+    def __init__(
+        self,
+        catalog: Catalog,
+        folders: Folders,
+        transport: Transport,
+        background: asyncio.TaskGroup,
+    ) -> None:
+        self._catalog, self._folders = catalog, folders
+        self._transport, self._background = transport, background
+        self.live: dict[str, Live] = {}
+        self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+
+    def at_rest(self, run: str) -> asyncio.Lock:
+        """Held to open, read or remove the run's store. Take it after the catalog's lock."""
+        return self._locks.setdefault(run, asyncio.Lock())
+
+    @asynccontextmanager
+    async def reading(self, run: str) -> AsyncIterator[StoredRun]:
+        """The last commit, which stays whole until the block ends."""
+        async with self.at_rest(run):
+            if self._catalog.get(KeptRun, run).discarded:
+                raise NotFound(f"the checkpoints of run {run} went when its model was fitted anew")
+            with ExitStack() as files:
+                live = self.live.get(run)
+                yield (live and live.stored) or await in_thread(self._open, run, files)
+
+    def current(self, run: KeptRun) -> RunInfo:
+        live = self.live.get(run.info.identifier)
+        if live and live.stored and run.info.kind == "train":
+            return run.info.model_copy(update={"round": live.stored.evaluated})
+        return run.info
+
+    async def take_up(self) -> None:
+        """Go on where the last process left off."""
+        for run in self._catalog.all(KeptRun):
+            if run.info.state == "running":
+                self.launch(run)
+            else:
+                await self.tidy(run)
+
+    def launch(self, run: KeptRun) -> None:
+        live = self.live[run.info.identifier] = Live()
+        self._background.create_task(self._attend(run, live))
+
+    async def stop(self, caller: Caller, call: Stop) -> RunInfo:
+        """Stopping a run that has ended changes nothing."""
+        caller.must_own(self._catalog.get(KeptRun, call.run).info, "stop the run")
+        if live := self.live.get(call.run):
+            live.stop.set()
+            await live.ended.wait()
+        async with self._catalog.changing:
+            return await self._catalog.record(caller, self._catalog.get(KeptRun, call.run).info)
+
+    async def tidy(self, run: KeptRun) -> None:
+        """Free what an ended run has no use for. It must not keep a dataset from going."""
+        name = run.info.identifier
+
+        def remove(paths: list[Path]) -> None:
+            for path in paths:
+                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+        if run.discarded or run.info.kind != "train":
+            kept = (outputs.HISTORY, PREDICTIONS)
+            rubbish = [path for path in self._folders.run(name).glob("*") if path.name not in kept]
+        else:
+            rubbish = [self._folders.run_blobs(name) / blob.sha256 for blob in self._data(run)]
+        async with self.at_rest(name):
+            await in_thread(remove, rubbish)
+
+    def _data(self, run: KeptRun) -> dict[Blob, Path]:
+        found = (self._catalog.find(KeptDataset, each) for each in run.info.datasets.values())
+        return {
+            blob: self._folders.item(dataset.info.identifier) / blob.sha256
+            for dataset in filter(None, found)
+            for blob in (dataset.blob, *dataset.shards)
+        }
+
+    def _open(self, run: str, files: ExitStack) -> StoredRun:
+        stored = files.enter_context(open_store(self._folders.run(run) / "state")).find_run()
+        if stored is None:
+            raise FedqError(f"the state of run {run} is missing; restore it from a backup")
+        return stored
+
+    async def _attend(self, run: KeptRun, live: Live) -> None:
+        """Whatever goes wrong in one run ends that run alone."""
+
+        async def until_stopped() -> RunState:
+            await live.stop.wait()
+            return "stopped"
+
+        structlog.contextvars.bind_contextvars(run=run.info.identifier)
+        log.info("run started", kind=run.info.kind, owner=run.info.owner)
+        error = None
+        with ExitStack() as files:
+            try:
+                state = await race(self._carry_out(run, live, files), until_stopped())
+            except FedqError as failure:
+                state, error = "failed", str(failure)
+            except Exception as failure:
+                log.error("a run raised", traceback=users_traceback(failure))
+                state, error = "failed", f"the service failed: {one_line(failure)}"
+        log.info(f"run {state}", reason=error)
+        await self._close(run, live, {"state": state, "error": error, "ended": time.time()})
+
+    async def _close(self, run: KeptRun, live: Live, ending: dict[str, object]) -> None:
+        if live.stored and run.info.kind == "train":
+            ending["round"] = live.stored.head.round
+        elif ending["state"] == "finished":
+            ending["round"] = 1
+        run = run.model_copy(update={"info": run.info.model_copy(update=ending)})
+        while True:
+            try:
+                async with self._catalog.changing:
+                    await self._catalog.record(None, Done(), put=[run])
+                    del self.live[run.info.identifier]
+                    await self.tidy(run)
+                return live.ended.set()
+            except sqlite3.OperationalError as error:
+                log.error("cannot record the end of a run", reason=str(error))
+                await asyncio.sleep(_FULL_DISK_SECONDS)
+
+    async def _carry_out(self, run: KeptRun, live: Live, files: ExitStack) -> RunState:
+        info, at_rest = run.info, self.at_rest(run.info.identifier)
+        out = self._folders.run(info.identifier)
+        async with at_rest:
+            stored = live.stored = await in_thread(self._ready, run, files)
+        if info.kind == "train":
+            engine = Engine(
+                stored,
+                self._transport,
+                out,
+                device=info.device,
+                checkpoint_due=partial(pacing.is_checkpoint_due, info.leg, info.rounds),
+                at_rest=at_rest,
+            )
+            live.dispatcher = engine.dispatcher
+            await engine.execute()
+        else:
+            inbox, sites = inbox_of(info.identifier, stored.folder), inference.sites_of(stored)
+            live.dispatcher = Dispatcher(
+                self._transport, inbox, sites, stored.folder, Patience(), info.device
+            )
+            await inference.carry_out(info, stored, live.dispatcher, out)
+        return "finished"
+
+    def _ready(self, run: KeptRun, files: ExitStack) -> StoredRun:
+        stored = self._open(run.info.identifier, files)
+        named = stored.plan.blobs()
+        for blob, path in self._data(run).items():
+            if blob in named:
+                stored.blobs.link(blob, path)
+        if course := run.course:
+            plan = stored.plan.model_copy(update=dict(course))
+            stored.amend(plan, pacing.carried_over(stored.plan, course.job, stored.clients))
+        if run.info.kind == "train":
+            stored.verify()
+        return stored

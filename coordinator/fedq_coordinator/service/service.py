@@ -1,0 +1,143 @@
+"""The service: which part answers which call, and how it starts."""
+
+import asyncio
+import sqlite3
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NoReturn
+
+import structlog
+
+from fedq_common.concurrency import in_thread, race, task_group
+from fedq_common.errors import InvalidInput
+from fedq_common.transport.interface import AlreadyServed, ServiceLink, Transport
+from fedq_common.transport.reconnect import Reconnector
+from fedq_coordinator.service.callers import Caller
+from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptModel, open_catalog
+from fedq_coordinator.service.deletion import Deletion
+from fedq_coordinator.service.exits import Exits
+from fedq_coordinator.service.folders import Folders
+from fedq_coordinator.service.front import Front, Handler
+from fedq_coordinator.service.launches import Launches
+from fedq_coordinator.service.library import Library
+from fedq_coordinator.service.runs import Runs
+from fedq_coordinator.service.sites import Sites
+from fedq_coordinator.service.transfers import Transfers
+from fedq_protos import service as calls
+
+log = structlog.get_logger()
+
+_SWEEP_SECONDS = 30
+# The broker needs a moment to notice that the service before this one was killed.
+_RIVAL_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class ServiceSettings:
+    state: Path
+    admins: frozenset[str] = frozenset()
+    # The private sites that runs may use, besides the pool.
+    sites: tuple[str, ...] = ()
+    pool_trusts: bool = False
+
+
+async def serve(transport: Transport, settings: ServiceSettings) -> None:
+    """Until cancelled. Runs that have not ended by then go on at the next start."""
+    with ExitStack() as files:
+        try:
+            catalog = await in_thread(lambda: files.enter_context(open_catalog(settings.state)))
+            folders = Folders(settings.state)
+            await in_thread(folders.keep_only, catalog)
+        except (OSError, sqlite3.OperationalError) as error:
+            raise InvalidInput(f"cannot use {settings.state}: {error}") from error
+        async with task_group() as background:
+            await Service(transport, settings, catalog, folders, background).serve()
+
+
+class Service:
+    def __init__(
+        self,
+        transport: Transport,
+        settings: ServiceSettings,
+        catalog: Catalog,
+        folders: Folders,
+        background: asyncio.TaskGroup,
+    ) -> None:
+        self._transport, self._settings, self._catalog = transport, settings, catalog
+        self._has_served = False
+        self._rival_since: float | None = None
+        runs = self.runs = Runs(catalog, folders, transport, background)
+        transfers = self._transfers = Transfers(catalog, folders)
+        library = Library(catalog, folders, transfers)
+        exits = Exits(catalog, folders, transfers, runs)
+        launches = Launches(catalog, folders, transfers, runs, exits, list(settings.sites))
+        sites = Sites(list(settings.sites), folders, transport, runs)
+        handlers: dict[type[calls.Call], Handler] = {
+            calls.Hello: self._welcome,
+            calls.Describe: self._describe,
+            calls.Offer: transfers.offer,
+            calls.Put: transfers.put,
+            calls.Get: transfers.get,
+            calls.EndTransfer: transfers.end,
+            calls.KeepTensor: library.keep_tensor,
+            calls.KeepDataset: library.keep_dataset,
+            calls.KeepModel: library.keep_model,
+            calls.AddToModel: library.add_to_model,
+            calls.Convert: library.convert,
+            calls.Join: library.join,
+            calls.Federate: library.federate,
+            calls.FindTestSet: library.find_test_set,
+            calls.Delete: Deletion(catalog, folders, runs).delete,
+            calls.StartTraining: launches.train,
+            calls.StartInference: launches.infer,
+            calls.Resume: launches.resume,
+            calls.Stop: runs.stop,
+            calls.ListAll: exits.list_all,
+            calls.Look: exits.look,
+            calls.Release: exits.release,
+            calls.AskSites: sites.ask,
+            calls.ListOffers: sites.list_offers,
+            calls.CallRoll: sites.call_roll,
+        }
+        self._front = Front(handlers, catalog, settings.admins, background)
+
+    async def serve(self) -> NoReturn:
+        reconnector = Reconnector(self._transport.address, self._connect)
+        await race(reconnector.forever(self._use), self._sweep())
+
+    async def _connect(self) -> ServiceLink:
+        try:
+            return await self._transport.service_link()
+        except AlreadyServed as error:
+            # Later on the rival may be our own cut connection, which the broker will give up on.
+            self._rival_since = self._rival_since or time.monotonic()
+            if self._has_served or time.monotonic() - self._rival_since < _RIVAL_SECONDS:
+                raise
+            raise InvalidInput(
+                f"another service is running at {self._transport.address}; "
+                "stop it, or give this one a virtual host of its own"
+            ) from error
+
+    async def _use(self, link: ServiceLink) -> NoReturn:
+        if not self._has_served:
+            self._has_served = True
+            await self.runs.take_up()
+            log.info("service ready", state=str(self._settings.state), runs=len(self.runs.live))
+        await self._front.serve(link)
+
+    async def _sweep(self) -> NoReturn:
+        while True:
+            self._front.forget_forsaken()
+            await in_thread(self._transfers.remove_abandoned)
+            await asyncio.sleep(_SWEEP_SECONDS)
+
+    async def _welcome(self, caller: Caller, _call: calls.Hello) -> calls.Welcome:
+        sites, trusts = list(self._settings.sites), self._settings.pool_trusts
+        return calls.Welcome(user=caller.user, sites=sites, pool_trusts=trusts)
+
+    async def _describe(self, _caller: Caller, call: calls.Describe) -> calls.Info:
+        if call.kind == "dataset":
+            return self._catalog.get(KeptDataset, call.identifier).info
+        return self._catalog.get(KeptModel, call.identifier).info

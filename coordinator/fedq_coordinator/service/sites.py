@@ -1,0 +1,129 @@
+"""What the service can learn from workers: who is there, what they allow and what data they have."""
+
+import asyncio
+import secrets
+import shutil
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from fedq_common.concurrency import in_thread, task_group
+from fedq_common.errors import InvalidInput, Unreachable
+from fedq_common.transport.interface import CoordinatorLink, Letter, LinkLost, Transport
+from fedq_common.transport.reconnect import unreachable
+from fedq_coordinator import errands
+from fedq_coordinator.board import Patience
+from fedq_coordinator.dispatcher import Dispatcher
+from fedq_coordinator.service.callers import Caller
+from fedq_coordinator.service.folders import Folders
+from fedq_coordinator.service.plans import check_sites
+from fedq_coordinator.service.runs import Runs
+from fedq_protos import service as calls
+from fedq_protos.names import POOL
+from fedq_protos.reports import Claim, Verdict
+from fedq_protos.service import SiteInfo, WorkerInfo
+from fedq_protos.surveys import Survey
+from fedq_protos.wire import BadMessage, decode, encode
+
+# Less than a worker waits for the answer to its claim.
+_ROLL_SECONDS = 3
+_OFFER_SECONDS = 5
+_BARE_QUESTION = Survey(
+    id="survey", inbox="survey", run="survey", round=0, needs=["survey"], stall_timeout=60
+)
+
+
+class Sites:
+    def __init__(self, private: list[str], folders: Folders, transport: Transport, runs: Runs):
+        self._private, self._folders = private, folders
+        self._transport, self._runs = transport, runs
+        self._offers: dict[str, list[str]] = {}
+        self._one_roll_call = asyncio.Lock()
+
+    async def ask(self, caller: Caller, call: calls.AskSites) -> calls.Answers:
+        check_sites(call.sites, self._private)
+        async with self._dispatcher(call.sites) as dispatcher:
+            caller.obstacle = dispatcher.obstacle
+            return calls.Answers(by_site=await errands.survey(dispatcher, call.question))
+
+    async def list_offers(self, _caller: Caller, _call: calls.ListOffers) -> calls.Offers:
+        """For a site whose workers are busy, what it last answered. Nothing for one without any."""
+
+        async def refresh(site: str) -> None:
+            with suppress(TimeoutError, InvalidInput):
+                async with self._dispatcher([site]) as dispatcher, asyncio.timeout(_OFFER_SECONDS):
+                    answers = await errands.survey(dispatcher, _BARE_QUESTION)
+                    self._offers[site] = answers[site].datasets
+
+        async with self._link() as (link, _):
+            served = [site for site in self._private if (await link.census(site)).workers]
+        async with task_group() as asking:
+            for site in served:
+                asking.create_task(refresh(site))
+        return calls.Offers(by_site={site: self._offers.get(site, []) for site in served})
+
+    async def call_roll(self, _caller: Caller, _call: calls.CallRoll) -> calls.Roll:
+        """Each idle worker takes one empty task, and so reveals itself by its claim. None is
+        answered until all have come, or the quickest worker would take them all.
+        """
+        async with self._one_roll_call, self._link() as (link, inbox):
+            counts = {site: await link.census(site) for site in (POOL, *self._private)}
+            present = {site: self._busy(site) for site in counts}
+            for site, census in counts.items():
+                task = _BARE_QUESTION.model_copy(update={"inbox": inbox, "site": site})
+                for _ in range(census.workers - len(present[site])):
+                    await link.send_task(site, encode(task))
+            claims: list[Letter] = []
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_ROLL_SECONDS):
+                    while any(len(present[site]) < its.workers for site, its in counts.items()):
+                        claims.append(letter := await link.receive())
+                        await letter.ack()
+                        with suppress(BadMessage):
+                            claim = decode(letter.body, Claim)
+                            present[letter.site][claim.worker] = WorkerInfo(
+                                identifier=claim.worker, environment=claim.environment, busy=False
+                            )
+                        present = {site: its | self._busy(site) for site, its in present.items()}
+            for letter in claims:
+                await letter.reply(encode(Verdict(proceed=False)))
+        return calls.Roll(
+            sites=[
+                SiteInfo(
+                    name=site,
+                    queued=census.queued,
+                    connected=census.workers,
+                    workers=list((present[site] | self._busy(site)).values()),
+                )
+                for site, census in counts.items()
+            ]
+        )
+
+    def _busy(self, site: str) -> dict[str, WorkerInfo]:
+        return {
+            worker: WorkerInfo(identifier=worker, environment=environment, busy=True)
+            for live in self._runs.live.values()
+            if live.dispatcher
+            for worker, environment in live.dispatcher.busy_workers(site).items()
+        }
+
+    @asynccontextmanager
+    async def _link(self) -> AsyncIterator[tuple[CoordinatorLink, str]]:
+        inbox = f"roll-{secrets.token_hex(8)}"
+        try:
+            link = await self._transport.coordinator_link(inbox, [POOL, *self._private])
+            try:
+                yield link, inbox
+                await link.delete_inbox()
+            finally:
+                await link.close()
+        except LinkLost as error:
+            raise Unreachable(unreachable(self._transport.address, error)) from error
+
+    @asynccontextmanager
+    async def _dispatcher(self, sites: list[str]) -> AsyncIterator[Dispatcher]:
+        inbox = f"errand-{secrets.token_hex(8)}"
+        (folder := self._folders.errands / inbox).mkdir()
+        try:
+            yield Dispatcher(self._transport, inbox, sites, folder, Patience())
+        finally:
+            await in_thread(shutil.rmtree, folder)
