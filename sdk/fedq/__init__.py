@@ -1,6 +1,98 @@
-"""Federated learning for PyTorch over RabbitMQ. The public interface is the `fedq` command."""
+"""Federated learning for PyTorch over RabbitMQ. Start with `fedq.connect()`."""
 
-from importlib.metadata import version
+import importlib.metadata as _metadata
+import typing as _typing
 
-__version__ = version("fedq")
-__all__ = ["__version__"]
+from fedq._api.optimizers import SGD, Adam, AdamW
+from fedq_common.errors import (
+    FedqError,
+    InUse,
+    InvalidInput,
+    NotAllowed,
+    NotFound,
+    RunFailed,
+    RunStopped,
+    TimedOut,
+    Unreachable,
+    Unsupported,
+)
+
+__version__ = _metadata.version("fedq")
+__all__ = [
+    "SGD",
+    "Adam",
+    "AdamW",
+    "Connection",
+    "FedAdagrad",
+    "FedAdam",
+    "FedAvgG",
+    "FedAvgM",
+    "FedAvgU",
+    "FedAvgW",
+    "FedBuff",
+    "FedProx",
+    "FedScr",
+    "FedStc",
+    "FedYogi",
+    "FedqError",
+    "InUse",
+    "InvalidInput",
+    "Median",
+    "Metric",
+    "NotAllowed",
+    "NotFound",
+    "Reference",
+    "RemoteDataset",
+    "RemoteLearner",
+    "RemoteTensor",
+    "Run",
+    "RunFailed",
+    "RunStopped",
+    "Scaffold",
+    "TensorDataset",
+    "TimedOut",
+    "TrimmedMean",
+    "Unreachable",
+    "Unsupported",
+    "__version__",
+    "connect",
+]
+
+if _typing.TYPE_CHECKING:
+    from fedq._api.public import (
+        Connection,
+        FedAdagrad,
+        FedAdam,
+        FedAvgG,
+        FedAvgM,
+        FedAvgU,
+        FedAvgW,
+        FedBuff,
+        FedProx,
+        FedScr,
+        FedStc,
+        FedYogi,
+        Median,
+        Metric,
+        Reference,
+        RemoteDataset,
+        RemoteLearner,
+        RemoteTensor,
+        Run,
+        Scaffold,
+        TensorDataset,
+        TrimmedMean,
+        connect,
+    )
+else:
+
+    def __getattr__(name):
+        """Imports torch only once it is needed, so that `fedq --help` and workers do not."""
+        if name not in __all__:
+            raise AttributeError(f"module 'fedq' has no attribute {name!r}")
+        from fedq._api import public
+
+        return getattr(public, name)
+
+    def __dir__():
+        return __all__

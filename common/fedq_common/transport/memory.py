@@ -5,7 +5,15 @@ from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from typing import NamedTuple
 
-from fedq_common.transport.interface import AlreadyServed, Census, Delivery, Gone, IncomingCall, Letter, LinkLost
+from fedq_common.transport.interface import (
+    AlreadyServed,
+    Census,
+    Delivery,
+    Gone,
+    IncomingCall,
+    Letter,
+    LinkLost,
+)
 
 _INBOX_LETTERS = 32
 

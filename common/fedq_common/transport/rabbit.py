@@ -12,9 +12,9 @@ from yarl import URL
 
 from fedq_common.concurrency import race
 from fedq_common.transport.amqp import Consumer, parse_url, without_secrets
+from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, Letter, LinkLost
 from fedq_common.transport.rabbit_calls import RabbitCallerLink, RabbitServiceLink
 from fedq_common.transport.rabbit_link import RabbitLink
-from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, Letter, LinkLost
 
 Value = TypeVar("Value")
 

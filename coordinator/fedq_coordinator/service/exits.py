@@ -53,8 +53,8 @@ class Exits:
 
     async def look(self, caller: Caller, call: Look) -> Standing:
         run = self._own_run(caller, call.run, "see the run")
-        info, live = self._runs.current(run), self._runs.live.get(call.run)
         history, more = _page(await self._history(run), call.known)
+        info, live = self._runs.current(run), self._runs.live.get(call.run)
         checkpoints = await in_thread(outputs.checkpoints_in, self._folders.run(call.run))
         standing = Standing(run=info, history=history, more=more, checkpoints=checkpoints)
         if not (dispatcher := live and live.dispatcher):
@@ -98,6 +98,9 @@ class Exits:
 
     async def _history(self, run: KeptRun) -> list[Record]:
         live = self._runs.live.get(run.info.identifier)
+        if live and not live.stored:  # The file may end in a round that has no scores yet.
+            async with self._runs.at_rest(run.info.identifier):
+                pass
         if live and live.stored and run.info.kind == "train":
             return live.stored.history[: live.stored.evaluated]
         return await in_thread(outputs.read_history, self._folders.run(run.info.identifier))

@@ -72,9 +72,9 @@ class Front:
                 raise NotAllowed("a call must carry its sender's name as user_id")
             answer = await self._outcome(incoming.user, decode(incoming.body, *self._handlers))
         except BadMessage as error:
-            answer = _refusal(InvalidInput(f"the service cannot read the call: {error}"))
+            answer = refusal_of(InvalidInput(f"the service cannot read the call: {error}"))
         except NotAllowed as error:
-            answer = _refusal(error)
+            answer = refusal_of(error)
         await incoming.reply(answer)
         await incoming.ack()
 
@@ -101,17 +101,17 @@ class Front:
             if len(answer) > MAX_MESSAGE_BYTES:
                 raise InvalidInput(f"the answer is over the limit of {MAX_MESSAGE_BYTES} bytes")
         except FedqError as error:
-            return _refusal(error)
+            return refusal_of(error)
         except (OSError, sqlite3.OperationalError) as error:
             log.error("cannot use the state folder", reason=one_line(error))
             cause = error.strerror if isinstance(error, OSError) else None
-            return _refusal(FedqError(f"the service cannot use its disk: {cause or error}"))
+            return refusal_of(FedqError(f"the service cannot use its disk: {cause or error}"))
         except Exception as error:  # One caller's call must not end everybody's runs.
             log.error("a call raised", user=caller.user, traceback=users_traceback(error))
-            return _refusal(FedqError(f"the service failed: {type(error).__name__}; see its log"))
+            return refusal_of(FedqError(f"the service failed: {type(error).__name__}; see its log"))
         return answer
 
 
-def _refusal(error: FedqError) -> bytes:
+def refusal_of(error: FedqError) -> bytes:
     kind = next(kind for kind in type(error).__mro__ if kind.__module__ == errors.__name__)
     return encode(Refusal(error=kind.__name__, reason=str(error)[:100_000]))

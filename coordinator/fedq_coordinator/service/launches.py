@@ -126,7 +126,9 @@ class Launches:
                     files = {blob: last.blobs.path(blob) for blob in aimed.blobs()}
                     await in_thread(self._store, name, aimed, files | examples, commit=True)
             else:
-                aimed = inference.aimed_at(Checkpoint(name, start.plan, start.head, {}), call, shards)
+                aimed = inference.aimed_at(
+                    Checkpoint(name, start.plan, start.head, {}), call, shards
+                )
                 await in_thread(self._store, name, aimed, files | examples, commit=True)
             run = _new_run(
                 name,

@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
-from fedq_common.data.layout import agree
-from fedq_common.data.table import Table
 
 from fedq_common.columns import TARGET, input_columns
+from fedq_common.data.layout import agree
+from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.holdings import Holdings, Portion, common_scale
 from fedq_common.tensors import Tensors, dtype_named
 from fedq_protos.data import Layout
 from fedq_protos.job import DataSettings
-from fedq_protos.shards import AtSite, Shard
+from fedq_protos.names import Blob
+from fedq_protos.service import DatasetInfo
+from fedq_protos.shards import AtSite, Shard, Uploaded
 from fedq_protos.sources import HELD_OUT
 from fedq_protos.surveys import Column, Profile
 
@@ -89,6 +91,25 @@ def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> Stock:
         samples=[made_up_sample(name, profile.columns) for name, profile in filled.items()],
         layout=layout,
         divide_by=common_scale({name: profile.divide_by for name, profile in filled.items()}),
+    )
+
+
+def from_uploads(datasets: Mapping[str, DatasetInfo]) -> Stock:
+    """By split. Only the service knows their blobs, so the shards here have just their sizes."""
+
+    def shard(rows: int) -> Shard:
+        return Shard(source=Uploaded(blob=Blob(sha256="0" * 64, size=0)), rows=rows)
+
+    rows = {split: info.profile.rows["train"] for split, info in datasets.items()}
+    return Stock(
+        clients={str(index): shard(size) for index, size in enumerate(rows.pop("train"))},
+        held_out={split: [shard(sum(sizes))] for split, sizes in rows.items()},
+        samples=[
+            made_up_sample(f"the dataset {info.name!r}", info.profile.columns)
+            for info in datasets.values()
+        ],
+        layout=Layout(),
+        divide_by=1,
     )
 
 

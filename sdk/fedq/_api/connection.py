@@ -1,0 +1,325 @@
+"""The calls of the Python API. docs/python-api.md is their reference."""
+
+import atexit
+import os
+import re
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from torch import Tensor, nn
+
+from fedq._api import data, models, optimizers
+from fedq._api.embedded import HostLink, HostSettings
+from fedq._api.learner import RemoteLearner
+from fedq._api.line import Line, made
+from fedq._api.local_data import Examples, TensorDataset, read_dataset
+from fedq._api.privacy import refuse_privacy
+from fedq._api.references import (
+    Identified,
+    Reference,
+    could_be_stored,
+    identifier_of,
+    reference_to,
+    stored,
+)
+from fedq._api.run import Metric, Run, list_all, look, metric_of, raise_if_unfinished
+from fedq._api.transfer import transferring
+from fedq_common.errors import InvalidInput, NotAllowed, NotFound
+from fedq_common.files import scratch_folder
+from fedq_coordinator.blobs import BlobFolder
+from fedq_protos import service as calls
+from fedq_protos.job import DataSettings
+from fedq_protos.service import DatasetInfo, device_kind
+from fedq_protos.settings import unknown
+
+Arguments = ParamSpec("Arguments")
+Made = TypeVar("Made")
+
+_CHUNK_SIZE = 4_194_285
+_BATCH_SIZE = 1024
+_HOST_START_SECONDS = 300
+
+
+def connect(
+    url: str | None = None,
+    *,
+    timeout: float = 30.0,
+    state: str | os.PathLike[str] | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    sites: Sequence[str | os.PathLike[str]] = (),
+) -> "Connection":
+    """Connect to the service behind a broker's URL, or with none start one of your own.
+
+    A call raises Unreachable once the service has been silent for `timeout` seconds. The other
+    arguments are for an embedded service: a folder in which it outlasts the connection, the
+    number and device of its pool's workers, and the site.toml files of sites to serve.
+    """
+    if url is not None:
+        if state is not None or workers is not None or device is not None or sites:
+            raise InvalidInput("state, workers, device and sites are for a connection with no URL")
+        return Connection(Line.to_broker(url, timeout), timeout)
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device := str(device or "auto")):
+        raise InvalidInput(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
+    if workers is not None and workers < 1:
+        raise InvalidInput(f"workers must be at least 1, not {workers}")
+    settings = made(
+        HostSettings,
+        state=None if state is None else str(Path(state).absolute()),
+        device=device,
+        workers=workers or 1,
+        site_files=[str(Path(file).absolute()) for file in sites],
+        import_path=[str(Path(folder).absolute()) for folder in sys.path],
+    )
+    line = Line("this machine", lambda: HostLink(settings).open(), timeout)
+    return Connection(line, _HOST_START_SECONDS)
+
+
+def _as_method(
+    kind: Callable[Concatenate["Connection", Arguments], Made],
+) -> Callable[Concatenate["Connection", Arguments], Made]:
+    """A class whose first argument is a connection, as a method with the same signature."""
+
+    def method(self: "Connection", /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Made:
+        return kind(self, *args, **kwargs)
+
+    vars(method)["__wrapped__"], method.__doc__ = kind, kind.__doc__
+    return method
+
+
+class Connection:
+    """Made by `fedq.connect`. Closing it leaves a remote service's runs going on."""
+
+    def __init__(self, line: Line, first_patience: float) -> None:
+        self._line = line
+        atexit.register(line.close)
+        try:
+            welcome = line.call(calls.Hello(), calls.Welcome, first_patience)
+        except BaseException:
+            self.close()
+            raise
+        # The name under which the broker knows this caller.
+        self.user = welcome.user
+        self._pool_trusts = welcome.pool_trusts
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Connection({self._line.address!r})"
+
+    def close(self) -> None:
+        atexit.unregister(self._line.close)
+        self._line.close()
+
+    @property
+    def client(self) -> Self:
+        """Itself, as is `torch`, for scripts that say `connection.client.torch`."""
+        return self
+
+    @property
+    def torch(self) -> Self:
+        return self
+
+    def send_model(
+        self,
+        model: nn.Module,
+        name: str,
+        description: str = "",
+        chunk_size: int = _CHUNK_SIZE,
+        progress: bool = False,
+    ) -> Reference:
+        """Store a module with its weights, for a learner to be made from later."""
+        with scratch_folder(data.SCRATCH) as scratch:
+            parcel = models.pack(model, blobs := BlobFolder(scratch / "blobs"))
+            info = models.keep(self._line, parcel, blobs, name, description, progress, chunk_size)
+        return reference_to(info)
+
+    def send_dataset(
+        self,
+        dataset: Examples,
+        name: str,
+        description: str = "",
+        privacy_limit: float | None = None,
+        chunk_size: int = _CHUNK_SIZE,
+        batch_size: int = _BATCH_SIZE,
+        train_dataset: Identified | str | None = None,
+        progress: bool = False,
+    ) -> Reference:
+        """Store items of (inputs, label). `train_dataset` makes this its test set."""
+        refuse_privacy(privacy_limit=privacy_limit)
+        send = partial(data.send_examples, self._line, dataset, name, description, train_dataset)
+        return reference_to(send(chunk_size=chunk_size, batch_size=batch_size, progress=progress))
+
+    def fetch_dataset(self, ref: Identified | str, *, progress: bool = False) -> TensorDataset:
+        """Only for whoever uploaded its records."""
+        label = "Fetching the dataset" if progress else None
+        with scratch_folder(data.SCRATCH) as scratch, transferring(self._line, label) as moving:
+            blobs = moving.release("dataset", stored(_not_at_sites(ref), "dataset")).blobs
+            moving.download(blobs, scratch)
+            return read_dataset(scratch / next(iter(blobs)))
+
+    def fetch_model_weights(
+        self,
+        model: nn.Module,
+        ref: Identified | str,
+        *,
+        checkpoint: int | None = None,
+        progress: bool = False,
+    ) -> None:
+        """Load the newest parameters and buffers of a stored model, or of a Run, into `model`."""
+        models.require_module(model)
+        name = stored(ref, "model")
+        source = (None, name) if isinstance(ref, Run) else (name, None)
+        models.load_into(model, models.fetch_weights(self._line, *source, checkpoint, progress))
+
+    def get_available_models(self) -> list[Reference]:
+        return [reference_to(info) for info in list_all(self._line, "models")]
+
+    def get_available_datasets(self) -> list[Reference]:
+        """Everybody's uploads, then what the private sites with a live worker offer."""
+        return [*map(reference_to, list_all(self._line, "datasets")), *self._site_datasets()]
+
+    def list_remote_datasets(self) -> list[data.RemoteDataset]:
+        """The same, ready to train on."""
+        return [self.RemoteDataset(each) for each in self.get_available_datasets()]
+
+    def get_available_devices(self) -> list[str]:
+        """What the live workers offer: "cpu", "gpu", both or neither."""
+        sites = self._line.call(calls.CallRoll(), calls.Roll).sites
+        return sorted({device_kind(each.environment) for site in sites for each in site.workers})
+
+    def get_available_optimizers(self) -> list[str]:
+        return list(optimizers.NAMES.values())
+
+    def get_metric(self, run: Identified | str) -> Metric:
+        """A run's latest figure, state and history. Raises RunFailed if it has failed."""
+        standing = look(self._line, stored(run, "run"))
+        if standing.run.state == "failed":
+            raise_if_unfinished(standing.run)
+        return metric_of(standing.run, standing.history)
+
+    def get_runs(self) -> list[Run]:
+        """Your own, the oldest first. An administrator gets everybody's."""
+        return [Run(self._line, info) for info in list_all(self._line, "runs")]
+
+    def attach(self, run: Identified | str) -> Run:
+        """A handle on a run that any process has started."""
+        return Run(self._line, look(self._line, stored(run, "run")).run)
+
+    def delete_dataset(self, ref: Identified | str) -> None:
+        """Remove it, and all that was made from it. One that is not there is no error."""
+        self._delete("data", _not_at_sites(ref))
+
+    def delete_module(self, ref: Identified | str) -> None:
+        """Remove a model with its runs and checkpoints. One that is not there is no error."""
+        self._delete("model", identifier_of(ref))
+
+    def RemoteTensor(self, tensor: Tensor) -> data.RemoteTensor:
+        """Upload a tensor."""
+        return data.send_tensor(self._line, tensor)
+
+    def RemoteDataset(
+        self,
+        dataset: Examples | Identified | str | None = None,
+        name: str | None = None,
+        description: str = "",
+        privacy_limit: float | None = None,
+        chunk_size: int = _CHUNK_SIZE,
+        batch_size: int = _BATCH_SIZE,
+        train_dataset: Identified | str | None = None,
+        progress: bool = False,
+        *,
+        inputs: Sequence[data.RemoteTensor] | None = None,
+        labels: data.RemoteTensor | None = None,
+        sites: Sequence[str] | None = None,
+        reading: Mapping[str, Any] | None = None,
+    ) -> data.RemoteDataset:
+        """Upload a torch Dataset, join remote tensors, or find a dataset by reference or name.
+
+        For a private one, `sites` chooses among those that have it, and `reading` holds keys of
+        a job's [data] that they leave open, such as `features`.
+        """
+        refuse_privacy(privacy_limit=privacy_limit)
+        if joins := inputs is not None or labels is not None:
+            if dataset is not None:
+                raise InvalidInput("give a dataset, or `inputs` and `labels`, and not both")
+        elif dataset is None:
+            dataset, name = name, None
+        if isinstance(dataset, str | Reference | data.RemoteDataset):
+            if name is not None or description or train_dataset is not None:
+                raise InvalidInput("name, description and train_dataset are for a new dataset")
+            if isinstance(dataset, data.RemoteDataset) and sites is None and reading is None:
+                return data.RemoteDataset(self._line, dataset._origin)
+            return data.RemoteDataset(
+                self._line, self._find(identifier_of(dataset), sites, reading)
+            )
+        if sites is not None or reading is not None:
+            raise InvalidInput("sites and reading are for a private dataset, given by its name")
+        about = "dataset" if name is None else name, description, train_dataset
+        if joins:
+            info = data.join_tensors(self._line, inputs or [], labels, *about)
+        else:
+            send = partial(data.send_examples, self._line, dataset, *about)  # type: ignore[arg-type]
+            info = send(chunk_size=chunk_size, batch_size=batch_size, progress=progress)
+        return data.RemoteDataset(self._line, info)
+
+    RemoteLearner = _as_method(RemoteLearner)
+
+    def _delete(self, kind: str, identifier: str) -> None:
+        if could_be_stored(identifier):
+            self._line.call(made(calls.Delete, kind=kind, identifier=identifier), calls.Done)
+
+    def _site_datasets(self) -> list[Reference]:
+        holders: dict[str, list[str]] = {}
+        for site, names in sorted(
+            self._line.call(calls.ListOffers(), calls.Offers).by_site.items()
+        ):
+            for name in names:
+                holders.setdefault(name, []).append(site)
+        return [
+            Reference(data.site_identifier(name, sites), name, meta={"sites": sites})
+            for name, sites in sorted(holders.items())
+        ]
+
+    def _find(
+        self, key: str, sites: Sequence[str] | None, reading: Mapping[str, Any] | None
+    ) -> DatasetInfo | DataSettings:
+        if sites is None:
+            uploads: list[DatasetInfo] = list_all(self._line, "datasets")
+            found = [info for info in uploads if info.identifier == key]
+            found = found or [info for info in uploads if info.name == key and not info.whole]
+            # Anybody can upload under any name, so that must never hide a private dataset.
+            by_name = "@" not in key and not (found and found[0].identifier == key)
+            offered = self._site_datasets() if by_name else []
+            private = [each.identifier for each in offered if each.name == key]
+            if len(matches := [*(info.identifier for info in found), *private]) > 1:
+                raise InvalidInput(
+                    f"{len(matches)} datasets are named {key!r}; "
+                    f"give one of these identifiers: {', '.join(matches[:10])}"
+                )
+            if found and reading is None:
+                return found[0]
+            if found:
+                raise InvalidInput("reading is for a private dataset, and this one was uploaded")
+            if not private and "@" not in key:
+                raise NotFound(unknown("dataset", key, {each.name for each in uploads + offered}))
+            key = private[0] if private else key
+        name, _, listed = key.partition("@")
+        chosen = [sites] if isinstance(sites, str) else sites
+        holders = listed.split(",") if chosen is None else list(chosen)
+        if not holders:
+            raise InvalidInput("sites must name at least one site")
+        return made(DataSettings, **dict(reading or {}), dataset=name, sites=holders)
+
+
+def _not_at_sites(ref: Identified | str) -> str:
+    if "@" in (identifier := identifier_of(ref)):
+        raise NotAllowed(f"the dataset {identifier} stays at its sites, and only they control it")
+    return identifier

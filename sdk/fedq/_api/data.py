@@ -1,0 +1,184 @@
+"""Tensors and datasets that are on the service, and datasets that stay at private sites."""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from fedq._api.line import Line, made
+from fedq._api.local_data import Examples, table_of
+from fedq._api.references import Identified, stored
+from fedq._api.surveys import ask_sites
+from fedq._api.transfer import transferring
+from fedq._run.draft import profiles_in
+from fedq_common.columns import TARGET, input_columns
+from fedq_common.errors import InvalidInput, NotAllowed
+from fedq_common.files import blob_of, scratch_folder
+from fedq_common.tensors import DTYPES, dtype_name, dtype_named, save_tensors
+from fedq_protos import service as calls
+from fedq_protos.job import DataSettings
+from fedq_protos.service import DatasetInfo, TensorInfo, TensorName
+from fedq_protos.surveys import Profile
+
+SCRATCH = "fedq-upload-"
+
+
+class RemoteTensor:
+    """A tensor on the service. Made by `Connection.RemoteTensor`, or one of a dataset's."""
+
+    def __init__(self, line: Line, name: TensorName, dtype: str, shape: Sequence[int]) -> None:
+        self._line, self._name = line, name
+        is_column = name.column != calls.TENSOR
+        self.identifier = f"{name.item}/{name.column}" if is_column else name.item
+        self.dtype, self.shape = dtype_named(dtype), torch.Size(shape)
+
+    def __repr__(self) -> str:
+        return f"RemoteTensor({self.identifier!r}, dtype={self.dtype}, shape={list(self.shape)})"
+
+    def to(self, dtype: torch.dtype) -> "RemoteTensor":
+        """A new tensor. This one, and the datasets made from it, stay as they are."""
+        call = made(calls.Convert, tensor=self._name, dtype=dtype_name(dtype))
+        return _tensor(self._line, self._line.call(call, TensorInfo))
+
+    def delete(self) -> None:
+        """Remove it, and every tensor and dataset that was made from it."""
+        if self.identifier != self._name.item:
+            raise InvalidInput("this tensor is a column of a dataset; delete the dataset")
+        self._line.call(calls.Delete(kind="data", identifier=self.identifier), calls.Done)
+
+
+class RemoteDataset:
+    """Examples to train on, held by one client or several. Made by `Connection.RemoteDataset`."""
+
+    def __init__(self, line: Line, origin: DatasetInfo | DataSettings) -> None:
+        self._line, self._origin = line, origin
+        self.privacy_limit: float | None = None
+        # The private sites that hold it. For an upload there are none.
+        self.sites: list[str] = []
+        if isinstance(origin, DatasetInfo):
+            self.identifier, self.name = origin.identifier, origin.name
+            self.description = origin.description
+        else:
+            self.name, self.description, self.sites = origin.dataset or "", "", origin.sites
+            self.identifier = site_identifier(self.name, self.sites)
+
+    def __repr__(self) -> str:
+        return f"RemoteDataset({self.identifier!r}, name={self.name!r})"
+
+    @cached_property
+    def _profiles(self) -> list[Profile]:
+        if isinstance(self._origin, DatasetInfo):
+            return [self._origin.profile]
+        return list(profiles_in(ask_sites(self._line, self._origin)).values())
+
+    @property
+    def client_sizes(self) -> list[int]:
+        """The number of training examples of each client."""
+        return [rows for profile in self._profiles for rows in profile.rows.get("train", [])]
+
+    @property
+    def nb_samples(self) -> int:
+        return sum(self.client_sizes)
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        """That of the first input."""
+        columns = next(profile.columns for profile in self._profiles if profile.columns)
+        return dtype_named(columns[input_columns(columns)[0]].dtype)
+
+    @property
+    def inputs(self) -> list[RemoteTensor]:
+        return [self._column(name) for name in input_columns(self._upload.profile.columns)]
+
+    @property
+    def labels(self) -> RemoteTensor:
+        return self._column(TARGET)
+
+    def federate(
+        self, clients: int, partition: str | Mapping[str, Any] = "iid", *, seed: int = 0
+    ) -> "RemoteDataset":
+        """The same examples, divided among clients. `partition` is as in a job file."""
+        how = dict(partition) if isinstance(partition, Mapping) else partition
+        whole = self._upload.identifier
+        call = made(calls.Federate, dataset=whole, clients=clients, partition=how, seed=seed)
+        return RemoteDataset(self._line, self._line.call(call, DatasetInfo))
+
+    @property
+    def _upload(self) -> DatasetInfo:
+        if not isinstance(self._origin, DatasetInfo):
+            raise NotAllowed(f"the dataset {self.name} stays at its sites, as they divide it")
+        return self._origin
+
+    def _column(self, name: str) -> RemoteTensor:
+        column = self._upload.profile.columns[name]
+        place = TensorName(item=self.identifier, column=name)
+        return RemoteTensor(self._line, place, column.dtype, [self.nb_samples, *column.shape])
+
+
+def site_identifier(name: str, sites: Sequence[str]) -> str:
+    return f"{name}@{','.join(sites)}"
+
+
+def send_tensor(line: Line, tensor: torch.Tensor) -> RemoteTensor:
+    is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
+    if not is_dense or tensor.dtype not in DTYPES.values():
+        raise InvalidInput("expected a dense torch tensor of real numbers or truth values")
+    with scratch_folder(SCRATCH) as scratch, transferring(line) as moving:
+        save_tensors({calls.TENSOR: tensor}, file := scratch / "tensor")
+        moving.upload({(blob := blob_of(file)): file})
+        return _tensor(line, line.call(moving.made(calls.KeepTensor, blob=blob), TensorInfo))
+
+
+def send_examples(
+    line: Line,
+    dataset: Examples,
+    name: str,
+    description: str,
+    tests: Identified | str | None,
+    *,
+    chunk_size: int,
+    batch_size: int,
+    progress: bool,
+) -> DatasetInfo:
+    if batch_size < 1:
+        raise InvalidInput(f"batch_size must be at least 1, not {batch_size}")
+    label = f"Sending {name}" if progress else None
+    with scratch_folder(SCRATCH) as scratch, transferring(line, label) as moving:
+        table = table_of(dataset, scratch)
+        table.write(file := scratch / "columns")
+        keep = moving.made(
+            calls.KeepDataset,
+            blob=(blob := blob_of(file)),
+            name=name,
+            description=description,
+            tests=None if tests is None else stored(tests, "dataset"),
+        )
+        moving.upload({blob: file}, min(chunk_size, batch_size * -(-blob.size // table.rows)))
+        return line.call(keep, DatasetInfo)
+
+
+def join_tensors(
+    line: Line,
+    inputs: Sequence[RemoteTensor],
+    labels: RemoteTensor | None,
+    name: str,
+    description: str,
+    tests: Identified | str | None,
+) -> DatasetInfo:
+    is_list = isinstance(inputs, Sequence)
+    if not is_list or not labels or not all(isinstance(t, RemoteTensor) for t in (*inputs, labels)):
+        raise InvalidInput("give a list of RemoteTensors as `inputs`, and one as `labels`")
+    call = made(
+        calls.Join,
+        inputs=[tensor._name for tensor in inputs],
+        labels=labels._name,
+        name=name,
+        description=description,
+        tests=None if tests is None else stored(tests, "dataset"),
+    )
+    return line.call(call, DatasetInfo)
+
+
+def _tensor(line: Line, info: TensorInfo) -> RemoteTensor:
+    return RemoteTensor(line, TensorName(item=info.identifier), info.dtype, info.shape)

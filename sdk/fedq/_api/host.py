@@ -1,0 +1,96 @@
+"""The process behind an embedded connection: a service and its workers, with no broker.
+
+Its argument is its settings, and its standard input a socket to the caller.
+"""
+
+import asyncio
+import getpass
+import socket
+import sys
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import torch
+
+from fedq._api.embedded import LAST_WORDS, HostSettings, frame, read_frame
+from fedq._worker import load_site
+from fedq_common.concurrency import race, task_group
+from fedq_common.errors import FedqError, InvalidInput
+from fedq_common.files import scratch_folder
+from fedq_common.logs import configure_logs
+from fedq_common.transport.interface import Gone
+from fedq_common.transport.memory import MemoryTransport
+from fedq_coordinator.service.front import refusal_of
+from fedq_coordinator.service.service import ServiceSettings, serve
+from fedq_worker.worker import Worker, WorkerSettings
+
+_LOG_LEVEL = "error"
+_ANSWER_SECONDS = 600
+
+
+async def _host(settings: HostSettings) -> None:
+    inbound, outbound = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
+    transport = MemoryTransport(getpass.getuser())
+    try:
+        with ExitStack() as files:
+            state = settings.state or files.enter_context(scratch_folder("fedq-service-"))
+            crew = _crew(settings)
+            sites = tuple(each.site.name for each in crew if each.site.is_private)
+            workers = [Worker(transport, each) for each in crew]
+            service = ServiceSettings(Path(state), frozenset([transport.user]), sites, True)
+            await race(
+                serve(transport, service),
+                _relay(transport, workers, inbound, outbound),
+                *(worker.serve() for worker in workers),
+            )
+    except FedqError as error:
+        outbound.write(frame(LAST_WORDS, refusal_of(error)))
+        with suppress(ConnectionError):
+            await inbound.read()
+
+
+def _crew(settings: HostSettings) -> list[WorkerSettings]:
+    pool = WorkerSettings(
+        settings.device,
+        trusts=lambda run: True,
+        log_level=_LOG_LEVEL,
+        in_process=settings.workers == 1,
+    )
+    crew = [pool] * settings.workers
+    for file in map(Path, settings.site_files):
+        if not (site := load_site(file)).is_private:
+            raise InvalidInput(f"{file} does not name a private site")
+        folders = (str(file.parent),)
+        crew.append(
+            WorkerSettings(settings.device, site, import_folders=folders, log_level=_LOG_LEVEL)
+        )
+    return crew
+
+
+async def _relay(
+    transport: MemoryTransport,
+    workers: list[Worker],
+    inbound: asyncio.StreamReader,
+    outbound: asyncio.StreamWriter,
+) -> None:
+    """Pass calls on until the caller leaves."""
+    link = await transport.caller_link()
+
+    async def relay(ticket: int, body: bytes) -> None:
+        for worker in workers:
+            await worker.warm.wait()
+        with suppress(Gone, TimeoutError):  # The caller will send it again.
+            outbound.write(frame(ticket, await link.call(body, _ANSWER_SECONDS)))
+
+    with suppress(EOFError, ConnectionError):
+        async with task_group() as relaying:
+            while True:
+                relaying.create_task(relay(*await read_frame(inbound)))
+
+
+if __name__ == "__main__":
+    _settings = HostSettings.model_validate_json(sys.argv[1])
+    sys.path[:] = _settings.import_path
+    configure_logs(_LOG_LEVEL)
+    torch.set_num_threads(1)
+    asyncio.run(_host(_settings))

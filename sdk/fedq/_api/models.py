@@ -1,0 +1,131 @@
+"""A user's module on its way to the service, and its weights on their way back."""
+
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from fedq._api.data import SCRATCH
+from fedq._api.line import Line, made
+from fedq._api.transfer import files_in, transferring
+from fedq._models.borrowing import borrowed, keeping_random_state
+from fedq._models.pickling import hollow_pickle, hollow_script
+from fedq_common.errors import InvalidInput, NotAllowed, NotFound, users_code
+from fedq_common.files import scratch_folder
+from fedq_common.forms.code_form import PYTHON
+from fedq_common.forms.loading import load_model
+from fedq_common.models import parts_of
+from fedq_common.tensors import Spec, Tensors, load_tensors, mismatches
+from fedq_coordinator.blobs import BlobFolder
+from fedq_protos import service as calls
+from fedq_protos.forms import CodeForm, GraphForm
+from fedq_protos.reports import CHUNK_BYTES
+from fedq_protos.service import ModelInfo, Parcel
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise InvalidInput(f"expected a torch.nn.Module, not a {type(model).__name__}")
+
+
+def pack(model: nn.Module, blobs: BlobFolder) -> Parcel:
+    """With no example to trace it on, the module can only be kept as code. No worker gets that."""
+    require_module(model)
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        raise InvalidInput("the model has lazy layers; run it once first, to give them shapes")
+    parts = parts_of(model)
+    with users_code("cannot store the model"), borrowed(model) as lent:
+        is_script = isinstance(lent, torch.jit.ScriptModule)
+        content = hollow_script(lent) if is_script else hollow_pickle(lent)
+    form = CodeForm(
+        format="torchscript" if is_script else "pickle",
+        module=blobs.add(partial(Path.write_bytes, data=content)),
+        python=None if is_script else PYTHON,
+    )
+    weights = [
+        blobs.save(each) for each in (parts.parameters | parts.buffers, parts.frozen) if each
+    ]
+    return Parcel(form=form, weights=weights, aliases=parts.aliases)
+
+
+def keep(
+    line: Line,
+    parcel: Parcel,
+    blobs: BlobFolder,
+    name: str,
+    description: str,
+    progress: bool,
+    chunk_size: int = CHUNK_BYTES,
+) -> ModelInfo:
+    with transferring(line, f"Sending {name}" if progress else None) as moving:
+        call = moving.made(calls.KeepModel, parcel=parcel, name=name, description=description)
+        moving.upload(files_in(blobs.folder, parcel.blobs()), chunk_size)
+        return line.call(call, ModelInfo)
+
+
+def describe(line: Line, model: str) -> ModelInfo:
+    return line.call(made(calls.Describe, kind="model", identifier=model), ModelInfo)
+
+
+def rebuild(
+    line: Line, info: ModelInfo, folder: Path, *, trusted: bool, progress: bool
+) -> tuple[nn.Module, Parcel]:
+    """A new module with the uploaded weights. The parcel's blobs are left in the folder."""
+    with transferring(line, f"Fetching {info.name}" if progress else None) as moving:
+        released = moving.release("parcel", info.identifier)
+        parcel = released.parcel
+        assert parcel
+        if not (trusted or isinstance(parcel.form, GraphForm)):
+            raise NotAllowed(
+                f"building the model {info.name!r} would run code that {info.owner} chose; "
+                "pass trusted=True to allow that, or use fetch_model_weights"
+            )
+        moving.download(released.blobs, folder)
+    with keeping_random_state(), users_code(f"cannot rebuild the model {info.name!r}"):
+        module = load_model(parcel.form, lambda blob: folder / blob.sha256, 0)
+    load_into(module, _uploaded_weights(parcel, folder))
+    return module, parcel
+
+
+def fetch_weights(
+    line: Line, model: str | None, run: str | None, checkpoint: int | None, progress: bool
+) -> Tensors:
+    """The run's, or else those of the model's newest checkpoint, or else its upload."""
+    run = run or (describe(line, model).run if model else None)
+    label = "Fetching the weights" if progress else None
+    with scratch_folder(SCRATCH) as scratch, transferring(line, label) as moving:
+        if run:
+            blobs = moving.release("weights", run, checkpoint).blobs
+            moving.download(blobs, scratch)
+            return load_tensors(scratch / next(iter(blobs)))
+        if checkpoint is not None:
+            raise NotFound("the model has no checkpoints, as it has not been fitted")
+        assert model
+        parcel = moving.release("parcel", model).parcel
+        assert parcel
+        moving.download({blob.sha256: blob for blob in parcel.weights}, scratch)
+        return _uploaded_weights(parcel, scratch)
+
+
+def load_into(model: nn.Module, weights: Tensors) -> None:
+    """Every parameter and buffer by its exact name, or else none."""
+    require_module(model)
+    own = model.state_dict(keep_vars=True)
+    # A lazy layer takes any shape, and every tensor any dtype.
+    shaped = {
+        k: weights.get(k, torch.empty(0)) if nn.parameter.is_lazy(v) else v for k, v in own.items()
+    }
+    expected = {name: Spec.of(value) for name, value in shaped.items()}
+    found = {name: Spec(shaped.get(name, t).dtype, tuple(t.shape)) for name, t in weights.items()}
+    if problems := list(mismatches(expected, found).values()):
+        raise InvalidInput(f"the stored weights do not fit the model: {'; '.join(problems[:5])}")
+    with keeping_random_state():
+        model.load_state_dict(weights)
+
+
+def _uploaded_weights(parcel: Parcel, folder: Path) -> Tensors:
+    weights: Tensors = {}
+    for blob in parcel.weights:
+        weights |= load_tensors(folder / blob.sha256)
+    return weights | {alias: weights[first] for alias, first in parcel.aliases.items()}

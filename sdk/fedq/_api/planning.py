@@ -1,0 +1,127 @@
+"""What `fedq run` does before round one, for a live module and data that is elsewhere."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from itertools import chain
+from typing import NamedTuple
+
+from torch import nn
+
+from fedq._api.line import Line
+from fedq._api.surveys import UNNAMED_RUN, ask_sites
+from fedq._models.borrowing import borrowed, keeping_random_state
+from fedq._models.choice import Shipment, library_recipes
+from fedq._run import stock
+from fedq._run.draft import for_clients, profiles_in
+from fedq._run.fit import Fit, find_fit
+from fedq._run.prepare import Prepared, check_model, loss_of, prepare
+from fedq_common.casting import cast_inputs
+from fedq_common.columns import call_for
+from fedq_common.errors import InvalidInput
+from fedq_common.forms.policy import refusal
+from fedq_common.holdings import blaming, common_scale
+from fedq_coordinator import errands
+from fedq_coordinator.blobs import BlobFolder
+from fedq_coordinator.plan import Plan
+from fedq_coordinator.service.plans import Start
+from fedq_protos.forms import GraphForm, Terms
+from fedq_protos.job import DataSettings, Job
+from fedq_protos.service import DatasetInfo, Parcel
+from fedq_protos.shards import Shard
+
+
+class Planner(NamedTuple):
+    line: Line
+    pool_trusts: bool
+    progress: bool
+
+    def plan(
+        self,
+        job: Job,
+        model: nn.Module,
+        uploads: Mapping[str, DatasetInfo],
+        blobs: BlobFolder,
+        parcel: Parcel | None = None,
+    ) -> Start:
+        """`uploads` is by split, and empty for private sites. `parcel` is what `model` came in."""
+        on_a_gpu = any(t.device.type != "cpu" for t in chain(model.parameters(), model.buffers()))
+        with keeping_random_state(), borrowed(model) if on_a_gpu else nullcontext(model) as model:
+            prepared = self._prepare(job, model, uploads, parcel)
+            plan, head = prepared.save(blobs, {})
+        if uploads:  # The service knows their shards.
+            plan = plan.model_copy(update={"clients": {}, "held_out": {}})
+        return Start(plan=plan, head=head)
+
+    def _prepare(
+        self, job: Job, model: nn.Module, uploads: Mapping[str, DatasetInfo], parcel: Parcel | None
+    ) -> Prepared:
+        if uploads:
+            data = stock.from_uploads(uploads)
+        else:
+            terms, data = self._survey(job, model)
+            assert data
+        job = for_clients(job, len(data.clients))
+        # A graph cannot be traced again, so it goes on as it is.
+        is_graph = parcel and isinstance(parcel.form, GraphForm)
+        fit = _stored_fit(parcel, data) if parcel and is_graph else None
+        fit = fit or find_fit(model, data, loss_of(job), job.model.output)
+        parts, personal = check_model(job, model, data, fit)  # Before any wait for the pool.
+        if uploads:
+            terms = {} if self.pool_trusts or job.model.form else self._survey(job, model)[0]
+        if not (parcel and is_graph):
+            return prepare(job, model, None, data, fit, terms)
+        if job.model.form not in (None, "graph"):
+            raise InvalidInput(f"the model is stored as a graph, and cannot go as {job.model.form}")
+        for site, its in terms.items():
+            if reason := refusal(parcel.form, its):
+                raise InvalidInput(f"site {site} refuses the model's graph: {reason}")
+        return Prepared(job, data, parts, personal, fit.casting, Shipment(parcel.form, {}))
+
+    def _survey(self, job: Job, model: nn.Module) -> tuple[dict[str, Terms], stock.Stock | None]:
+        dataset = job.data.dataset if job.data.sites else None
+        question = errands.question(UNNAMED_RUN, job, dataset, library_recipes(model, None))
+        answers = ask_sites(self.line, job.data, question, progress=self.progress)
+        data = stock.from_sites(job.data, profiles_in(answers)) if dataset else None
+        return {site: answer.terms for site, answer in answers.items()}, data
+
+    def site_shards(self, plan: Plan, data: DataSettings, splits: list[str]) -> list[Shard]:
+        """The first of these splits that any of the sites has."""
+        job = plan.job.model_copy(update={"data": data})
+        question = errands.question(UNNAMED_RUN, job, data.dataset, [])
+        question = question.model_copy(update={"layout": plan.layout})
+        profiles = profiles_in(ask_sites(self.line, data, question, progress=self.progress))
+        scales = {f"site {site}": its.divide_by for site, its in profiles.items() if its.columns}
+        require_same_scale(plan, scales)
+        for split in splits:
+            if shards := [
+                shard
+                for site, profile in profiles.items()
+                for shard in stock.site_shards(site, data, profile, split, plan.layout)
+                if shard.rows
+            ]:
+                return shards
+        raise InvalidInput(f"no site has {' or '.join(splits)} examples in {data.dataset}")
+
+
+def require_same_scale(plan: Plan, divisors: dict[str, float]) -> None:
+    common_scale({"the training data": plan.blueprint.casting.divide_by, **divisors})
+
+
+def parcel_of(start: Start) -> Parcel:
+    blueprint = start.plan.blueprint
+    weights = filter(None, [start.head.weights, blueprint.frozen, blueprint.personal])
+    return Parcel(
+        form=blueprint.form,
+        weights=list(weights),
+        aliases=start.plan.aliases,
+        casting=blueprint.casting,
+    )
+
+
+def _stored_fit(parcel: Parcel, data: stock.Stock) -> Fit:
+    assert parcel.casting
+    casting = parcel.casting.model_copy(update={"divide_by": data.divide_by})
+    for sample in data.samples:
+        with blaming(sample.source):
+            inputs = cast_inputs(sample.columns, casting)
+    return Fit(casting, call_for(inputs, casting.call), has_accuracy=True)

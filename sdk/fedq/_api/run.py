@@ -1,0 +1,228 @@
+"""A run on the service, as seen by whoever follows it."""
+
+import math
+import os
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedq._api.bars import round_bar
+from fedq._api.line import Line, made
+from fedq._api.transfer import transferring
+from fedq_common.errors import InvalidInput, RunFailed, RunStopped, TimedOut
+from fedq_common.files import blob_of
+from fedq_protos import service as calls
+from fedq_protos.service import RunInfo, RunState, Standing
+
+# One line of history.jsonl.
+Record = dict[str, Any]
+
+# A working worker is heard from at least this often.
+_HEARTBEAT_SECONDS = 2
+_FIRST_POLL_SECONDS = 0.02
+
+
+@dataclass(frozen=True)
+class Metric:
+    """A run's latest figure. `batch` and `epoch` count from 0, within one call of `fit`."""
+
+    name: str
+    value: float | None  # None until there is one
+    uncertainty: float
+    batch: int
+    epoch: int
+    nb_batches: int
+    nb_epochs: int
+    state: RunState
+    history: list[Record] = field(repr=False)
+
+    def __float__(self) -> float:
+        return math.nan if self.value is None else self.value
+
+
+class Run:
+    """A handle on a run, which goes on whether or not anybody holds one."""
+
+    def __init__(self, line: Line, info: RunInfo) -> None:
+        self._line, self._info = line, info
+        self.identifier, self.name, self.owner = info.identifier, info.name, info.owner
+        self.kind: str = info.kind
+        self.model: str | None = info.model
+
+    def __repr__(self) -> str:
+        return f"Run({self.identifier!r}, name={self.name!r}, kind={self.kind!r})"
+
+    @property
+    def state(self) -> RunState:
+        """running, finished, failed or stopped"""
+        return look(self._line, self.identifier).run.state
+
+    @property
+    def history(self) -> list[Record]:
+        """One dict for each round so far, with the keys of history.jsonl."""
+        return look(self._line, self.identifier).history
+
+    @property
+    def checkpoints(self) -> list[int]:
+        """The rounds of which a copy of the model was kept."""
+        return look(self._line, self.identifier).checkpoints
+
+    def stop(self) -> None:
+        """Returns once the run has ended. Its last round is kept."""
+        self._line.call(calls.Stop(run=self.identifier), RunInfo)
+
+    def resume(self) -> None:
+        """Let a stopped or failed run go on to where it was meant to end."""
+        self._info = self._line.call(calls.Resume(run=self.identifier), RunInfo)
+
+    def delete(self) -> None:
+        """Remove an ended run, with its history and checkpoints."""
+        self._line.call(calls.Delete(kind="run", identifier=self.identifier), calls.Done)
+
+    def export(
+        self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool = False
+    ) -> list[Path]:
+        """Write the files that `fedq run` would leave, as of the last round."""
+        folder = Path(folder)
+        with transferring(
+            self._line, f"Fetching {self.identifier}" if progress else None
+        ) as moving:
+            blobs = moving.release("outputs", self.identifier).blobs
+            try:
+                for name, blob in blobs.items():
+                    if (
+                        not overwrite
+                        and (folder / name).exists()
+                        and blob_of(folder / name) != blob
+                    ):
+                        raise InvalidInput(
+                            f"{folder / name} exists; choose another folder, or ask to overwrite"
+                        )
+                moving.download(blobs, folder)
+            except TimedOut:
+                raise
+            except OSError as error:
+                raise InvalidInput(f"cannot write under {folder}: {error.strerror}") from error
+        return sorted(folder / name for name in blobs)
+
+    def wait(
+        self,
+        timeout: float = 60.0,
+        poll_delay: float = 0.2,
+        *,
+        progress: bool = False,
+        callbacks: Iterable[Callable[[Record], object]] = (),
+    ) -> list[Record]:
+        """Follow the run to its end, and return the rounds of its latest fit.
+
+        Each callback gets each of those rounds, in order. `timeout` is the longest wait without
+        progress, in seconds; the time that tasks spend waiting for a worker does not count.
+        """
+        check_waiting(timeout, poll_delay)
+        callbacks, delay = list(callbacks), _FIRST_POLL_SECONDS
+        standing = look(self._line, self.identifier, patience=timeout)
+        info, watchdog = standing.run, _Watchdog(standing, timeout)
+        first = told = info.leg.after_round if info.leg else 0
+        label = f"{info.name} ({info.kind})" if progress else None
+        with round_bar(label, max(0, info.round - first), info.rounds - first) as bar:
+            while True:
+                info = standing.run
+                for record in standing.history[told:]:
+                    told += 1
+                    for callback in callbacks:
+                        callback(dict(record))
+                bar.set_postfix_str(standing.waiting or _headline(standing), refresh=False)
+                bar.update(max(0, info.round - first - bar.n))
+                bar.refresh()
+                if info.state != "running":
+                    break
+                watchdog.check(standing)
+                time.sleep(min(delay := delay * 1.5, poll_delay))
+                delay = min(delay, poll_delay)
+                standing = look(self._line, self.identifier, standing.history, timeout)
+        raise_if_unfinished(info)
+        return standing.history[first:]
+
+
+def check_waiting(timeout: float, poll_delay: float) -> None:
+    if not (timeout > 0 and poll_delay > 0):
+        raise InvalidInput(f"timeout and poll_delay must be above 0, not {timeout}, {poll_delay}")
+
+
+def look(
+    line: Line, run: str, known: list[Record] | None = None, patience: float | None = None
+) -> Standing:
+    """With the whole history, of which the `known` lines are not fetched again."""
+    history = list(known or [])
+    while True:
+        standing = line.call(made(calls.Look, run=run, known=len(history)), Standing, patience)
+        history += standing.history
+        if not standing.more:
+            return standing.model_copy(update={"history": history})
+
+
+def list_all(line: Line, kind: str) -> list[Any]:
+    found: list[Any] = []
+    while True:
+        listing = line.call(made(calls.ListAll, kind=kind, skip=len(found)), calls.Listing)
+        found += getattr(listing, kind)
+        if not listing.more:
+            return found
+
+
+def raise_if_unfinished(info: RunInfo) -> None:
+    if info.state == "failed":
+        raise RunFailed(f"run {info.identifier}: {info.error}")
+    if info.state == "stopped":
+        raise RunStopped(f"run {info.identifier} was stopped after {info.round} rounds")
+
+
+def metric_of(info: RunInfo, history: list[Record]) -> Metric:
+    """Of training, the mean over the records of the latest epoch so far."""
+    leg = info.leg or calls.Leg(
+        after_round=0, epochs=info.rounds, steps_per_epoch=1, steps_per_round=1
+    )
+    rounds = history[leg.after_round :]
+
+    def place(number: int) -> tuple[int, int]:
+        """The epoch and batch with which this many rounds end."""
+        steps = leg.steps_into_epoch + number * leg.steps_per_round
+        return divmod(max(0, min(steps, leg.epochs * leg.steps_per_epoch) - 1), leg.steps_per_epoch)
+
+    epoch, batch = place(len(rounds))
+    value, weighted, examples = None, [], 0
+    for number in range(len(rounds), 0, -1):
+        record = rounds[number - 1]
+        if place(number)[0] != epoch or record.get(info.metric_key) is None:
+            break
+        weighted.append(record[info.metric_key] * record["examples"])
+        examples += record["examples"]
+        value = record[info.metric_key] if len(weighted) == 1 else math.fsum(weighted) / examples
+    return Metric(
+        info.metric, value, 0.0, batch, epoch, leg.steps_per_epoch, leg.epochs, info.state, history
+    )
+
+
+def _headline(standing: Standing) -> str:
+    last: Record = standing.history[-1] if standing.history else {}
+    keys = [key for key in last if key.endswith(("_loss", "_accuracy")) and last[key] is not None]
+    return ", ".join(f"{key}={last[key]:.4g}" for key in keys)
+
+
+class _Watchdog:
+    def __init__(self, standing: Standing, timeout: float) -> None:
+        self._timeout, self._last, self._moved_at = timeout, standing, time.monotonic()
+
+    def check(self, standing: Standing) -> None:
+        last, self._last, now = self._last, standing, time.monotonic()
+        name = standing.run.identifier
+        goes_on = f"It has not been stopped: attach({name!r}) can follow or stop it"
+        if standing.stalls > last.stalls:
+            raise TimedOut(f"a worker gave up on a step of run {name} that did not end. {goes_on}")
+        if standing.queued or (standing.pulse, standing.run) != (last.pulse, last.run):
+            self._moved_at = now
+        elif now - self._moved_at > self._timeout + _HEARTBEAT_SECONDS:
+            why = f" ({standing.waiting})" if standing.waiting else ""
+            raise TimedOut(f"run {name} made no progress in {self._timeout:g} s{why}. {goes_on}")
