@@ -1,18 +1,15 @@
 """The command line. Each command imports what it needs itself, so that --help is quick."""
 
-import asyncio
 import re
-import signal
 import sys
-from collections.abc import Coroutine
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from fedq import __version__
-from fedq_common.errors import FedqError, InvalidInput, with_notes
+from fedq import __version__, _cli_service
+from fedq._cli_base import Level, Overrides, execute
+from fedq_common.errors import InvalidInput
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -21,13 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-
-class Level(StrEnum):
-    debug = "debug"
-    info = "info"
-    warning = "warning"
-    error = "error"
+app.add_typer(_cli_service.commands)
 
 
 def _check_device(device: str) -> str:
@@ -94,10 +85,7 @@ def run(
     ] = None,
     device: Device = "auto",
     sites: SiteFiles = None,
-    overrides: Annotated[
-        list[str] | None,
-        typer.Option("--set", metavar="KEY=VALUE", help="Change a job key, as in train.epochs=2."),
-    ] = None,
+    overrides: Overrides = None,
     log_level: QuietLevel = None,
 ) -> None:
     """Train a job. The same command again resumes it."""
@@ -114,7 +102,7 @@ def run(
         crew = CrewSettings(broker or None, workers, device, level.value, tuple(sites or ()))
         await run_job(settings, job, out or job.parent / "runs" / job.stem, crew)
 
-    _execute(start(), level)
+    execute(start(), level)
 
 
 @app.command()
@@ -139,7 +127,7 @@ def predict(
     from fedq._run.predict import predict_at_sites
 
     crew = CrewSettings(broker or None, None, device, log_level.value, tuple(sites or ()))
-    _execute(predict_at_sites(out, dataset, split, only or [], crew), log_level)
+    execute(predict_at_sites(out, dataset, split, only or [], crew), log_level)
 
 
 @app.command()
@@ -196,7 +184,7 @@ def worker(
         )
         await serve_until_stopped(url, settings, lifeline=lifeline)
 
-    _execute(start(), log_level)
+    execute(start(), log_level)
 
 
 @app.command()
@@ -213,29 +201,4 @@ def broker(
     """Run a private RabbitMQ node on loopback, and print its URL."""
     from fedq._broker.node import serve_until_stopped
 
-    _execute(serve_until_stopped(folder, port), Level.info)
-
-
-def _execute(command: Coroutine[Any, Any, None], level: Level) -> None:
-    from fedq_common.logs import configure_logs
-
-    configure_logs(level.value)
-    received: list[signal.Signals] = []
-
-    async def until_signalled() -> None:
-        def cancel(number: signal.Signals) -> None:
-            received.append(number)
-            task.cancel()
-
-        task = asyncio.ensure_future(command)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, cancel, number)
-        await task
-
-    try:
-        asyncio.run(until_signalled())
-    except FedqError as error:
-        print(f"Error: {with_notes(error)}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InvalidInput) else 1) from None
-    except asyncio.CancelledError:
-        raise typer.Exit(128 + received[0]) from None
+    execute(serve_until_stopped(folder, port), Level.info)

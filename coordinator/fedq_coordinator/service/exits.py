@@ -35,7 +35,7 @@ class Exits:
         self._transfers, self._runs = transfers, runs
 
     def allow_records(self, caller: Caller, origins: Iterable[str], action: str) -> None:
-        """Records stay their uploader's, however they are divided, joined or put through a model."""
+        """Records stay their uploader's, even when divided, joined or put through a model."""
         for origin in origins:
             caller.must_own(self._catalog.get(KeptData, origin).info, action)
 

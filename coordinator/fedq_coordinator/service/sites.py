@@ -1,4 +1,4 @@
-"""What the service can learn from workers: who is there, what they allow and what data they have."""
+"""What the service learns from workers: who is there, what they allow and what data they have."""
 
 import asyncio
 import secrets

@@ -33,7 +33,7 @@ async def _host(settings: HostSettings) -> None:
     transport = MemoryTransport(getpass.getuser())
     try:
         with ExitStack() as files:
-            state = settings.state or files.enter_context(scratch_folder("fedq-service-"))
+            state = settings.state or files.enter_context(scratch_folder("fedq-service-")) / "state"
             crew = _crew(settings)
             sites = tuple(each.site.name for each in crew if each.site.is_private)
             workers = [Worker(transport, each) for each in crew]

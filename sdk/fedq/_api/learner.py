@@ -236,7 +236,7 @@ class RemoteLearner:
         timeout: float = 100,
         poll_delay: float = 0.2,
     ) -> dict[str, list[str]]:
-        """Have private sites predict on their own data. Returns the files' names in each's store."""
+        """Have private sites predict on their own data. Returns, by site, the files it keeps."""
         data = self._connection.RemoteDataset(dataset or self.remote_dataset)
         if not data.sites:
             raise InvalidInput(f"{data.name!r} is not at private sites; use predict")
@@ -245,7 +245,7 @@ class RemoteLearner:
         return kept_as
 
     def get_model(self, checkpoint: int | None = None) -> nn.Module:
-        """The learner's module, with the newest weights or those of a round in `run.checkpoints`."""
+        """The learner's module, with the newest weights or those of one of `run.checkpoints`."""
         self._connection.fetch_model_weights(
             self._module, self.model_ref, checkpoint=checkpoint, progress=self._progress
         )

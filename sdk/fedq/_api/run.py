@@ -133,7 +133,8 @@ class Run:
                     told += 1
                     for callback in callbacks:
                         callback(dict(record))
-                bar.set_postfix_str(standing.waiting or _headline(standing), refresh=False)
+                latest = headline(standing.history[-1]) if standing.history else ""
+                bar.set_postfix_str(standing.waiting or latest, refresh=False)
                 bar.update(max(0, info.round - first - bar.n))
                 bar.refresh()
                 if info.state != "running":
@@ -205,8 +206,7 @@ def metric_of(info: RunInfo, history: list[Record]) -> Metric:
     )
 
 
-def _headline(standing: Standing) -> str:
-    last: Record = standing.history[-1] if standing.history else {}
+def headline(last: Record) -> str:
     keys = [key for key in last if key.endswith(("_loss", "_accuracy")) and last[key] is not None]
     return ", ".join(f"{key}={last[key]:.4g}" for key in keys)
 

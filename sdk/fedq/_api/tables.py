@@ -1,0 +1,112 @@
+"""Runs and workers as the command line prints them, for people and as JSON."""
+
+import sys
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fedq._api.run import Record, headline
+from fedq_protos.service import RunInfo, SiteInfo, Standing
+
+# Wide enough that no cell is cut short for a program that reads the output.
+_PIPE_WIDTH = 10_000
+
+
+def run_as_json(info: RunInfo) -> dict[str, Any]:
+    told = {"name", "kind", "owner", "state", "round", "rounds", "error", "model", "datasets"}
+    times = {"created": info.created, "ended": info.ended}
+    return {
+        "id": info.identifier,
+        **info.model_dump(include=told),
+        **{key: at and datetime.fromtimestamp(at, UTC).isoformat() for key, at in times.items()},
+    }
+
+
+def standing_as_json(standing: Standing) -> dict[str, Any]:
+    return run_as_json(standing.run) | standing.model_dump(
+        include={"waiting", "checkpoints", "history"}
+    )
+
+
+def site_as_json(site: SiteInfo) -> dict[str, Any]:
+    workers = [
+        {
+            "id": worker.identifier,
+            "busy": worker.busy,
+            **worker.environment.model_dump(include={"device", "fedq", "torch"}),
+        }
+        for worker in site.workers
+    ]
+    counts = site.model_dump(include={"connected", "queued"})
+    return {"site": site.name, **counts, "workers": workers}
+
+
+def print_runs(runs: list[RunInfo]) -> None:
+    rows = (
+        (r.identifier, r.name, r.kind, r.owner, r.state, _rounds(r), _local(r.created))
+        for r in runs
+    )
+    _print(["RUN", "NAME", "KIND", "OWNER", "STATE", "ROUND", "STARTED"], rows)
+
+
+def print_standing(standing: Standing) -> None:
+    info = standing.run
+    rows = {
+        "run": info.identifier,
+        "name": info.name,
+        "owner": info.owner,
+        "state": info.state,
+        "round": _rounds(info),
+        "latest": headline(standing.history[-1]) if standing.history else None,
+        "waiting": standing.waiting,
+        "started": _local(info.created),
+        "ended": _local(info.ended) if info.ended else None,
+        "error": info.error,
+    }
+    _print([], ((key, value) for key, value in rows.items() if value))
+
+
+def print_round(record: Record) -> None:
+    print(f"round {record['round']}: {headline(record)}", file=sys.stderr, flush=True)
+
+
+def print_workers(sites: list[SiteInfo]) -> None:
+    rows: list[tuple[str, ...]] = []
+    for site in sites:
+        for worker in site.workers:
+            its, state = worker.environment, "busy" if worker.busy else "idle"
+            rows.append((site.name, worker.identifier, state, its.device, its.fedq, its.torch))
+        if (silent := site.connected - len(site.workers)) > 0:
+            rows.append((site.name, f"{silent} more", "not answering"))
+        elif not site.workers:
+            rows.append((site.name, "none"))
+    _print(["SITE", "WORKER", "STATE", "DEVICE", "FEDQ", "TORCH"], rows)
+
+
+def _rounds(info: RunInfo) -> str:
+    return f"{info.round}/{info.rounds}" if info.kind == "train" else ""
+
+
+def _local(moment: float) -> str:
+    return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M}"
+
+
+def _print(headers: list[str], rows: Iterable[Iterable[str]]) -> None:
+    table = Table(box=None, show_header=bool(headers), pad_edge=False)
+    for header in headers or ["", ""]:
+        table.add_column(header, overflow="fold", no_wrap=header in ("RUN", "WORKER"))
+    for row in rows:
+        table.add_row(*(Text(_printable(cell)) for cell in row))
+    console = Console(width=None if sys.stdout.isatty() else _PIPE_WIDTH)
+    with console.capture() as shown:
+        console.print(table)
+    print("\n".join(line.rstrip() for line in shown.get().splitlines()))
+
+
+def _printable(text: str) -> str:
+    """Names come from other users, and must not be able to drive a terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
