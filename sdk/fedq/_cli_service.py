@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -208,7 +207,7 @@ def _show(line: "Line", run: "Run", *, watch: bool, as_json: bool) -> None:
         is_terminal = sys.stderr.isatty()
         with suppress(RunFailed):
             lines = [] if is_terminal else [tables.print_round]
-            run.wait(math.inf, progress=is_terminal, callbacks=lines)
+            run.wait(None, progress=is_terminal, callbacks=lines)
     standing = look(line, run.identifier)
     if as_json:
         print(json.dumps(tables.standing_as_json(standing)))

@@ -8,7 +8,7 @@ import pytest
 
 from fedq_common.files import blob_of
 from fedq_common.transport.chunks import receive_chunks, send_chunks
-from fedq_common.transport.interface import Gone, LinkLost
+from fedq_common.transport.interface import AlreadyServed, Gone, LinkLost
 from fedq_common.transport.memory import MemoryTransport
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_protos.reports import Chunk
@@ -29,11 +29,19 @@ class Links:
         self.opened.append(await self.transport.worker_link(self.site))
         return self.opened[-1]
 
+    async def service(self):
+        self.opened.append(await self.transport.service_link())
+        return self.opened[-1]
+
+    async def caller(self):
+        self.opened.append(await self.transport.caller_link())
+        return self.opened[-1]
+
 
 @pytest.fixture(params=["memory", "rabbit"])
 async def links(request, shared_broker):
     real = request.param == "rabbit"
-    links = Links(RabbitTransport(shared_broker.url) if real else MemoryTransport())
+    links = Links(RabbitTransport(shared_broker.url) if real else MemoryTransport("fedq"))
     yield links
     for link in links.opened:
         await link.close()
@@ -186,3 +194,47 @@ async def test_deleting_a_stream_ends_its_readers(links):
             await anext(reader)
     with pytest.raises(Gone):
         await coordinator.append(links.stream, b"b")
+
+
+async def test_calls_find_their_answers_and_name_their_user(links):
+    service, caller = await links.service(), await links.caller()
+    bodies = [b"a", b"b" * 3 * 2**20]
+    calling = asyncio.gather(*(caller.call(body, 60) for body in bodies))
+
+    for call in reversed([await service.next_call(), await service.next_call()]):
+        assert call.user == "fedq"
+        await call.reply(call.body.upper())
+        await call.ack()
+
+    assert await calling == [body.upper() for body in bodies]
+
+
+async def test_there_is_one_service_at_a_time_and_the_next_gets_the_open_calls(links):
+    first, caller = await links.service(), await links.caller()
+    with pytest.raises(AlreadyServed):
+        await links.service()
+    calling = asyncio.create_task(caller.call(b"a", 60))
+    await first.next_call()
+
+    await first.close()
+
+    call = await (await links.service()).next_call()
+    await call.reply(b"late")
+    await call.ack()
+    assert (call.body, await calling) == (b"a", b"late")
+
+
+async def test_a_call_that_timed_out_is_never_served(links):
+    await (await links.service()).close()
+    caller = await links.caller()
+    with pytest.raises(TimeoutError):
+        await caller.call(b"given up", 0.2)
+    await asyncio.sleep(0.5)  # The broker's clock started a little after ours.
+    calling = asyncio.create_task(caller.call(b"wanted", 60))
+
+    call = await (await links.service()).next_call()
+    await call.reply(b"")
+    await call.ack()
+
+    await calling
+    assert call.body == b"wanted"

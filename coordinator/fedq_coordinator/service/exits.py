@@ -93,7 +93,10 @@ class Exits:
 
     def _own_run(self, caller: Caller, name: str, action: str) -> KeptRun:
         run = self._catalog.get(KeptRun, name)
-        caller.must_own(run.info, action)
+        model = self._catalog.find(KeptModel, run.info.model or "")
+        # An administrator's fit must not lock a model's owner out of its weights.
+        if not (model and caller.owns(model.info)):
+            caller.must_own(run.info, action)
         return run
 
     async def _history(self, run: KeptRun) -> list[Record]:

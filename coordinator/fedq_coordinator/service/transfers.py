@@ -12,7 +12,7 @@ from pathlib import Path
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, NotFound
-from fedq_common.files import blob_of, read_at, sync, write_at
+from fedq_common.files import blob_of, read_at, sync
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, KeptData, KeptModel, KeptRun
@@ -66,12 +66,15 @@ class Transfers:
             raise InvalidInput(f"a chunk lies outside the blob of {call.blob.size} bytes")
 
         def write() -> None:
-            if not path.exists():
-                raise NotFound("the upload has ended or expired; start it again")
-            write_at(path, call.position, call.data)
+            with path.open("r+b") as file:
+                file.seek(call.position)
+                file.write(call.data)
             os.utime(path.parent)
 
-        await in_thread(write)
+        try:
+            await in_thread(write)
+        except FileNotFoundError:
+            raise NotFound("the upload has ended or expired; start it again") from None
         return Done()
 
     async def get(self, caller: Caller, call: Get) -> Piece:

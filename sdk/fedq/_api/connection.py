@@ -11,7 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 from torch import Tensor, nn
 
-from fedq._api import data, models, optimizers
+from fedq._api import data, finding, models, optimizers
 from fedq._api.embedded import HostLink, HostSettings
 from fedq._api.learner import RemoteLearner
 from fedq._api.line import Line, made
@@ -27,13 +27,11 @@ from fedq._api.references import (
 )
 from fedq._api.run import Metric, Run, list_all, look, metric_of, raise_if_unfinished
 from fedq._api.transfer import transferring
-from fedq_common.errors import InvalidInput, NotAllowed, NotFound
+from fedq_common.errors import InvalidInput, NotAllowed
 from fedq_common.files import scratch_folder
 from fedq_coordinator.blobs import BlobFolder
 from fedq_protos import service as calls
-from fedq_protos.job import DataSettings
-from fedq_protos.service import DatasetInfo, device_kind
-from fedq_protos.settings import unknown
+from fedq_protos.service import device_kind
 
 Arguments = ParamSpec("Arguments")
 Made = TypeVar("Made")
@@ -184,7 +182,10 @@ class Connection:
 
     def get_available_datasets(self) -> list[Reference]:
         """Everybody's uploads, then what the private sites with a live worker offer."""
-        return [*map(reference_to, list_all(self._line, "datasets")), *self._site_datasets()]
+        return [
+            *map(reference_to, list_all(self._line, "datasets")),
+            *finding.site_datasets(self._line),
+        ]
 
     def list_remote_datasets(self) -> list[data.RemoteDataset]:
         """The same, ready to train on."""
@@ -257,9 +258,11 @@ class Connection:
                 raise InvalidInput("name, description and train_dataset are for a new dataset")
             if isinstance(dataset, data.RemoteDataset) and sites is None and reading is None:
                 return data.RemoteDataset(self._line, dataset._origin)
-            return data.RemoteDataset(
-                self._line, self._find(identifier_of(dataset), sites, reading)
-            )
+            key = identifier_of(dataset)
+            if isinstance(dataset, str) and sites is None:
+                key = finding.identified(self._line, key)
+            origin = finding.origin_of(self._line, key, sites, reading)
+            return data.RemoteDataset(self._line, origin)
         if sites is not None or reading is not None:
             raise InvalidInput("sites and reading are for a private dataset, given by its name")
         about = "dataset" if name is None else name, description, train_dataset
@@ -275,48 +278,6 @@ class Connection:
     def _delete(self, kind: str, identifier: str) -> None:
         if could_be_stored(identifier):
             self._line.call(made(calls.Delete, kind=kind, identifier=identifier), calls.Done)
-
-    def _site_datasets(self) -> list[Reference]:
-        holders: dict[str, list[str]] = {}
-        for site, names in sorted(
-            self._line.call(calls.ListOffers(), calls.Offers).by_site.items()
-        ):
-            for name in names:
-                holders.setdefault(name, []).append(site)
-        return [
-            Reference(data.site_identifier(name, sites), name, meta={"sites": sites})
-            for name, sites in sorted(holders.items())
-        ]
-
-    def _find(
-        self, key: str, sites: Sequence[str] | None, reading: Mapping[str, Any] | None
-    ) -> DatasetInfo | DataSettings:
-        if sites is None:
-            uploads: list[DatasetInfo] = list_all(self._line, "datasets")
-            found = [info for info in uploads if info.identifier == key]
-            found = found or [info for info in uploads if info.name == key and not info.whole]
-            # Anybody can upload under any name, so that must never hide a private dataset.
-            by_name = "@" not in key and not (found and found[0].identifier == key)
-            offered = self._site_datasets() if by_name else []
-            private = [each.identifier for each in offered if each.name == key]
-            if len(matches := [*(info.identifier for info in found), *private]) > 1:
-                raise InvalidInput(
-                    f"{len(matches)} datasets are named {key!r}; "
-                    f"give one of these identifiers: {', '.join(matches[:10])}"
-                )
-            if found and reading is None:
-                return found[0]
-            if found:
-                raise InvalidInput("reading is for a private dataset, and this one was uploaded")
-            if not private and "@" not in key:
-                raise NotFound(unknown("dataset", key, {each.name for each in uploads + offered}))
-            key = private[0] if private else key
-        name, _, listed = key.partition("@")
-        chosen = [sites] if isinstance(sites, str) else sites
-        holders = listed.split(",") if chosen is None else list(chosen)
-        if not holders:
-            raise InvalidInput("sites must name at least one site")
-        return made(DataSettings, **dict(reading or {}), dataset=name, sites=holders)
 
 
 def _not_at_sites(ref: Identified | str) -> str:

@@ -1,15 +1,33 @@
-"""Starting a run from a plan."""
+"""Starting runs from a plan."""
 
+import math
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from fedq._api import models
+from fedq._api.data import SCRATCH, RemoteDataset
+from fedq._api.job import differences
 from fedq._api.line import Line
+from fedq._api.local_data import inputs_of, table_of
+from fedq._api.planning import Planner, require_same_scale
+from fedq._api.references import Reference
+from fedq._api.run import look
 from fedq._api.transfer import files_in, transferring
+from fedq_common.errors import InvalidInput, NotFound
+from fedq_common.files import scratch_folder
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.service.plans import Start
+from fedq_protos import service as calls
+from fedq_protos.job import DataSettings, Job
 from fedq_protos.names import Blob
-from fedq_protos.service import Launch, RunInfo
+from fedq_protos.service import Device, Launch, Pace, RunInfo
+from fedq_protos.shards import Shard, Uploaded
+
+# Stands for a timeout that is infinite.
+_LONGEST_STEP_SECONDS = 7 * 24 * 3600.0
 
 
 def launch(
@@ -27,3 +45,84 @@ def launch(
         call = moving.made(launching, start=plan, **fields)
         moving.upload(files_in(blobs.folder, [plan, *needed]))
         return line.call(call, RunInfo)
+
+
+@dataclass(frozen=True)
+class Launcher:
+    """For one learner, whose model is on the service."""
+
+    planner: Planner
+    job: Job
+    start: Start
+    model: Reference
+    datasets: dict[str, str]
+    device: Device
+
+    def stall_timeout(self, timeout: float) -> float:
+        """A step may take as long as the caller would wait, unless the job says otherwise."""
+        if "stall_timeout" in self.job.round.model_fields_set:
+            return self.job.round.stall_timeout
+        return _LONGEST_STEP_SECONDS if math.isinf(timeout) else timeout
+
+    def begin(self, pace: Pace) -> RunInfo:
+        with scratch_folder(SCRATCH) as scratch:
+            fields = {"datasets": self.datasets, "pace": pace, "settings": self._settings()}
+            return self._launch(calls.StartTraining, BlobFolder(scratch / "blobs"), [], fields)
+
+    def resume(self, pace: Pace, *, any_optimizer: bool) -> RunInfo:
+        line = self.planner.line
+        if not (run := models.describe(line, self.model.identifier).run):
+            raise NotFound("there is nothing to resume: the model has not been fitted")
+        was: dict[str, Any] = look(line, run).run.settings
+        now = self._settings()
+        if any_optimizer:
+            now["train"]["optimizer"] = was["train"]["optimizer"]
+        if changed := list(differences(was, now)):
+            raise InvalidInput(
+                f"a resumed fit keeps the settings that it began with, but {'; '.join(changed)}. "
+                "Only the arguments of `fit`, such as lr and batch_size, may change"
+            )
+        return line.call(calls.Resume(run=run, pace=pace, device=self.device), RunInfo)
+
+    def infer(
+        self, kind: str, data: Any, batch_size: int | None, metric: str | None, timeout: float
+    ) -> RunInfo:
+        """`data` is a RemoteDataset, or examples that are sent for this run alone."""
+        plan, datasets, shards = self.start.plan, {}, []
+        origin = data._origin if isinstance(data, RemoteDataset) else None
+        with scratch_folder(SCRATCH) as scratch:
+            blobs = BlobFolder(scratch / "blobs")
+            if isinstance(origin, DataSettings):
+                splits = ["test", "train"] if kind == "test" else ["predict", "test"]
+                shards = self.planner.site_shards(plan, origin, splits)
+            else:
+                require_same_scale(plan, {"the uploaded data": 1})
+                if origin:
+                    datasets = {"test": origin.identifier}
+                else:
+                    table = (table_of if kind == "test" else inputs_of)(data, scratch)
+                    shards = [Shard(source=Uploaded(blob=blobs.add(table.write)), rows=table.rows)]
+            fields = {
+                "kind": kind,
+                "datasets": datasets,
+                "shards": shards,
+                "metric": metric,
+                "batch_size": max(self.job.train.batch_size) if batch_size is None else batch_size,
+                "stall_timeout": self.stall_timeout(timeout),
+            }
+            examples = [blob for shard in shards for blob in shard.blobs()]
+            return self._launch(calls.StartInference, blobs, examples, fields)
+
+    def _settings(self) -> dict[str, Any]:
+        """What a resumed fit must agree on."""
+        settings = self.job.model_dump(mode="json", exclude={"rounds"})
+        return settings | {"validation_dataset": self.datasets.get("validation")}
+
+    def _launch(
+        self, call: type[Launch], blobs: BlobFolder, examples: list[Blob], fields: dict[str, Any]
+    ) -> RunInfo:
+        label = "Sending the examples" if examples and self.planner.progress else None
+        about = {"name": self.model.name, "model": self.model.identifier, "device": self.device}
+        return launch(
+            self.planner.line, call, self.start, blobs, examples, label, **about, **fields
+        )

@@ -1,6 +1,5 @@
 """A model, a dataset and the settings with which to train one on the other."""
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
@@ -10,26 +9,26 @@ from torch import Tensor, nn
 
 from fedq._api import models
 from fedq._api.data import SCRATCH, RemoteDataset
-from fedq._api.job import Table, differences, job_for
-from fedq._api.launching import launch
+from fedq._api.job import Table, job_for
+from fedq._api.launching import Launcher
 from fedq._api.line import made
-from fedq._api.local_data import Examples, Inputs, inputs_of, table_of
+from fedq._api.local_data import Examples, Inputs
 from fedq._api.optimizers import Adam, Optimizer
-from fedq._api.planning import Planner, parcel_of, require_same_scale
+from fedq._api.planning import Planner, naming_model, parcel_of
 from fedq._api.privacy import DEFAULT_MAX_GRAD_NORM, refuse_privacy
 from fedq._api.references import Reference, reference_to, stored
 from fedq._api.run import Metric, Record, Run, check_waiting, look, metric_of
 from fedq._api.transfer import files_in, transferring
-from fedq_common.errors import FedqError, InvalidInput, NotFound, Unreachable
+from fedq_common.errors import FedqError, InvalidInput, Unreachable
 from fedq_common.files import scratch_folder
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import load_tensors
 from fedq_coordinator.blobs import BlobFolder
+from fedq_coordinator.service.plans import Start
 from fedq_protos import service as calls
 from fedq_protos.job import DataSettings
-from fedq_protos.service import DatasetInfo, Device, RunInfo
+from fedq_protos.service import DatasetInfo, Device
 from fedq_protos.settings import unknown
-from fedq_protos.shards import Shard, Uploaded
 
 if TYPE_CHECKING:
     from fedq._api.connection import Connection
@@ -39,8 +38,6 @@ Remote = RemoteDataset | Reference | str
 # A worker has one GPU, whichever its operator chose.
 _DEVICES: dict[str, Device] = {"auto": "auto", "cpu": "cpu"}
 _DEVICES |= dict.fromkeys(["gpu", "cuda", "cuda:0"], "gpu")
-# Stands for a timeout that is infinite.
-_LONGEST_STEP_SECONDS = 7 * 24 * 3600.0
 
 
 class RemoteLearner:
@@ -82,19 +79,17 @@ class RemoteLearner:
         if str(device) not in _DEVICES:
             raise InvalidInput(unknown("device", str(device), _DEVICES))
         self._connection, self._line = connection, connection._line
-        self._planner = Planner(self._line, connection._pool_trusts, progress)
-        self._device, self._progress = _DEVICES[str(device)], progress
+        planner = Planner(self._line, connection._pool_trusts, progress)
+        self._progress = progress
         self._keeps_stored_optimizer = optimizer is None
-        self._sets_stall_timeout = "stall_timeout" not in (round or {})
         self.remote_dataset = connection.RemoteDataset(remote_dataset)
         # The latest metric after each round that this learner has followed.
         self.log: list[Metric] = []
         # The run of its latest fit.
         self.run: Run | None = None
         uploads = self._uploads(validation_dataset)
-        self._datasets = {split: info.identifier for split, info in uploads.items()}
         origin = self.remote_dataset._origin
-        self._job = job_for(
+        job = job_for(
             DataSettings(dataset=origin.identifier) if isinstance(origin, DatasetInfo) else origin,
             loss,
             max_batch_size,
@@ -113,22 +108,25 @@ class RemoteLearner:
         )
         with scratch_folder(SCRATCH) as scratch:
             blobs = BlobFolder(scratch / "blobs")
+            plan = partial(planner.plan, job, uploads=uploads, blobs=blobs)
             if isinstance(model, nn.Module):
-                self._module = model
-                self._start = self._planner.plan(self._job, model, uploads, blobs)
+                self._module, start = model, plan(model)
                 name = type(model).__name__ if model_name is None else model_name
-                parcel = parcel_of(self._start)
+                parcel = parcel_of(start)
                 info = models.keep(self._line, parcel, blobs, name, model_description, progress)
             elif model_name is not None or model_description:
                 raise InvalidInput("a stored model has its name and description already")
             else:
-                info = self._adopt(stored(model, "model"), uploads, blobs, trusted)
+                info, start = self._adopt(stored(model, "model"), plan, blobs, trusted)
         self.model_ref = reference_to(info)
-        job, plan = self._start.plan.job, self._start.plan
-        named = job.model_copy(
-            update={"model": job.model.model_copy(update={"file": info.identifier})}
+        self._launcher = Launcher(
+            planner,
+            job,
+            naming_model(start, info.identifier),
+            self.model_ref,
+            {split: its.identifier for split, its in uploads.items()},
+            _DEVICES[str(device)],
         )
-        self._start.plan = plan.model_copy(update={"job": named})
 
     def fit(
         self,
@@ -156,18 +154,22 @@ class RemoteLearner:
         check_waiting(timeout, poll_delay)
         if (callbacks := list(callbacks)) and not wait:
             raise InvalidInput("with wait=False, give the callbacks to `run.wait`")
+        launcher = self._launcher
         pace = made(
             calls.Pace,
             epochs=nb_epochs,
-            epochs_per_round=self._job.train.epochs,
-            steps_per_round=self._job.train.steps,
+            epochs_per_round=launcher.job.train.epochs,
+            steps_per_round=launcher.job.train.steps,
             checkpoint_epochs=per_n_epochs_checkpoint,
             checkpoint_steps=per_n_steps_checkpoint,
             batch_size=batch_size,
             lr=lr,
-            stall_timeout=self._stall_timeout(timeout),
+            stall_timeout=launcher.stall_timeout(timeout),
         )
-        info = self._resume(pace) if resume else self._begin(pace)
+        if resume:
+            info = launcher.resume(pace, any_optimizer=self._keeps_stored_optimizer)
+        else:
+            info = launcher.begin(pace)
         self.run = Run(self._line, info)
         if not wait:
             return []
@@ -177,7 +179,7 @@ class RemoteLearner:
             history.append(record)
             is_last = len(history) == info.rounds
             now = info.model_copy(update={"state": "finished"}) if is_last else info
-            self.log.append(metric_of(now, history[:]))
+            self.log.append(metric_of(now, history))
 
         try:
             return self.run.wait(
@@ -268,94 +270,32 @@ class RemoteLearner:
         return uploads
 
     def _adopt(
-        self, model: str, uploads: dict[str, DatasetInfo], blobs: BlobFolder, trusted: bool
-    ) -> calls.ModelInfo:
+        self, model: str, plan: Callable[..., Start], blobs: BlobFolder, trusted: bool
+    ) -> tuple[calls.ModelInfo, Start]:
         line, info = self._line, models.describe(self._line, model)
         trusted = trusted or info.owner == self._connection.user
         self._module, parcel = models.rebuild(
             line, info, blobs.folder, trusted=trusted, progress=self._progress
         )
-        self._start = self._planner.plan(self._job, self._module, uploads, blobs, parcel)
-        needed = parcel_of(self._start).blobs()
+        start = plan(self._module, parcel=parcel)
+        new = list(set(parcel_of(start).blobs()) - set(parcel.blobs()))
         with transferring(line) as moving:
-            moving.upload(files_in(blobs.folder, set(needed) - set(parcel.blobs())))
-            new = [blob for blob in needed if blob not in parcel.blobs()]
+            moving.upload(files_in(blobs.folder, new))
             line.call(moving.made(calls.AddToModel, model=model, blobs=new), calls.Done)
-        return info
-
-    def _stall_timeout(self, timeout: float) -> float | None:
-        if not self._sets_stall_timeout:
-            return None
-        return _LONGEST_STEP_SECONDS if math.isinf(timeout) else timeout
-
-    def _settings(self) -> dict[str, Any]:
-        """What a resumed fit must agree on."""
-        settings = self._job.model_dump(mode="json", exclude={"rounds"})
-        return settings | {"validation_dataset": self._datasets.get("validation")}
-
-    def _begin(self, pace: calls.Pace) -> RunInfo:
-        with scratch_folder(SCRATCH) as scratch:
-            return self._launch(
-                calls.StartTraining,
-                BlobFolder(scratch / "blobs"),
-                [],
-                None,
-                datasets=self._datasets,
-                pace=pace,
-                settings=self._settings(),
-            )
-
-    def _resume(self, pace: calls.Pace) -> RunInfo:
-        if not (run := models.describe(self._line, self.model_ref.identifier).run):
-            raise NotFound("there is nothing to resume: the model has not been fitted")
-        was: dict[str, Any] = look(self._line, run).run.settings
-        now = self._settings()
-        if self._keeps_stored_optimizer:
-            now["train"]["optimizer"] = was["train"]["optimizer"]
-        if changed := list(differences(was, now)):
-            raise InvalidInput(
-                f"a resumed fit keeps the settings that it began with, but {'; '.join(changed)}. "
-                "Only the arguments of `fit`, such as lr and batch_size, may change"
-            )
-        return self._line.call(calls.Resume(run=run, pace=pace, device=self._device), RunInfo)
+        return info, start
 
     def _infer(
         self,
         kind: str,
-        given: Any,
+        data: Any,
         batch_size: int | None,
         metric: str | None,
         timeout: float,
         poll_delay: float,
     ) -> Run:
         check_waiting(timeout, poll_delay)
-        plan, datasets, shards = self._start.plan, {}, []
-        data = self._connection.RemoteDataset(given) if _is_remote(given) else None
-        with scratch_folder(SCRATCH) as scratch:
-            blobs = BlobFolder(scratch / "blobs")
-            if data and isinstance(data._origin, DataSettings):
-                splits = ["test", "train"] if kind == "test" else ["predict", "test"]
-                shards = self._planner.site_shards(plan, data._origin, splits)
-            else:
-                require_same_scale(plan, {"the uploaded data": 1})
-                if data:
-                    datasets = {"test": data.identifier}
-                else:
-                    table = (table_of if kind == "test" else inputs_of)(given, scratch)
-                    shards = [Shard(source=Uploaded(blob=blobs.add(table.write)), rows=table.rows)]
-            info = self._launch(
-                calls.StartInference,
-                blobs,
-                shards,
-                "Sending the examples" if self._progress and shards and not data else None,
-                kind=kind,
-                datasets=datasets,
-                shards=shards,
-                metric=metric,
-                batch_size=max(self._job.train.batch_size) if batch_size is None else batch_size,
-                stall_timeout=self._stall_timeout(timeout) or self._job.round.stall_timeout,
-            )
-        run = Run(self._line, info)
+        data = self._connection.RemoteDataset(data) if _is_remote(data) else data
+        run = Run(self._line, self._launcher.infer(kind, data, batch_size, metric, timeout))
         try:
             run.wait(timeout, poll_delay, progress=self._progress)
         except KeyboardInterrupt:  # Nobody could use its result, and it would block deletions.
@@ -363,19 +303,6 @@ class RemoteLearner:
                 run.stop()
             raise
         return run
-
-    def _launch(
-        self,
-        call: type[calls.Launch],
-        blobs: BlobFolder,
-        examples: list[Shard],
-        label: str | None,
-        **fields: object,
-    ) -> RunInfo:
-        needed = [blob for shard in examples for blob in shard.blobs()]
-        model = self.model_ref
-        start = partial(launch, self._line, call, self._start, blobs, needed, label)
-        return start(name=model.name, model=model.identifier, device=self._device, **fields)
 
 
 def _is_remote(data: object) -> bool:

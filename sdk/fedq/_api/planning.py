@@ -118,6 +118,12 @@ def parcel_of(start: Start) -> Parcel:
     )
 
 
+def naming_model(start: Start, identifier: str) -> Start:
+    job = start.plan.job
+    job = job.model_copy(update={"model": job.model.model_copy(update={"file": identifier})})
+    return Start(plan=start.plan.model_copy(update={"job": job}), head=start.head)
+
+
 def _stored_fit(parcel: Parcel, data: stock.Stock) -> Fit:
     assert parcel.casting
     casting = parcel.casting.model_copy(update={"divide_by": data.divide_by})

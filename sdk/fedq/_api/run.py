@@ -109,7 +109,7 @@ class Run:
 
     def wait(
         self,
-        timeout: float = 60.0,
+        timeout: float | None = 60.0,
         poll_delay: float = 0.2,
         *,
         progress: bool = False,
@@ -119,11 +119,12 @@ class Run:
 
         Each callback gets each of those rounds, in order. `timeout` is the longest wait without
         progress, in seconds; the time that tasks spend waiting for a worker does not count.
+        With None, only the connection's own timeout applies.
         """
         check_waiting(timeout, poll_delay)
         callbacks, delay = list(callbacks), _FIRST_POLL_SECONDS
         standing = look(self._line, self.identifier, patience=timeout)
-        info, watchdog = standing.run, _Watchdog(standing, timeout)
+        info, watchdog = standing.run, timeout and _Watchdog(standing, timeout)
         first = told = info.leg.after_round if info.leg else 0
         label = f"{info.name} ({info.kind})" if progress else None
         with round_bar(label, max(0, info.round - first), info.rounds - first) as bar:
@@ -139,16 +140,16 @@ class Run:
                 bar.refresh()
                 if info.state != "running":
                     break
-                watchdog.check(standing)
-                time.sleep(min(delay := delay * 1.5, poll_delay))
-                delay = min(delay, poll_delay)
+                if watchdog:
+                    watchdog.check(standing)
+                time.sleep(delay := min(delay * 1.5, poll_delay))
                 standing = look(self._line, self.identifier, standing.history, timeout)
         raise_if_unfinished(info)
         return standing.history[first:]
 
 
-def check_waiting(timeout: float, poll_delay: float) -> None:
-    if not (timeout > 0 and poll_delay > 0):
+def check_waiting(timeout: float | None, poll_delay: float) -> None:
+    if not ((timeout is None or timeout > 0) and poll_delay > 0):
         raise InvalidInput(f"timeout and poll_delay must be above 0, not {timeout}, {poll_delay}")
 
 

@@ -1,0 +1,61 @@
+"""Finding a dataset by its identifier or name, among uploads and at private sites."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fedq._api.data import site_identifier
+from fedq._api.line import Line, made
+from fedq._api.references import Reference, stored
+from fedq._api.run import list_all
+from fedq_common.errors import InvalidInput, NotFound
+from fedq_protos import service as calls
+from fedq_protos.job import DataSettings
+from fedq_protos.service import DatasetInfo
+from fedq_protos.settings import unknown
+
+
+def site_datasets(line: Line) -> list[Reference]:
+    holders: dict[str, list[str]] = {}
+    for site, names in sorted(line.call(calls.ListOffers(), calls.Offers).by_site.items()):
+        for name in names:
+            holders.setdefault(name, []).append(site)
+    return [
+        Reference(site_identifier(name, sites), name, meta={"sites": sites})
+        for name, sites in sorted(holders.items())
+    ]
+
+
+def identified(line: Line, key: str) -> str:
+    """The identifier of the dataset that has this identifier or name."""
+    uploads: list[DatasetInfo] = list_all(line, "datasets")
+    if key in {info.identifier for info in uploads}:
+        return key
+    # Anybody can upload under any name, so that must never hide a private dataset.
+    if "@" in key:
+        return key
+    known = [*(info for info in uploads if not info.whole), *site_datasets(line)]
+    matches = [each.identifier for each in known if each.name == key]
+    if not matches:
+        raise NotFound(unknown("dataset", key, {each.name for each in known}))
+    if len(matches) > 1:
+        raise InvalidInput(
+            f"{len(matches)} datasets are named {key!r}; "
+            f"give one of these identifiers: {', '.join(matches[-10:])}"
+        )
+    return matches[0]
+
+
+def origin_of(
+    line: Line, identifier: str, sites: Sequence[str] | None, reading: Mapping[str, Any] | None
+) -> DatasetInfo | DataSettings:
+    """With `sites`, a private dataset's bare name will do."""
+    name, _, listed = identifier.partition("@")
+    if sites is None and not listed:
+        if reading is not None:
+            raise InvalidInput("reading is for a private dataset, and this one was uploaded")
+        call = calls.Describe(kind="dataset", identifier=stored(identifier, "dataset"))
+        return line.call(call, DatasetInfo)
+    chosen = [sites] if isinstance(sites, str) else sites
+    if not (holders := listed.split(",") if chosen is None else list(chosen)):
+        raise InvalidInput("sites must name at least one site")
+    return made(DataSettings, **dict(reading or {}), dataset=name, sites=holders)

@@ -1,0 +1,83 @@
+"""The commands that call a service."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from fedq._cli import app
+from support.cluster import stored_bytes, wait_for
+from support.jobs import Job
+
+
+@pytest.fixture
+def command(cluster):
+    def invoke(*arguments, user="ada", status=0):
+        words = [*map(str, arguments), *([] if "--timeout" in arguments else ["--timeout=120"])]
+        result = CliRunner().invoke(app, words, env={"FEDQ_BROKER": cluster.url(user)})
+        assert result.exit_code == status, (result.output, result.exception)
+        if status:
+            return result.stderr
+        return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+    return invoke
+
+
+async def test_a_submitted_job_gives_the_bits_of_fedq_run(command, cluster, tmp_path):
+    job = Job(
+        tmp_path / "pets",
+        factory="noisy",
+        data={"test": "test.npz"},
+        strategy={"name": "scaffold"},
+        checkpoints={"every": 1},
+    )
+    expected, before = (await job.run()).bits, stored_bytes(cluster.state)
+
+    standing = command("submit", job.file, "--watch", "--json")
+
+    run, job.out = standing["id"], tmp_path / "exported"
+    assert (standing["state"], standing["name"], standing["owner"]) == ("finished", "pets", "ada")
+    assert len(command("export", run, "--out", job.out, "--json")) == 4
+    assert job.bits == expected
+    assert standing["history"] == job.history
+    assert load_file(job.out / "checkpoints/round-00001.safetensors").keys() == job.weights.keys()
+    (job.out / "history.jsonl").write_text("mine")
+    assert "history.jsonl exists" in command("export", run, "--out", job.out, status=2)
+    command("export", run, "--out", job.out, "--overwrite")
+    assert job.bits == expected
+    command("delete", run)
+    assert stored_bytes(cluster.state) == before
+    assert "there is no run" in command("status", run, status=2)
+
+
+def test_a_run_is_listed_stopped_and_resumed(command, tmp_path):
+    name = "[red]long\x1b[2J"
+    run = command("submit", Job(tmp_path).file, "--set=rounds=100000", "--name", name).strip()
+
+    wait_for(lambda: command("status", run, "--json")["round"])
+    (row,) = [line for line in command("runs").splitlines() if line.startswith(run)]
+    assert row.split()[1:5] == [r"[red]long\x1b[2J", "train", "ada", "running"]
+    assert "bob may not" in command("stop", run, user="bob", status=2)
+    stopped = command("stop", run, "--json")
+    assert stopped["state"] == "stopped"
+    assert "train_loss=" in command("status", run)
+    assert "was stopped" in command("status", run, "--watch", status=1)
+
+    command("resume", run)
+
+    wait_for(lambda: command("status", run, "--json")["round"] > stopped["round"])
+    command("stop", run, user="ops")
+    (listed,) = [each for each in command("runs", "--json", user="ops") if each["id"] == run]
+    assert (listed["name"], listed["state"], listed["rounds"]) == (name, "stopped", 100_000)
+
+
+def test_every_live_worker_is_listed(command, cluster):
+    ids = [worker.events("ready")[0]["worker"] for worker in cluster.workers]
+
+    def listed():
+        sites = command("workers", "--json")
+        return {site["site"]: {each["id"] for each in site["workers"]} for site in sites}
+
+    wait_for(lambda: listed() == {"pool": {*ids[:2]}, "north": {ids[2]}, "south": set()})
+    assert command("workers").splitlines()[-1].split() == ["south", "none"]
