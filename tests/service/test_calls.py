@@ -47,7 +47,7 @@ class Harness:
         self.serving.cancel()
         await asyncio.gather(self.serving, return_exceptions=True)
 
-    async def call(self, kind, user="ada", **fields):
+    async def call(self, kind, user="ada", /, **fields):
         defaults = {"id": secrets.token_hex(8), "transfer": "one", "name": "", "description": ""}
         body = encode(kind(**defaults | fields))
         while True:
@@ -116,7 +116,7 @@ async def test_forsaken_uploads_and_half_made_folders_are_removed(harness):
     await harness.upload(TABLE)
     (folder,) = (harness.state / "transfers").iterdir()
     await harness.stop()
-    os.utime(folder, [folder.stat().st_mtime - transfers.ABANDONED_SECONDS - 1] * 2)
+    os.utime(folder, (folder.stat().st_mtime - transfers.ABANDONED_SECONDS - 1,) * 2)
     (stray := harness.state / "library" / "unlisted").mkdir()
 
     await harness.start()

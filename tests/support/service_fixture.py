@@ -3,7 +3,6 @@
 PYTHONPATH=tests python -m support.service_fixture tests/fixtures/service-VERSION
 """
 
-import os
 import shutil
 import sys
 from pathlib import Path
@@ -20,7 +19,6 @@ SETTINGS = QUIET | {"optimizer": fedq.Adam(0.01), "train": {"keep_optimizer_stat
 
 def make(folder):
     folder.mkdir()
-    os.environ["LOGNAME"] = "fixture"
     torch.manual_seed(0)
     with fedq.connect(state=folder, device="cpu") as fed:
         x, y = map(fed.RemoteTensor, records().tensors)

@@ -119,7 +119,7 @@ class Catalog:
         rows = database.execute("SELECT id, entry FROM entries")
         self._entries = {name: _ENTRY.validate_json(entry) for name, entry in rows}
 
-    def __contains__(self, identifier: str) -> bool:
+    def __contains__(self, identifier: object) -> bool:
         return identifier in self._entries
 
     def find(self, kind: type[Kind], identifier: str) -> Kind | None:

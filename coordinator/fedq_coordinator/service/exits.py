@@ -116,7 +116,7 @@ class Exits:
 
 def _page(rows: Sequence[Row], skip: int) -> tuple[list[Row], bool]:
     """As many as fit in a message, and whether there are more."""
-    page, size = [], 0
+    page, size = list[Row](), 0
     for row in rows[skip:]:
         if size > _PAGE_BYTES:
             return page, True

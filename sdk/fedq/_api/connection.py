@@ -174,8 +174,10 @@ class Connection:
         """Load the newest parameters and buffers of a stored model, or of a Run, into `model`."""
         models.require_module(model)
         name = stored(ref, "model")
-        source = (None, name) if isinstance(ref, Run) else (name, None)
-        models.load_into(model, models.fetch_weights(self._line, *source, checkpoint, progress))
+        of_model, of_run = (None, name) if isinstance(ref, Run) else (name, None)
+        models.load_into(
+            model, models.fetch_weights(self._line, of_model, of_run, checkpoint, progress)
+        )
 
     def get_available_models(self) -> list[Reference]:
         return [reference_to(info) for info in list_all(self._line, "models")]

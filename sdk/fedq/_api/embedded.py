@@ -49,7 +49,7 @@ class HostLink:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedq._api.host", settings.model_dump_json()],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env={name: value for name, value in os.environ.items() if name != "FEDQ_BROKER"},
                 start_new_session=True,  # Ctrl-C in a notebook must not end its runs.
             )
@@ -73,7 +73,8 @@ class HostLink:
 
     async def call(self, body: bytes, timeout: float) -> bytes:
         ticket = next(self._tickets)
-        answer = self._answers[ticket] = asyncio.get_running_loop().create_future()
+        answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        self._answers[ticket] = answer
         try:
             if not self._listening.done():
                 self._outbound.write(frame(ticket, body))

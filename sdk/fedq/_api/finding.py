@@ -5,7 +5,7 @@ from typing import Any
 
 from fedq._api.data import site_identifier
 from fedq._api.line import Line, made
-from fedq._api.references import Reference, stored
+from fedq._api.references import Reference, reference_to, stored
 from fedq._api.run import list_all
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_protos import service as calls
@@ -28,12 +28,10 @@ def site_datasets(line: Line) -> list[Reference]:
 def identified(line: Line, key: str) -> str:
     """The identifier of the dataset that has this identifier or name."""
     uploads: list[DatasetInfo] = list_all(line, "datasets")
-    if key in {info.identifier for info in uploads}:
+    if "@" in key or key in {info.identifier for info in uploads}:
         return key
-    # Anybody can upload under any name, so that must never hide a private dataset.
-    if "@" in key:
-        return key
-    known = [*(info for info in uploads if not info.whole), *site_datasets(line)]
+    # Anybody can upload under any name, so an upload must never hide a private dataset.
+    known = [*(reference_to(info) for info in uploads if not info.whole), *site_datasets(line)]
     matches = [each.identifier for each in known if each.name == key]
     if not matches:
         raise NotFound(unknown("dataset", key, {each.name for each in known}))

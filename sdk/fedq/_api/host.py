@@ -4,7 +4,6 @@ Its argument is its settings, and its standard input a socket to the caller.
 """
 
 import asyncio
-import getpass
 import socket
 import sys
 from contextlib import ExitStack, suppress
@@ -30,7 +29,7 @@ _ANSWER_SECONDS = 600
 
 async def _host(settings: HostSettings) -> None:
     inbound, outbound = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
-    transport = MemoryTransport(getpass.getuser())
+    transport = MemoryTransport()
     try:
         with ExitStack() as files:
             state = settings.state or files.enter_context(scratch_folder("fedq-service-")) / "state"

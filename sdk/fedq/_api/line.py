@@ -132,8 +132,10 @@ class Line:
                 try_seconds *= 2  # The link may just be slow.
                 promise.waiting = silent if link else promise.waiting
             except (LinkLost, Gone) as error:
-                is_missing = isinstance(error, Gone) or "NOT_FOUND" in str(error)
-                promise.waiting = silent if is_missing else unreachable(self.address, error)
+                promise.waiting = silent
+                # Calling an exchange that no service has declared closes the channel.
+                if isinstance(error, LinkLost) and "NOT_FOUND" not in str(error):
+                    promise.waiting = unreachable(self.address, error)
                 if isinstance(error, AccessRefused) and not self._has_answered:
                     raise NotAllowed(promise.waiting) from None
                 await self._drop(link)

@@ -24,10 +24,11 @@ from fedq_coordinator import errands
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.plan import Plan
 from fedq_coordinator.service.plans import Start
-from fedq_protos.forms import GraphForm, Terms
+from fedq_protos.forms import GraphForm
 from fedq_protos.job import DataSettings, Job
 from fedq_protos.service import DatasetInfo, Parcel
 from fedq_protos.shards import Shard
+from fedq_protos.surveys import Surveyed
 
 
 class Planner(NamedTuple):
@@ -58,8 +59,8 @@ class Planner(NamedTuple):
         if uploads:
             data = stock.from_uploads(uploads)
         else:
-            terms, data = self._survey(job, model)
-            assert data
+            answers = self._survey(job, model)
+            data = stock.from_sites(job.data, profiles_in(answers))
         job = for_clients(job, len(data.clients))
         # A graph cannot be traced again, so it goes on as it is.
         is_graph = parcel and isinstance(parcel.form, GraphForm)
@@ -67,7 +68,8 @@ class Planner(NamedTuple):
         fit = fit or find_fit(model, data, loss_of(job), job.model.output)
         parts, personal = check_model(job, model, data, fit)  # Before any wait for the pool.
         if uploads:
-            terms = {} if self.pool_trusts or job.model.form else self._survey(job, model)[0]
+            answers = {} if self.pool_trusts or job.model.form else self._survey(job, model)
+        terms = {site: answer.terms for site, answer in answers.items()}
         if not (parcel and is_graph):
             return prepare(job, model, None, data, fit, terms)
         if job.model.form not in (None, "graph"):
@@ -77,12 +79,10 @@ class Planner(NamedTuple):
                 raise InvalidInput(f"site {site} refuses the model's graph: {reason}")
         return Prepared(job, data, parts, personal, fit.casting, Shipment(parcel.form, {}))
 
-    def _survey(self, job: Job, model: nn.Module) -> tuple[dict[str, Terms], stock.Stock | None]:
+    def _survey(self, job: Job, model: nn.Module) -> dict[str, Surveyed]:
         dataset = job.data.dataset if job.data.sites else None
         question = errands.question(UNNAMED_RUN, job, dataset, library_recipes(model, None))
-        answers = ask_sites(self.line, job.data, question, progress=self.progress)
-        data = stock.from_sites(job.data, profiles_in(answers)) if dataset else None
-        return {site: answer.terms for site, answer in answers.items()}, data
+        return ask_sites(self.line, job.data, question, progress=self.progress)
 
     def site_shards(self, plan: Plan, data: DataSettings, splits: list[str]) -> list[Shard]:
         """The first of these splits that any of the sites has."""
