@@ -12,6 +12,7 @@ import psutil
 import pytest
 import structlog
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
 import fedq
@@ -119,3 +120,40 @@ def test_a_stored_service_opens_and_finishes_its_run(fixture, tmp_path):
     wait_for(lambda: not is_running(host))
     with pytest.raises(fedq.InvalidInput, match="closed"):
         fed.get_runs()
+
+
+class Pair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shared, self.own = nn.LazyLinear(4), nn.Linear(4, 3)
+
+    def forward(self, left, right):
+        return self.own(self.shared(torch.cat([left, right], 1)).tanh())
+
+
+def test_named_inputs_personal_layers_and_compression_work_together(embedded, tmp_path):
+    x, y = records().tensors
+    columns = {"left": x[:, :2], "right": x[:, 2:]}
+    data = embedded.RemoteDataset(fedq.TensorDataset(columns, y))
+    learner = embedded.RemoteLearner(
+        Pair(),
+        data.federate(2),
+        personal={"layers": ["own"]},
+        compression={"dtype": "bf16"},
+        form="code",
+        **QUIET,
+    )
+
+    learner.fit(2)
+
+    learner.run.export(tmp_path)
+    model, losses = learner.get_model(), []
+    for client in "01":
+        own = load_file(tmp_path / "model.personal" / f"{client}.safetensors")
+        model.load_state_dict(own, strict=False)
+        losses.append(nn.functional.cross_entropy(model(**columns), y).item())
+    assert losses[0] != losses[1]
+    assert learner.test().value == pytest.approx(sum(losses) / 2)
+    assert_same_bits(embedded.fetch_dataset(data).columns, columns)
+    with pytest.raises(fedq.RunFailed, match="2 clients, each with its own model"):
+        learner.predict(columns)

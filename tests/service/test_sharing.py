@@ -154,6 +154,17 @@ def test_fit_rides_out_a_restart_and_a_later_process_attaches(cluster, ada, bob,
     assert len(bob.attach(left.run.identifier).wait()) == 30
 
 
+def test_callers_and_the_service_find_each_other_again_after_a_cut(cluster, ada, store):
+    learner = ada.RemoteLearner(store(ada).ref, ada.RemoteDataset(records()), **QUIET)
+    unbroken = learner.fit(2)
+    learner.fit(1)
+
+    cluster.cut_connections()
+    wait_for(lambda: cluster.coordinator.events("broker lost; reconnecting"))
+
+    assert learner.fit(1, resume=True)[0]["train_loss"] == unbroken[1]["train_loss"]
+
+
 def test_a_frozen_service_raises_a_timeout(cluster, ada, store):
     learner = ada.RemoteLearner(store(ada).ref, ada.RemoteDataset(records()), **QUIET)
     learner.fit(100_000, wait=False)

@@ -69,6 +69,9 @@ class Cluster:
             "coordinator", *options, FEDQ_BROKER=self.url("platform")
         )
 
+    def cut_connections(self):
+        self._broker.control("close_all_connections", "-p", _HOST, "cut by a test")
+
     def _add_users(self):
         salt = b"salt"
         digest = base64.b64encode(salt + hashlib.sha256(salt + _PASSWORD.encode()).digest())

@@ -101,7 +101,7 @@ class Run:
                             f"{folder / name} exists; choose another folder, or ask to overwrite"
                         )
                 moving.download(blobs, folder)
-            except TimedOut:
+            except TimedOut:  # As a TimeoutError, it is an OSError too.
                 raise
             except OSError as error:
                 raise InvalidInput(f"cannot write under {folder}: {error.strerror}") from error
