@@ -37,10 +37,9 @@ def read_start(path: Path) -> Start:
             f"the service cannot read the plan, perhaps as its fedq is older: "
             f"{where:.100}: {first['msg']:.200}"
         ) from error
-    head = start.head
-    if head != Head(round=0, weights=head.weights, clients_per_task=head.clients_per_task):
-        raise InvalidInput("a run must start from round 0")
-    return start
+    # Made anew, so that the caller neither skips rounds nor knows the key that draws clients.
+    head = Head(round=0, weights=start.head.weights, clients_per_task=start.head.clients_per_task)
+    return Start(plan=start.plan, head=head)
 
 
 def shards_of(dataset: KeptDataset, *, divided: bool) -> list[Shard]:
