@@ -77,7 +77,8 @@ class Planner(NamedTuple):
         for site, its in terms.items():
             if reason := refusal(parcel.form, its):
                 raise InvalidInput(f"site {site} refuses the model's graph: {reason}")
-        return Prepared(job, data, parts, personal, fit.casting, Shipment(parcel.form, {}))
+        shipment = Shipment(parcel.form, {})
+        return Prepared(job, data, parts, personal, fit.casting, shipment, fit.has_accuracy)
 
     def _survey(self, job: Job, model: nn.Module) -> dict[str, Surveyed]:
         dataset = job.data.dataset if job.data.sites else None
