@@ -31,8 +31,8 @@ class InUse(InvalidInput):
     """A run that has not ended stands in the way."""
 
 
-class Unsupported(InvalidInput):
-    """The option is known, but this version cannot honour it."""
+class OverBudget(InvalidInput):
+    """Nothing was charged. The text says how much is left, and holds nothing of the data."""
 
 
 class RunStopped(RunFailed):

@@ -3,29 +3,40 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 from fedq_common.privacy import accounting
 from fedq_common.privacy.accounting import noise_for, sampling_rate
-from fedq_coordinator.plan import Calibration, Plan, Record
+from fedq_coordinator.plan import Calibration, Past, Plan, Record
 from fedq_coordinator.store import StoredRun
 from fedq_protos.names import POOL
 from fedq_protos.privacy import Charge, Planned, ScoreNoise
 from fedq_protos.shards import AtSite, Shard
 
 
-def calibrated(plan: Plan, *, has_accuracy: bool) -> Plan:
-    """With the noise for the whole run. Call it last: it counts the plan's rounds and steps."""
-    job, wanted = plan.job, plan.job.privacy
+class _Amount(NamedTuple):
+    """Work under the plan's present calibration."""
+
+    rounds: int
+    # By client: its steps, and the rounds in which it is counted.
+    steps: Mapping[str, int]
+    counted: Mapping[str, int]
+
+
+def calibrated(plan: Plan, past: Past | None = None) -> Plan:
+    """With the noise for the rest of the run. Call it last: it counts the rounds and steps."""
+    job, wanted, past = plan.job, plan.job.privacy, past or Past()
     if wanted is None:
-        return plan
+        return plan.model_copy(update={"privacy": None})
+    rounds, has_accuracy = job.rounds - past.round, plan.has_accuracy
     accounting.require_opacus()
     if wanted.unit == "client":
-        units, shapes = len(plan.clients), {"": (job.round.fraction, job.rounds)}
+        units, shapes = len(plan.clients), {"": (job.round.fraction, rounds)}
     else:
         units = sum(shard.rows for shard in plan.clients.values())
         shapes = {
             client: (sampling_rate(plan.batch_size(client), plan.clients[client].rows), steps)
-            for client, steps in _most_steps(plan, job.rounds).items()
+            for client, steps in _most_steps(plan, past).items()
             if steps
         }
     delta = wanted.delta or accounting.default_delta(units)
@@ -40,7 +51,7 @@ def calibrated(plan: Plan, *, has_accuracy: bool) -> Plan:
         batches = max(steps for _, steps in shapes.values())
         target = wanted.metric_epsilon or (wanted.metric_epsilon_per_batch or 0) * batches
         scorings = sum(max(_scorings(plan, s) for s in each) for each in plan.held_out.values())
-        releases = job.rounds * (1 + scorings * (1 + has_accuracy))
+        releases = rounds * (1 + scorings * (1 + has_accuracy))
         metric_noise = noise_for(target, delta, 1, releases, accountant)
         scores = ScoreNoise(noise=metric_noise, accuracy=has_accuracy)
     calibration = Calibration(
@@ -50,34 +61,42 @@ def calibrated(plan: Plan, *, has_accuracy: bool) -> Plan:
         central_noise=noise.pop("", None),
         noise=noise,
         scores=scores,
+        past=past,
     )
     return plan.model_copy(update={"privacy": calibration})
 
 
-def cost_of(plan: Plan, rounds: int | None = None) -> list[Charge]:
-    """The most that the run can cost, or its first `rounds`: what a ledger reserves."""
-    rounds = plan.job.rounds if rounds is None else rounds
-    return _charges(plan, rounds, _most_steps(plan, rounds), dict.fromkeys(plan.clients, rounds))
+def for_scoring(plan: Plan, epsilon: float, delta: float, *, has_accuracy: bool) -> Calibration:
+    """For a plan that only scores its held-out data, once, at a cost of `epsilon`."""
+    noise = ScoreNoise(noise=noise_for(epsilon, delta, 1, 1 + has_accuracy), accuracy=has_accuracy)
+    past = Past(round=plan.job.rounds - 1)
+    return Calibration(
+        delta=delta,
+        accountant="prv",
+        rounds=None,
+        noise={},
+        central_noise=None,
+        scores=noise,
+        past=past,
+    )
 
 
-def cost_of_scoring(privacy: ScoreNoise) -> list[Charge]:
-    """Of scoring each record of a dataset once."""
-    return [Charge(split="test", noise=privacy.noise, rate=1, steps=privacy.releases)]
-
-
-def score_noise(metric_epsilon: float, delta: float, *, has_accuracy: bool) -> ScoreNoise:
-    """For one evaluation that costs `metric_epsilon`."""
-    noise = noise_for(metric_epsilon, delta, 1, 1 + has_accuracy)
-    return ScoreNoise(noise=noise, accuracy=has_accuracy)
+def cost_of(plan: Plan) -> list[Charge]:
+    """The most that the run can cost: what a ledger reserves."""
+    return _charges(plan, _at_most(plan))
 
 
 def cost_so_far(run: StoredRun, next_round: Mapping[str, int] | None = None) -> list[Charge]:
     """Of the committed rounds and their scores, and of one more with these steps by client."""
-    steps = Counter({client: progress.steps for client, progress in run.clients.items()})
-    counted = Counter(client for record in run.history for client in _clients_in(record))
-    steps.update(next_round)
-    counted.update(list(next_round or []))
-    return _charges(run.plan, run.head.round + (next_round is not None), steps, counted)
+    return _charges(run.plan, _so_far(run, next_round))
+
+
+def past_of(run: StoredRun, steps: Mapping[str, int]) -> Past:
+    """For a run that goes on under a new calibration, from these step counters."""
+    done = _so_far(run, None)
+    planned = {site: _planned(run.plan, site, done) for site in run.plan.job.data.sites}
+    charges = _charges(run.plan, done)
+    return Past(round=run.head.round, steps=dict(steps), charges=charges, planned=planned)
 
 
 def epsilon_of(plan: Plan, charges: list[Charge]) -> float:
@@ -87,25 +106,42 @@ def epsilon_of(plan: Plan, charges: list[Charge]) -> float:
 
 def planned_at(plan: Plan, site: str) -> list[Planned]:
     """The run's releases in a private site's own terms. The site works out what they cost."""
-    if site == POOL or not plan.privacy:
-        return []
-    rounds = plan.job.rounds
-    steps, counted = _most_steps(plan, rounds), dict.fromkeys(plan.clients, rounds)
-    return [
+    return [] if site == POOL or not plan.privacy else _planned(plan, site, _at_most(plan))
+
+
+def _past(plan: Plan) -> Past:
+    return plan.privacy.past if plan.privacy else Past()
+
+
+def _at_most(plan: Plan) -> _Amount:
+    rounds = plan.job.rounds - _past(plan).round
+    return _Amount(rounds, _most_steps(plan, _past(plan)), dict.fromkeys(plan.clients, rounds))
+
+
+def _so_far(run: StoredRun, next_round: Mapping[str, int] | None) -> _Amount:
+    past = _past(run.plan)
+    steps = Counter({c: its.steps - past.steps.get(c, 0) for c, its in run.clients.items()})
+    counted = Counter(c for record in run.history[past.round :] for c in _clients_in(record))
+    steps.update(next_round)
+    counted.update(list(next_round or []))
+    return _Amount(run.head.round - past.round + (next_round is not None), steps, counted)
+
+
+def _planned(plan: Plan, site: str, amount: _Amount) -> list[Planned]:
+    return _past(plan).planned.get(site, []) + [
         each.model_copy(update={"part": shard.source.part})
-        for shard, each in _releases(plan, rounds, steps, counted)
+        for shard, each in _releases(plan, amount)
         if isinstance(shard.source, AtSite) and shard.site == site
     ]
 
 
-def _charges(
-    plan: Plan, rounds: int, steps: Mapping[str, int], counted: Mapping[str, int]
-) -> list[Charge]:
+def _charges(plan: Plan, amount: _Amount) -> list[Charge]:
+    earlier, rate = _past(plan).charges, plan.job.round.fraction
     if plan.privacy and (noise := plan.privacy.central_noise):
-        return [Charge(split="clients", noise=noise, rate=plan.job.round.fraction, steps=rounds)]
+        return [*earlier, Charge(split="clients", noise=noise, rate=rate, steps=amount.rounds)]
     shards = " ".join(shard.model_dump_json() for shard in plan.clients.values())
     division = hashlib.sha256(shards.encode()).hexdigest()[:16]
-    return [
+    return earlier + [
         Charge(
             split=each.split,
             division=division,
@@ -114,16 +150,14 @@ def _charges(
             rate=sampling_rate(each.batch_size, shard.rows),
             steps=each.steps,
         )
-        for shard, each in _releases(plan, rounds, steps, counted)
+        for shard, each in _releases(plan, amount)
     ]
 
 
-def _releases(
-    plan: Plan, rounds: int, steps: Mapping[str, int], counted: Mapping[str, int]
-) -> Iterator[tuple[Shard, Planned]]:
+def _releases(plan: Plan, amount: _Amount) -> Iterator[tuple[Shard, Planned]]:
     if plan.privacy is None:
         return
-    scores = plan.privacy.scores
+    scores, (rounds, steps, counted) = plan.privacy.scores, amount
     for part, (client, noise) in enumerate(plan.privacy.noise.items()):
         shard, size = plan.clients[client], plan.batch_size(client)
         own = Planned(split="train", part=part, noise=noise, batch_size=size, steps=steps[client])
@@ -143,12 +177,16 @@ def _releases(
                 )
 
 
-def _most_steps(plan: Plan, rounds: int) -> dict[str, int]:
+def _most_steps(plan: Plan, past: Past) -> dict[str, int]:
     """Were each client sampled in every round."""
+    rounds = plan.job.rounds - past.round
     most = {client: rounds * plan.steps_per_round(client) for client in plan.clients}
     if (limit := plan.epoch_limit) is None:
         return most
-    return {client: min(most[client], limit * plan.steps_per_epoch(client)) for client in most}
+    return {
+        client: min(steps, limit * plan.steps_per_epoch(client) - past.steps.get(client, 0))
+        for client, steps in most.items()
+    }
 
 
 def _scorings(plan: Plan, held_out: Shard) -> int:

@@ -9,7 +9,7 @@ from fedq_common.privacy.randomness import new_key
 from fedq_protos.data import Layout
 from fedq_protos.job import Job
 from fedq_protos.names import POOL, Blob
-from fedq_protos.privacy import Accountant, ScoreNoise
+from fedq_protos.privacy import Accountant, Charge, Planned, ScoreNoise
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import Blueprint, Patch
 
@@ -21,17 +21,28 @@ class _Stored(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
+class Past(_Stored):
+    """What a run had done under earlier calibrations, when it was given its present one."""
+
+    round: int = 0
+    steps: dict[str, int] = Field(default_factory=dict)
+    charges: list[Charge] = Field(default_factory=list)
+    # By private site.
+    planned: dict[str, list[Planned]] = Field(default_factory=dict)
+
+
 class Calibration(_Stored):
     """The noise of a private run, fixed before its first round."""
 
     delta: float
     accountant: Accountant
-    # How many rounds the job's target was spread over. None if it gave the noise itself.
+    # The last round that the job's target was spread over. None if it gave the noise itself.
     rounds: int | None
     # DP-SGD's multiplier for each client that has examples, or else the coordinator's one.
     noise: dict[str, float]
     central_noise: float | None
     scores: ScoreNoise | None
+    past: Past = Past()
 
 
 class Plan(_Stored):
@@ -49,7 +60,10 @@ class Plan(_Stored):
     held_out: dict[str, list[Shard]]
     # No client goes further into its data than this, so a last round of `steps` may be short.
     epoch_limit: int | None = None
+    has_accuracy: bool = False
     privacy: Calibration | None = None
+    # The pool's data has a privacy_limit, so no record may make a task fail or show in an error.
+    is_limited: bool = False
 
     def batch_size(self, client: str) -> int:
         sizes = self.job.train.batch_size

@@ -164,5 +164,6 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
         weights=run.head.weights,
         patch=run.head.patch,
         work=work,
+        is_limited=run.plan.is_limited,
         planned=costs.planned_at(run.plan, site),
     )

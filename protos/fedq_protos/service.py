@@ -6,6 +6,7 @@ from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, Positiv
 
 from fedq_protos.forms import Form
 from fedq_protos.names import Blob, Identifier, SiteName
+from fedq_protos.privacy import Delta, PrivacySettings
 from fedq_protos.reports import Environment
 from fedq_protos.shards import Shard
 from fedq_protos.sources import Partition
@@ -21,6 +22,7 @@ PREDICTIONS = "predictions.safetensors"
 
 Name = Annotated[str, Field(max_length=200)]
 Description = Annotated[str, Field(max_length=10_000)]
+Epsilon = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 Device = Literal["auto", "cpu", "gpu"]
 RunKind = Literal["train", "test", "predict"]
 RunState = Literal["running", "finished", "failed", "stopped"]
@@ -51,6 +53,9 @@ class DatasetInfo(Info):
     whole: Identifier | None = None
     # The dataset whose test set this is.
     tests: Identifier | None = None
+    # The lowest of those of the uploads that it was made from.
+    privacy_limit: PositiveFloat | None = None
+    privacy_delta: Delta | None = None
 
 
 class ModelInfo(Info):
@@ -116,6 +121,8 @@ class Pace(Message):
     batch_size: PositiveInt | None = None
     lr: NonNegativeFloat | None = None
     stall_timeout: PositiveFloat | None = None
+    # For these rounds alone. None: they are not private.
+    privacy: PrivacySettings | None = None
 
 
 class Call(Message):
@@ -189,7 +196,12 @@ class KeepTensor(Transfer):
     blob: Blob
 
 
-class KeepDataset(Transfer):
+class Limit(Message):
+    privacy_limit: Epsilon | None = None
+    privacy_delta: Delta | None = None
+
+
+class KeepDataset(Transfer, Limit):
     blob: Blob
     name: Name
     description: Description
@@ -234,7 +246,7 @@ class Convert(Call):
     dtype: Name
 
 
-class Join(Call):
+class Join(Call, Limit):
     inputs: Annotated[list[TensorName], Field(min_length=1)]
     labels: TensorName
     name: Name
@@ -263,6 +275,12 @@ class Describe(Call):
 
 class FindTestSet(Call):
     """Answered with a Listing of the newest test set linked to the dataset, if there is one."""
+
+    dataset: Identifier
+
+
+class AskBudget(Call):
+    """Answered with a Balance."""
 
     dataset: Identifier
 
@@ -317,6 +335,8 @@ class StartInference(Launch):
     metric: Name | None = None
     batch_size: PositiveInt
     stall_timeout: PositiveFloat
+    metric_epsilon: Epsilon | None = None
+    metric_epsilon_per_batch: Epsilon | None = None
 
 
 class Resume(Call):

@@ -165,6 +165,8 @@ class Task(Request):
     weights: Blob
     patch: Patch | None = None
     work: Work
+    # The pool's data has a privacy_limit. A private site knows this of its own.
+    is_limited: bool = False
     # All that the run will release at this site.
     planned: list[Planned] = Field(default_factory=list)
 

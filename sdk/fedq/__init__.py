@@ -10,11 +10,11 @@ from fedq_common.errors import (
     InvalidInput,
     NotAllowed,
     NotFound,
+    OverBudget,
     RunFailed,
     RunStopped,
     TimedOut,
     Unreachable,
-    Unsupported,
 )
 
 __version__ = _metadata.version("fedq")
@@ -41,6 +41,7 @@ __all__ = [
     "Metric",
     "NotAllowed",
     "NotFound",
+    "OverBudget",
     "Reference",
     "RemoteDataset",
     "RemoteLearner",
@@ -53,7 +54,6 @@ __all__ = [
     "TimedOut",
     "TrimmedMean",
     "Unreachable",
-    "Unsupported",
     "__version__",
     "connect",
 ]

@@ -183,6 +183,41 @@ def workers(broker: Broker, as_json: Json = False, timeout: Timeout = _TIMEOUT) 
         tables.print_workers(sites)
 
 
+@commands.command()
+def budget(
+    path: Annotated[
+        Path | None,
+        typer.Argument(metavar="[DIR|SITE.toml]", help="Default: the service's datasets."),
+    ] = None,
+    refund: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Free what a run has reserved at the site.")
+    ] = None,
+    broker: Annotated[
+        str | None, typer.Option(metavar="URL", envvar="FEDQ_BROKER", help="A RabbitMQ URL.")
+    ] = None,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Show the privacy spent and left: of a run's folder, a site, or the service's datasets."""
+    from fedq_common.errors import InvalidInput
+
+    with exit_statuses():
+        if path:
+            from fedq._budget import budget
+
+            return print(budget(path, refund))
+        if refund or not broker:
+            raise InvalidInput("give a site's file" if refund else "give a path, or --broker URL")
+    from fedq._api.run import list_all
+    from fedq_protos.privacy import Balance
+    from fedq_protos.service import AskBudget
+
+    with _calling(broker, timeout) as line:
+        for info in (each for each in list_all(line, "datasets") if not each.whole):
+            balance = line.call(AskBudget(dataset=info.identifier), Balance)
+            print(f"{info.name!r} ({info.identifier}): {balance}")
+    return None
+
+
 @contextmanager
 def _calling(url: str, timeout: float) -> Iterator["Line"]:
     from fedq._api.line import Line

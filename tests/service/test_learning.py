@@ -276,24 +276,6 @@ def test_a_running_fit_can_be_read_and_stopped_but_not_disturbed(fed, store):
     assert [each["round"] for each in learner.fit(1, resume=True)] == [done + 1]
 
 
-def test_privacy_is_refused_and_never_ignored(fed, store):
-    data, ref = fed.RemoteDataset(records()), store(fed).ref
-    learner = fed.RemoteLearner(ref, data, **QUIET)
-    for name, attempt in [
-        ("privacy_limit", partial(fed.send_dataset, records(), "a")),
-        ("privacy_limit", partial(fed.RemoteDataset, inputs=data.inputs, labels=data.labels)),
-        *(
-            (n, partial(fed.RemoteLearner, ref, data, **QUIET))
-            for n in ("max_grad_norm", "metric_eps_per_batch")
-        ),
-        *((n, partial(learner.fit, 1)) for n in ("eps", "max_grad_norm", "metric_eps")),
-        ("metric_eps", learner.test),
-    ]:
-        with pytest.raises(fedq.Unsupported, match=name):
-            attempt(**{name: 3.0})
-    assert learner.run is None
-
-
 @pytest.mark.parametrize(
     ("settings", "fit", "message"),
     [

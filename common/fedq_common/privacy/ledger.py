@@ -14,17 +14,13 @@ from obstore.exceptions import AlreadyExistsError
 from obstore.store import LocalStore, ObjectStore
 from pydantic import BaseModel, ValidationError
 
-from fedq_common.errors import InvalidInput
+from fedq_common.errors import InvalidInput, OverBudget
 from fedq_common.files import sync
 from fedq_common.privacy.accounting import epsilon
 from fedq_protos.privacy import Balance, Charge
 
 # Steps, by the charge that stands for one of them.
 _Steps = Counter[Charge]
-
-
-class OverBudget(InvalidInput):
-    """Nothing was charged. The text says how much is left, and holds nothing of the data."""
 
 
 class DamagedLedger(InvalidInput):

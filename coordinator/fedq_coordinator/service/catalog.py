@@ -12,10 +12,12 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, NotFound
+from fedq_coordinator.plan import Calibration
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.store import open_database
 from fedq_protos.job import Job
 from fedq_protos.names import Blob
+from fedq_protos.privacy import Charge
 from fedq_protos.service import DatasetInfo, ModelInfo, Parcel, RunInfo, TensorInfo
 from fedq_protos.wire import Message, encode
 
@@ -51,6 +53,9 @@ class KeptData(_Kept):
     # What it was made from. An upload has no parents, and is its own origin.
     parents: list[str] = Field(default_factory=list)
     origins: list[str]
+    # Only an upload has these, and a ledger.
+    privacy_limit: float | None = None
+    privacy_delta: float | None = None
 
 
 class KeptTensor(KeptData):
@@ -80,6 +85,7 @@ class Course(BaseModel):
 
     job: Job
     epoch_limit: int | None
+    privacy: Calibration | None = None
 
 
 class KeptRun(_Kept):
@@ -89,6 +95,8 @@ class KeptRun(_Kept):
     course: Course | None = None
     # The uploads that its datasets came from.
     origins: list[str] = Field(default_factory=list)
+    # By upload, the most that it can cost.
+    bill: dict[str, list[Charge]] = Field(default_factory=dict)
     # A later fit started over, so only the history is left.
     discarded: bool = False
 

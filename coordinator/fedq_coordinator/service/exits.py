@@ -15,6 +15,7 @@ from fedq_common.files import blob_of
 from fedq_coordinator import outputs
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.plan import Record
+from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, KeptData, KeptDataset, KeptModel, KeptRun
 from fedq_coordinator.service.folders import Folders
@@ -22,7 +23,17 @@ from fedq_coordinator.service.runs import Runs
 from fedq_coordinator.service.transfers import Transfers
 from fedq_coordinator.store import StoredRun
 from fedq_protos.names import Blob
-from fedq_protos.service import PREDICTIONS, ListAll, Listing, Look, Release, Released, Standing
+from fedq_protos.privacy import Balance
+from fedq_protos.service import (
+    PREDICTIONS,
+    AskBudget,
+    ListAll,
+    Listing,
+    Look,
+    Release,
+    Released,
+    Standing,
+)
 
 Row = TypeVar("Row")
 
@@ -30,14 +41,23 @@ _PAGE_BYTES = 2**20
 
 
 class Exits:
-    def __init__(self, catalog: Catalog, folders: Folders, transfers: Transfers, runs: Runs):
-        self._catalog, self._folders = catalog, folders
+    def __init__(
+        self, catalog: Catalog, folders: Folders, transfers: Transfers, runs: Runs, budgets: Budgets
+    ) -> None:
+        self._catalog, self._folders, self._budgets = catalog, folders, budgets
         self._transfers, self._runs = transfers, runs
 
-    def allow_records(self, caller: Caller, origins: Iterable[str], action: str) -> None:
+    async def allow_records(self, caller: Caller, origins: Iterable[str], action: str) -> None:
         """Records stay their uploader's, even when divided, joined or put through a model."""
         for origin in origins:
-            caller.must_own(self._catalog.get(KeptData, origin).info, action)
+            upload = self._catalog.get(KeptData, origin)
+            caller.must_own(upload.info, action)
+            await in_thread(self._budgets.refuse, upload, f"nobody may {action} it")
+
+    async def budget(self, _caller: Caller, call: AskBudget) -> Balance:
+        dataset = self._catalog.get(KeptDataset, call.dataset)
+        balance = await in_thread(self._budgets.balance, dataset)
+        return balance.model_copy(update={"open_runs": []})  # They may be other people's.
 
     async def list_all(self, caller: Caller, call: ListAll) -> Listing:
         catalog = self._catalog
@@ -71,7 +91,7 @@ class Exits:
         into, name = BlobFolder(self._transfers.folder(caller, call)), call.identifier
         if call.what == "dataset":
             dataset = self._catalog.get(KeptDataset, name)
-            self.allow_records(caller, dataset.origins, "fetch")
+            await self.allow_records(caller, dataset.origins, "fetch")
             return Released(blobs=self._from_library(name, [dataset.blob], into))
         if call.what == "parcel":
             model = self._catalog.get(KeptModel, name)
@@ -80,7 +100,7 @@ class Exits:
             return Released(blobs=blobs, parcel=model.parcel)
         run, folder = self._own_run(caller, name, "fetch from the run"), self._folders.run(name)
         if call.what == "predictions":
-            self.allow_records(caller, run.origins, "fetch predictions on")
+            await self.allow_records(caller, run.origins, "fetch predictions on")
             return await _file(folder / PREDICTIONS, into, f"run {name} has no predictions")
         if run.info.kind != "train":
             raise InvalidInput(f"run {name} did not train a model")

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 import torch
 
+from fedq_common.batches import steps_per_epoch
 from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import replacing
+from fedq_common.privacy.accounting import default_delta, require_opacus
 from fedq_common.tensors import load_tensors, save_tensors
-from fedq_coordinator import errands, evaluation, tasks
+from fedq_coordinator import costs, errands, evaluation, tasks
 from fedq_coordinator.dispatcher import Dispatcher
-from fedq_coordinator.outputs import Outputs
-from fedq_coordinator.plan import ClientProgress, Commit, Head, Plan, Record
+from fedq_coordinator.outputs import Outputs, read_history
+from fedq_coordinator.plan import Calibration, ClientProgress, Commit, Head, Plan, Record
 from fedq_coordinator.store import StoredRun
 from fedq_protos.job import LOSSES
 from fedq_protos.names import POOL, Blob
@@ -54,11 +56,27 @@ def aimed_at(checkpoint: Checkpoint, call: StartInference, shards: list[Shard]) 
         }
     )
     blueprint = _scoring(plan.blueprint, call.metric)
+    plan = plan.model_copy(
+        update={"job": job, "blueprint": blueprint, "held_out": {"test": shards}}
+    )
     return Checkpoint(
         checkpoint.run,
-        plan.model_copy(update={"job": job, "blueprint": blueprint, "held_out": {"test": shards}}),
+        plan.model_copy(update={"privacy": _noise(plan, call, shards)}),
         Head(round=head.round, weights=head.weights),
         checkpoint.clients if blueprint.personal else {},
+    )
+
+
+def _noise(plan: Plan, call: StartInference, shards: list[Shard]) -> Calibration | None:
+    rows = sum(shard.rows for shard in shards)
+    per_batch = call.metric_epsilon_per_batch or 0
+    if not (epsilon := call.metric_epsilon or per_batch * steps_per_epoch(rows, call.batch_size)):
+        return None
+    if plan.blueprint.personal:
+        raise InvalidInput("with personal layers, only a fit's own scores can be noised")
+    require_opacus()
+    return costs.for_scoring(
+        plan, epsilon, default_delta(rows), has_accuracy=call.metric == "accuracy"
     )
 
 
@@ -82,6 +100,8 @@ def sites_of(run: StoredRun) -> list[str]:
 
 async def carry_out(info: RunInfo, run: StoredRun, dispatcher: Dispatcher, out: Path) -> None:
     """Leaves a history of one line, and any predictions."""
+    if await in_thread(read_history, out):  # Before a crash. A second score would be unpaid for.
+        return await dispatcher.leave()
     if info.kind == "test":
         try:
             record = await race(evaluation.score(run, dispatcher), dispatcher.serve())
@@ -93,7 +113,7 @@ async def carry_out(info: RunInfo, run: StoredRun, dispatcher: Dispatcher, out: 
         record = await _predict(run, dispatcher, out)
     examples = sum(shard.rows for shard in run.plan.held_out["test"])
     line: Record = {"round": run.head.round, "examples": examples, **record}
-    await in_thread(Outputs(out, run).write_history, [line])
+    return await in_thread(Outputs(out, run).write_history, [line])
 
 
 async def _predict(run: StoredRun, dispatcher: Dispatcher, out: Path) -> Record:

@@ -7,21 +7,24 @@ from typing import Any
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InUse, InvalidInput
-from fedq_coordinator import standings
-from fedq_coordinator.plan import ClientProgress
+from fedq_coordinator import costs, standings
+from fedq_coordinator.plan import ClientProgress, Past, Plan
 from fedq_coordinator.service import inference, pacing, plans
+from fedq_coordinator.service.budgets import Bill, Budgets
 from fedq_coordinator.service.callers import Caller, label
-from fedq_coordinator.service.catalog import Catalog, Entry, KeptDataset, KeptModel, KeptRun
+from fedq_coordinator.service.catalog import Catalog, Course, Entry, KeptDataset, KeptModel, KeptRun
 from fedq_coordinator.service.exits import Exits
 from fedq_coordinator.service.folders import Folders, make_durable
 from fedq_coordinator.service.inference import Checkpoint
 from fedq_coordinator.service.runs import Runs
 from fedq_coordinator.service.transfers import Transfers, arrived
-from fedq_coordinator.store import new_run_id, open_store
+from fedq_coordinator.store import StoredRun, new_run_id, open_store
 from fedq_protos.names import Blob
 from fedq_protos.service import Launch, Resume, RunInfo, StartInference, StartTraining
+from fedq_protos.shards import Shard
 
 Files = dict[Blob, Path]
+Datasets = Mapping[str, KeptDataset]
 
 
 class Launches:
@@ -32,10 +35,11 @@ class Launches:
         transfers: Transfers,
         runs: Runs,
         exits: Exits,
+        budgets: Budgets,
         sites: list[str],
     ) -> None:
         self._catalog, self._folders, self._transfers = catalog, folders, transfers
-        self._runs, self._exits, self._sites = runs, exits, sites
+        self._runs, self._exits, self._budgets, self._sites = runs, exits, budgets, sites
 
     async def train(self, caller: Caller, call: StartTraining) -> RunInfo:
         """A model's new run starts from its uploaded weights, and ends its earlier checkpoints."""
@@ -53,6 +57,7 @@ class Launches:
             if call.pace:
                 fresh = dict.fromkeys(plan.clients, ClientProgress())
                 course, leg = pacing.next_leg(plan, 0, fresh, call.pace)
+            plan, bill = await in_thread(self._priced, plan, course, datasets, None)
             await in_thread(self._store, name, Checkpoint(name, plan, start.head, {}), files)
             run = _new_run(
                 name,
@@ -60,11 +65,11 @@ class Launches:
                 call,
                 datasets,
                 kind="train",
-                rounds=(course.job if course else plan.job).rounds,
+                rounds=plan.job.rounds,
                 leg=leg,
                 metric=plan.job.train.loss,
                 settings=call.settings,
-            ).model_copy(update={"course": course})
+            ).model_copy(update={"bill": bill})
             others: list[Entry] = []
             if model:
                 trained = model.info.model_copy(update={"run": name})
@@ -83,15 +88,17 @@ class Launches:
             _require_ended(run.info)
             if run.info.kind != "train" or (run.info.state == "finished" and not call.pace):
                 raise InvalidInput(f"run {call.run} has no rounds left to train")
-            for dataset in run.info.datasets.values():
-                self._catalog.get(KeptDataset, dataset)
-            course, leg = run.course, run.info.leg
+            datasets = self._datasets(run.info)
+            course, leg, bill = run.course, run.info.leg, run.bill
             async with self._runs.reading(call.run) as stored:
                 if standings.is_finished(stored) and stored.evaluated < stored.plan.job.rounds:
                     raise InvalidInput(f"run {call.run} stopped early, and would at once again")
                 if call.pace:
                     done = stored.head.round
                     course, leg = pacing.next_leg(stored.plan, done, stored.clients, call.pace)
+                    past = await in_thread(_past, stored, course)
+                    plan, bill = await in_thread(self._priced, stored.plan, course, datasets, past)
+                    course = course.model_copy(update={"privacy": plan.privacy})
             changes = {
                 "state": "running",
                 "error": None,
@@ -101,7 +108,9 @@ class Launches:
                 "device": call.device or run.info.device,
             }
             info = run.info.model_copy(update=changes)
-            await self._launch(caller, run.model_copy(update={"info": info, "course": course}))
+            await self._launch(
+                caller, run.model_copy(update={"info": info, "course": course, "bill": bill})
+            )
             return info
 
     async def infer(self, caller: Caller, call: StartInference) -> RunInfo:
@@ -118,17 +127,16 @@ class Launches:
                 raise InvalidInput(f"there are no examples to {call.kind} on")
             plans.check_sites((shard.site for shard in shards), self._sites)
             if stored and call.kind == "predict":
-                self._exits.allow_records(caller, stored.origins, "predict on")
+                await self._exits.allow_records(caller, stored.origins, "predict on")
             if model and model.info.run:
                 async with self._runs.reading(model.info.run) as last:
                     newest = Checkpoint(last.id, last.plan, last.head, last.clients)
-                    aimed = inference.aimed_at(newest, call, shards)
+                    aimed = await in_thread(self._aimed, newest, call, shards, datasets)
                     files = {blob: last.blobs.path(blob) for blob in aimed.blobs()}
                     await in_thread(self._store, name, aimed, files | examples, commit=True)
             else:
-                aimed = inference.aimed_at(
-                    Checkpoint(name, start.plan, start.head, {}), call, shards
-                )
+                untrained = Checkpoint(name, start.plan, start.head, {})
+                aimed = await in_thread(self._aimed, untrained, call, shards, datasets)
                 await in_thread(self._store, name, aimed, files | examples, commit=True)
             run = _new_run(
                 name,
@@ -139,10 +147,32 @@ class Launches:
                 metric=call.metric or aimed.plan.job.train.loss,
                 metric_key="test_accuracy" if call.metric == "accuracy" else "test_loss",
             )
-            await self._launch(caller, run)
+            bill = self._budgets.bill(costs.cost_of(aimed.plan), datasets)
+            await self._launch(caller, run.model_copy(update={"bill": bill}))
             return run.info
 
+    def _priced(
+        self, plan: Plan, course: Course | None, datasets: Datasets, past: Past | None
+    ) -> tuple[Plan, Bill]:
+        """The noise is the service's own choice, whatever the caller's plan says of it."""
+        plan = plan.model_copy(update=dict(course or {}))
+        plans.check_plan(plan, self._sites)
+        plan = self._admitted(costs.calibrated(plan, past), datasets)
+        return plan, self._budgets.bill(costs.cost_of(plan), datasets)
+
+    def _aimed(
+        self, model: Checkpoint, call: StartInference, shards: list[Shard], datasets: Datasets
+    ) -> Checkpoint:
+        aimed = inference.aimed_at(model, call, shards)
+        return aimed._replace(plan=self._admitted(aimed.plan, datasets))
+
+    def _admitted(self, plan: Plan, datasets: Datasets) -> Plan:
+        self._budgets.admit(plan, datasets)
+        is_limited = any(self._budgets.is_limited(each.origins) for each in datasets.values())
+        return plan.model_copy(update={"is_limited": is_limited})
+
     async def _launch(self, caller: Caller, run: KeptRun, others: Iterable[Entry] = ()) -> None:
+        await in_thread(self._budgets.reserve, run.info.identifier, run.bill)
         await self._catalog.record(caller, run.info, put=[run, *others])
         self._runs.launch(run)
 
@@ -155,7 +185,7 @@ class Launches:
         caller.must_own(model.info, "run the model")
         return model
 
-    def _datasets(self, call: Launch) -> dict[str, KeptDataset]:
+    def _datasets(self, call: Launch | RunInfo) -> dict[str, KeptDataset]:
         return {split: self._catalog.get(KeptDataset, its) for split, its in call.datasets.items()}
 
     def _receive(self, caller: Caller, call: Launch) -> tuple[plans.Start, Files]:
@@ -180,9 +210,7 @@ class Launches:
             make_durable(store.blobs, levels=3)
 
 
-def _new_run(
-    name: str, caller: Caller, call: Launch, datasets: Mapping[str, KeptDataset], **fields: Any
-) -> KeptRun:
+def _new_run(name: str, caller: Caller, call: Launch, datasets: Datasets, **fields: Any) -> KeptRun:
     info = RunInfo(
         identifier=name,
         owner=caller.user,
@@ -195,6 +223,14 @@ def _new_run(
     )
     origins = {origin for dataset in datasets.values() for origin in dataset.origins}
     return KeptRun(info=info, origins=sorted(origins))
+
+
+def _past(run: StoredRun, course: Course) -> Past:
+    if run.plan.job.protects != course.job.protects:
+        was = f"private for each {run.plan.job.protects}" if run.plan.privacy else "not private"
+        raise InvalidInput(f"the model's training so far was {was}, and a resumed fit must be too")
+    clients = run.clients | pacing.carried_over(run.plan, course.job, run.clients)
+    return costs.past_of(run, {client: its.steps for client, its in clients.items()})
 
 
 def _require_ended(run: RunInfo) -> None:

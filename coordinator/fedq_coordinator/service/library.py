@@ -7,12 +7,20 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fedq_common.concurrency import in_thread
-from fedq_common.errors import InvalidInput, NotFound
+from fedq_common.errors import InvalidInput, NotAllowed, NotFound
 from fedq_common.tensors import dtype_name
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.service import tables
+from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller, label
-from fedq_coordinator.service.catalog import Catalog, KeptData, KeptDataset, KeptModel, KeptTensor
+from fedq_coordinator.service.catalog import (
+    Catalog,
+    Entry,
+    KeptData,
+    KeptDataset,
+    KeptModel,
+    KeptTensor,
+)
 from fedq_coordinator.service.folders import Folders, make_durable
 from fedq_coordinator.service.transfers import Transfers, take
 from fedq_protos import service as calls
@@ -25,8 +33,11 @@ Basics = dict[str, Any]
 
 
 class Library:
-    def __init__(self, catalog: Catalog, folders: Folders, transfers: Transfers) -> None:
+    def __init__(
+        self, catalog: Catalog, folders: Folders, transfers: Transfers, budgets: Budgets
+    ) -> None:
         self._catalog, self._folders, self._transfers = catalog, folders, transfers
+        self._budgets = budgets
 
     async def keep_tensor(self, caller: Caller, call: calls.KeepTensor) -> Info:
         def make(blobs: BlobFolder, basics: Basics) -> KeptTensor:
@@ -42,7 +53,7 @@ class Library:
             take(self._transfers.folder(caller, call), [call.blob], blobs)
             return _dataset(call.blob, blobs, basics | {"tests": tests}, [])
 
-        return await self._add(caller, make, call.name, call.description)
+        return await self._add(caller, make, call.name, call.description, limit=call)
 
     async def keep_model(self, caller: Caller, call: calls.KeepModel) -> Info:
         def make(blobs: BlobFolder, basics: Basics) -> KeptModel:
@@ -77,12 +88,15 @@ class Library:
             blob, parents = tables.join(inputs, labels, blobs), [parent for parent, _ in found]
             return _dataset(blob, blobs, basics | {"tests": tests}, parents)
 
-        return await self._add(caller, make, call.name, call.description)
+        return await self._add(caller, make, call.name, call.description, limit=call)
 
     async def federate(self, caller: Caller, call: calls.Federate) -> Info:
         """The same division gives the same dataset, so that a later process can resume on it."""
         given = self._catalog.get(KeptDataset, call.dataset).info
         whole = self._catalog.get(KeptDataset, given.whole or given.identifier)
+        if call.partition.name != "iid":
+            why = "it can only be divided iid: the clients' sizes would count its labels"
+            await in_thread(self._budgets.refuse, whole, why)
         division = call.model_dump_json(exclude={"id", "dataset"})
         for earlier in self._catalog.all(KeptDataset):
             its = earlier.info.owner, earlier.info.whole, earlier.division
@@ -125,6 +139,9 @@ class Library:
         data = self._catalog.get(KeptData, name.item)
         if isinstance(data, KeptTensor):
             caller.must_own(data.info, "use the tensor")
+        # Whether a column fits a type, or passes for labels, tells something about its values.
+        for origin in (each for each in data.origins if self._budgets.is_limited([each])):
+            caller.must_own(self._catalog.get(KeptData, origin).info, "use the columns of")
         columns = data.info.profile.columns if isinstance(data, KeptDataset) else [calls.TENSOR]
         if name.column not in columns:
             raise NotFound(f"{label(data.info)} has no column {name.column!r}")
@@ -136,6 +153,7 @@ class Library:
         make: Callable[[BlobFolder, Basics], Item],
         name: str = "",
         description: str = "",
+        limit: calls.Limit | None = None,
     ) -> Info:
         identifier, catalog = str(uuid.uuid4()), self._catalog
         basics = Info(
@@ -152,7 +170,36 @@ class Library:
             async with catalog.changing:
                 if isinstance(item, KeptData) and not all(p in catalog for p in item.parents):
                     raise InvalidInput("what it was being made from has just been deleted")
-                return await catalog.record(caller, item.info, put=[item])
+                put: list[Entry] = [item]
+                if isinstance(item, KeptDataset):
+                    put = self._limited(caller, item, limit or calls.Limit())
+                return await catalog.record(caller, put[0].info, put=put)
+
+    def _limited(self, caller: Caller, dataset: KeptDataset, limit: calls.Limit) -> list[Entry]:
+        """The dataset, and the uploads behind it: a limit is theirs, so that nothing escapes it."""
+        asked, name = (
+            limit.model_dump(include=set(calls.Limit.model_fields)),
+            dataset.info.identifier,
+        )
+        asked = {key: value for key, value in asked.items() if value is not None}
+        uploads: dict[str, KeptData] = {}
+        for origin in dataset.origins:
+            upload = dataset if origin == name else self._catalog.get(KeptData, origin)
+            if any(getattr(upload, key) != value for key, value in asked.items()):
+                caller.must_own(upload.info, "set a privacy limit on")
+                if upload.privacy_limit or self._budgets.is_in_use(upload):
+                    raise NotAllowed(
+                        f"{label(upload.info)} already has a privacy limit, or has been used; "
+                        "a limit is set once, before any run"
+                    )
+            uploads[origin] = upload.model_copy(update=asked)
+        lowest = {
+            key: min(filter(None, (getattr(each, key) for each in uploads.values())), default=None)
+            for key in calls.Limit.model_fields
+        }
+        info = dataset.info.model_copy(update=lowest)
+        own = uploads.pop(name, dataset).model_copy(update={"info": info})
+        return [own, *uploads.values()]  # type: ignore[list-item]
 
 
 def _lineage(basics: Basics, parents: list[KeptData]) -> dict[str, Any]:

@@ -71,6 +71,7 @@ def is_checkpoint_due(leg: Leg | None, last_round: int, number: int) -> bool:
 
 def _changed(job: Job, pace: Pace) -> Job:
     tables = job.model_dump()
+    tables["privacy"] = pace.privacy and pace.privacy.model_dump()
     if pace.batch_size:
         tables["train"]["batch_size"] = pace.batch_size
     if pace.lr is not None:
@@ -81,7 +82,7 @@ def _changed(job: Job, pace: Pace) -> Job:
         return Job.model_validate(tables)
     except ValidationError as error:
         first = error.errors()[0]
-        raise InvalidInput(f"{first['loc'][-1]}: {first['msg']}") from error
+        raise InvalidInput(": ".join([*map(str, first["loc"][-1:]), first["msg"]])) from error
 
 
 def _steps_per_epoch(plan: Plan, job: Job) -> dict[str, int]:

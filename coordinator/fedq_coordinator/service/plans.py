@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from fedq_common.errors import InvalidInput
+from fedq_common.privacy.objections import form_objection, job_objection
 from fedq_common.strategies import objection, strategy_named
 from fedq_coordinator.plan import Head, Plan
 from fedq_coordinator.service.catalog import KeptDataset
@@ -38,7 +39,8 @@ def read_start(path: Path) -> Start:
             f"{where:.100}: {first['msg']:.200}"
         ) from error
     # Made anew, so that the caller neither skips rounds nor knows the key that draws clients.
-    head = Head(round=0, weights=start.head.weights, clients_per_task=start.head.clients_per_task)
+    size = start.plan.job.round.clients_per_task or 1
+    head = Head(round=0, weights=start.head.weights, clients_per_task=size)
     return Start(plan=start.plan, head=head)
 
 
@@ -77,6 +79,10 @@ def check_plan(plan: Plan, served: list[str]) -> None:
         reason = error.errors()[0]["msg"]
     if reason:
         raise InvalidInput(f"the strategy {plan.job.strategy.name} is refused: {reason}")
+    if plan.job.privacy and (
+        reason := job_objection(plan.job) or form_objection(plan.blueprint.form)
+    ):
+        raise InvalidInput(f"the run cannot be private: {reason}")
 
 
 def check_sites(sites: Iterable[str], served: list[str]) -> None:

@@ -5,22 +5,24 @@ import shutil
 import sqlite3
 import time
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 import structlog
+from obstore.exceptions import BaseError
 
 from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import FedqError, NotFound, one_line, users_traceback
 from fedq_common.transport.interface import Transport
-from fedq_coordinator import outputs
+from fedq_coordinator import costs, outputs
 from fedq_coordinator.board import Patience
 from fedq_coordinator.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.engine import Engine
 from fedq_coordinator.service import inference, pacing
+from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptRun
 from fedq_coordinator.service.folders import Folders
@@ -46,10 +48,11 @@ class Runs:
         self,
         catalog: Catalog,
         folders: Folders,
+        budgets: Budgets,
         transport: Transport,
         background: asyncio.TaskGroup,
     ) -> None:
-        self._catalog, self._folders = catalog, folders
+        self._catalog, self._folders, self._budgets = catalog, folders, budgets
         self._transport, self._background = transport, background
         self.live: dict[str, Live] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
@@ -76,6 +79,7 @@ class Runs:
 
     async def take_up(self) -> None:
         """Go on where the last process left off."""
+        await in_thread(self._budgets.free_orphans)
         for run in self._catalog.all(KeptRun):
             if run.info.state == "running":
                 self.launch(run)
@@ -155,17 +159,31 @@ class Runs:
         while True:
             try:
                 async with self._catalog.changing:
+                    await in_thread(self._settle, run, live.stored)
                     await self._catalog.record(None, Done(), put=[run])
                     del self.live[run.info.identifier]
                     await self.tidy(run)
                 return live.ended.set()
-            except sqlite3.OperationalError as error:
+            except (sqlite3.OperationalError, BaseError, OSError) as error:
                 log.error("cannot record the end of a run", reason=str(error))
                 await asyncio.sleep(_FULL_DISK_SECONDS)
+
+    def _settle(self, run: KeptRun, stored: StoredRun | None) -> None:
+        if not run.bill:
+            return
+        name, released = run.info.identifier, None
+        if run.info.kind == "train":
+            with ExitStack() as files, suppress(FedqError):
+                released = costs.cost_so_far(stored or self._open(name, files))
+        elif not outputs.read_history(self._folders.run(name)):
+            released = []
+        self._budgets.settle(run, released)
 
     async def _carry_out(self, run: KeptRun, live: Live, files: ExitStack) -> RunState:
         info, at_rest = run.info, self.at_rest(run.info.identifier)
         out = self._folders.run(info.identifier)
+        async with self._catalog.changing:  # A crash may have come after its ledgers were settled.
+            await in_thread(self._budgets.reserve, info.identifier, run.bill)
         async with at_rest:
             stored = live.stored = await in_thread(self._ready, run, files)
         if info.kind == "train":

@@ -14,6 +14,7 @@ from fedq_common.concurrency import in_thread, race, task_group
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.interface import AlreadyServed, ServiceLink, Transport
 from fedq_common.transport.reconnect import Reconnector
+from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptModel, open_catalog
 from fedq_coordinator.service.deletion import Deletion
@@ -68,11 +69,12 @@ class Service:
         self._transport, self._settings, self._catalog = transport, settings, catalog
         self._has_served = False
         self._rival_since: float | None = None
-        runs = self.runs = Runs(catalog, folders, transport, background)
+        budgets = Budgets(catalog, folders)
+        runs = self.runs = Runs(catalog, folders, budgets, transport, background)
         transfers = self._transfers = Transfers(catalog, folders)
-        library = Library(catalog, folders, transfers)
-        exits = Exits(catalog, folders, transfers, runs)
-        launches = Launches(catalog, folders, transfers, runs, exits, list(settings.sites))
+        library = Library(catalog, folders, transfers, budgets)
+        exits = Exits(catalog, folders, transfers, runs, budgets)
+        launches = Launches(catalog, folders, transfers, runs, exits, budgets, list(settings.sites))
         sites = Sites(list(settings.sites), folders, transport, runs)
         handlers: dict[type[calls.Call], Handler] = {
             calls.Hello: self._welcome,
@@ -95,6 +97,7 @@ class Service:
             calls.Resume: launches.resume,
             calls.Stop: runs.stop,
             calls.ListAll: exits.list_all,
+            calls.AskBudget: exits.budget,
             calls.Look: exits.look,
             calls.Release: exits.release,
             calls.AskSites: sites.ask,

@@ -16,10 +16,10 @@ from fedq._api.embedded import HostLink, HostSettings
 from fedq._api.learner import RemoteLearner
 from fedq._api.line import Line, made
 from fedq._api.local_data import Examples, TensorDataset, read_dataset
-from fedq._api.privacy import refuse_privacy
 from fedq._api.references import (
     Identified,
     Reference,
+    budget_of,
     could_be_stored,
     identifier_of,
     reference_to,
@@ -149,10 +149,12 @@ class Connection:
         batch_size: int = _BATCH_SIZE,
         train_dataset: Identified | str | None = None,
         progress: bool = False,
+        *,
+        privacy_delta: float | None = None,
     ) -> Reference:
         """Store items of (inputs, label). `train_dataset` makes this its test set."""
-        refuse_privacy(privacy_limit=privacy_limit)
-        send = partial(data.send_examples, self._line, dataset, name, description, train_dataset)
+        about = name, description, train_dataset, data.limit_of(privacy_limit, privacy_delta)
+        send = partial(data.send_examples, self._line, dataset, *about)
         return reference_to(send(chunk_size=chunk_size, batch_size=batch_size, progress=progress))
 
     def fetch_dataset(self, ref: Identified | str, *, progress: bool = False) -> TensorDataset:
@@ -208,6 +210,10 @@ class Connection:
             raise_if_unfinished(standing.run)
         return metric_of(standing.run, standing.history)
 
+    def get_budget(self, ref: Identified | str) -> dict[str, float | None]:
+        """An uploaded dataset's epsilon `spent`, `reserved` and `left` of `limit`, at `delta`."""
+        return budget_of(self._line, stored(_not_at_sites(ref), "dataset"))
+
     def get_runs(self) -> list[Run]:
         """Your own, the oldest first. An administrator gets everybody's."""
         return [Run(self._line, info) for info in list_all(self._line, "runs")]
@@ -243,21 +249,24 @@ class Connection:
         labels: data.RemoteTensor | None = None,
         sites: Sequence[str] | None = None,
         reading: Mapping[str, Any] | None = None,
+        privacy_delta: float | None = None,
     ) -> data.RemoteDataset:
         """Upload a torch Dataset, join remote tensors, or find a dataset by reference or name.
 
         For a private one, `sites` chooses among those that have it, and `reading` holds keys of
         a job's [data] that they leave open, such as `features`.
         """
-        refuse_privacy(privacy_limit=privacy_limit)
+        limit = data.limit_of(privacy_limit, privacy_delta)
         if joins := inputs is not None or labels is not None:
             if dataset is not None:
                 raise InvalidInput("give a dataset, or `inputs` and `labels`, and not both")
         elif dataset is None:
             dataset, name = name, None
         if isinstance(dataset, str | Reference | data.RemoteDataset):
-            if name is not None or description or train_dataset is not None:
-                raise InvalidInput("name, description and train_dataset are for a new dataset")
+            if name is not None or description or train_dataset is not None or limit:
+                raise InvalidInput(
+                    "name, description, train_dataset and privacy_limit are for a new dataset"
+                )
             if isinstance(dataset, data.RemoteDataset) and sites is None and reading is None:
                 return data.RemoteDataset(self._line, dataset._origin)
             key = identifier_of(dataset)
@@ -267,7 +276,7 @@ class Connection:
             return data.RemoteDataset(self._line, origin)
         if sites is not None or reading is not None:
             raise InvalidInput("sites and reading are for a private dataset, given by its name")
-        about = "dataset" if name is None else name, description, train_dataset
+        about = "dataset" if name is None else name, description, train_dataset, limit
         if joins:
             info = data.join_tensors(self._line, inputs or [], labels, *about)
         else:

@@ -8,6 +8,7 @@ import torch
 
 from fedq._api.line import Line, made
 from fedq._api.local_data import Examples, table_of
+from fedq._api.privacy import asked
 from fedq._api.references import Identified, stored
 from fedq._api.surveys import ask_sites
 from fedq._api.transfer import transferring
@@ -58,7 +59,7 @@ class RemoteDataset:
         self.sites: list[str] = []
         if isinstance(origin, DatasetInfo):
             self.identifier, self.name = origin.identifier, origin.name
-            self.description = origin.description
+            self.description, self.privacy_limit = origin.description, origin.privacy_limit
         else:
             self.name, self.description, self.sites = origin.dataset or "", "", origin.sites
             self.identifier = site_identifier(self.name, self.sites)
@@ -120,6 +121,12 @@ def site_identifier(name: str, sites: Sequence[str]) -> str:
     return f"{name}@{','.join(sites)}"
 
 
+def limit_of(epsilon: float | None, delta: float | None) -> dict[str, float]:
+    """The fields of a call that makes a dataset."""
+    fields = {"privacy_limit": asked(epsilon), "privacy_delta": delta}
+    return {key: value for key, value in fields.items() if value is not None}
+
+
 def send_tensor(line: Line, tensor: torch.Tensor) -> RemoteTensor:
     is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
     if not is_dense or tensor.dtype not in DTYPES.values():
@@ -136,6 +143,7 @@ def send_examples(
     name: str,
     description: str,
     tests: Identified | str | None,
+    limit: Mapping[str, float],
     *,
     chunk_size: int,
     batch_size: int,
@@ -153,6 +161,7 @@ def send_examples(
             name=name,
             description=description,
             tests=None if tests is None else stored(tests, "dataset"),
+            **limit,
         )
         moving.upload({blob: file}, min(chunk_size, batch_size * -(-blob.size // table.rows)))
         return line.call(keep, DatasetInfo)
@@ -165,6 +174,7 @@ def join_tensors(
     name: str,
     description: str,
     tests: Identified | str | None,
+    limit: Mapping[str, float],
 ) -> DatasetInfo:
     is_list = isinstance(inputs, Sequence)
     if not is_list or not labels or not all(isinstance(t, RemoteTensor) for t in (*inputs, labels)):
@@ -176,6 +186,7 @@ def join_tensors(
         name=name,
         description=description,
         tests=None if tests is None else stored(tests, "dataset"),
+        **limit,
     )
     return line.call(call, DatasetInfo)
 

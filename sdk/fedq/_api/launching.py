@@ -9,7 +9,7 @@ from typing import Any
 
 from fedq._api import models
 from fedq._api.data import SCRATCH, RemoteDataset
-from fedq._api.job import differences
+from fedq._api.job import Table, differences
 from fedq._api.line import Line
 from fedq._api.local_data import inputs_of, table_of
 from fedq._api.planning import Planner, require_same_scale
@@ -85,7 +85,7 @@ class Launcher:
         return line.call(calls.Resume(run=run, pace=pace, device=self.device), RunInfo)
 
     def infer(
-        self, kind: str, data: Any, batch_size: int | None, metric: str | None, timeout: float
+        self, kind: str, data: Any, batch_size: int | None, scoring: Table, timeout: float
     ) -> RunInfo:
         """`data` is a RemoteDataset, or examples that are sent for this run alone."""
         plan, datasets, shards = self.start.plan, {}, []
@@ -106,7 +106,7 @@ class Launcher:
                 "kind": kind,
                 "datasets": datasets,
                 "shards": shards,
-                "metric": metric,
+                **scoring,
                 "batch_size": max(self.job.train.batch_size) if batch_size is None else batch_size,
                 "stall_timeout": self.stall_timeout(timeout),
             }

@@ -15,12 +15,13 @@ from fedq._api.line import made
 from fedq._api.local_data import Examples, Inputs
 from fedq._api.optimizers import Adam, Optimizer
 from fedq._api.planning import Planner, naming_model, parcel_of
-from fedq._api.privacy import DEFAULT_MAX_GRAD_NORM, refuse_privacy
+from fedq._api.privacy import DEFAULT_MAX_GRAD_NORM, Defaults
 from fedq._api.references import Reference, reference_to, stored
 from fedq._api.run import Metric, Record, Run, check_waiting, look, metric_of
 from fedq._api.transfer import files_in, transferring
 from fedq_common.errors import FedqError, InvalidInput, Unreachable
 from fedq_common.files import scratch_folder
+from fedq_common.privacy.objections import model_objection
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import load_tensors
 from fedq_coordinator.blobs import BlobFolder
@@ -71,11 +72,11 @@ class RemoteLearner:
         personal: Table | None = None,
         checkpoints: Table | None = None,
         early_stopping: Table | None = None,
+        privacy: Table | None = None,
         form: Literal["recipe", "graph", "code"] | None = None,
         output: str | int | None = None,
         trusted: bool = False,
     ) -> None:
-        refuse_privacy(max_grad_norm, metric_eps_per_batch=metric_eps_per_batch)
         if str(device) not in _DEVICES:
             raise InvalidInput(unknown("device", str(device), _DEVICES))
         self._connection, self._line = connection, connection._line
@@ -89,6 +90,8 @@ class RemoteLearner:
         self.run: Run | None = None
         uploads = self._uploads(validation_dataset)
         origin = self.remote_dataset._origin
+        delta = origin.privacy_delta if isinstance(origin, DatasetInfo) else None
+        self._privacy = Defaults(privacy or {}, max_grad_norm, metric_eps_per_batch, delta)
         job = job_for(
             DataSettings(dataset=origin.identifier) if isinstance(origin, DatasetInfo) else origin,
             loss,
@@ -150,7 +153,9 @@ class RemoteLearner:
         Without `resume` it starts from the uploaded weights. With `wait=False` it returns an
         empty list at once, and `self.run` can follow the run.
         """
-        refuse_privacy(max_grad_norm, eps=eps, metric_eps=metric_eps)
+        privacy = self._privacy.for_fit(eps, max_grad_norm, metric_eps)
+        if privacy and (reason := model_objection(self._module)):
+            raise InvalidInput(reason)
         check_waiting(timeout, poll_delay)
         if (callbacks := list(callbacks)) and not wait:
             raise InvalidInput("with wait=False, give the callbacks to `run.wait`")
@@ -165,6 +170,7 @@ class RemoteLearner:
             batch_size=batch_size,
             lr=lr,
             stall_timeout=launcher.stall_timeout(timeout),
+            privacy=privacy,
         )
         if resume:
             info = launcher.resume(pace, any_optimizer=self._keeps_stored_optimizer)
@@ -204,12 +210,12 @@ class RemoteLearner:
         The default data is the linked test set, or else the training data. `metric` is "accuracy"
         or a loss, and by default the learner's loss.
         """
-        refuse_privacy(metric_eps=metric_eps)
         if test_dataset is None:
             test_dataset = self.remote_dataset
             if not test_dataset.sites and (linked := self._linked_test_set()):
                 test_dataset = linked.identifier
-        run = self._infer("test", test_dataset, batch_size, metric, timeout, poll_delay)
+        scoring = {"metric": metric, **self._privacy.for_test(metric_eps)}
+        run = self._infer("test", test_dataset, batch_size, scoring, timeout, poll_delay)
         self.log.append(score := self._connection.get_metric(run))
         return score
 
@@ -225,7 +231,7 @@ class RemoteLearner:
             inputs = self._connection.RemoteDataset(inputs)  # type: ignore[arg-type]
             if inputs.sites:
                 raise InvalidInput("a private site keeps its predictions; use predict_at_sites")
-        run = self._infer("predict", inputs, batch_size, None, timeout, poll_delay)
+        run = self._infer("predict", inputs, batch_size, {}, timeout, poll_delay)
         with scratch_folder(SCRATCH) as scratch, transferring(self._line) as moving:
             moving.download(moving.release("predictions", run.identifier).blobs, scratch)
             run.delete()
@@ -242,7 +248,7 @@ class RemoteLearner:
         data = self._connection.RemoteDataset(dataset or self.remote_dataset)
         if not data.sites:
             raise InvalidInput(f"{data.name!r} is not at private sites; use predict")
-        (record,) = self._infer("predict", data, batch_size, None, timeout, poll_delay).history
+        (record,) = self._infer("predict", data, batch_size, {}, timeout, poll_delay).history
         kept_as: dict[str, list[str]] = record["kept_as"]
         return kept_as
 
@@ -289,13 +295,13 @@ class RemoteLearner:
         kind: str,
         data: Any,
         batch_size: int | None,
-        metric: str | None,
+        scoring: Table,
         timeout: float,
         poll_delay: float,
     ) -> Run:
         check_waiting(timeout, poll_delay)
         data = self._connection.RemoteDataset(data) if _is_remote(data) else data
-        run = Run(self._line, self._launcher.infer(kind, data, batch_size, metric, timeout))
+        run = Run(self._line, self._launcher.infer(kind, data, batch_size, scoring, timeout))
         try:
             run.wait(timeout, poll_delay, progress=self._progress)
         except KeyboardInterrupt:  # Nobody could use its result, and it would block deletions.

@@ -4,8 +4,10 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from fedq._api.line import Line
 from fedq_common.errors import InvalidInput, NotFound
-from fedq_protos.service import DatasetInfo, ModelInfo
+from fedq_protos.privacy import Balance
+from fedq_protos.service import AskBudget, DatasetInfo, ModelInfo
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,15 @@ def stored(thing: Identified | str, noun: str) -> str:
     return identifier
 
 
+def budget_of(line: Line, dataset: str) -> dict[str, float | None]:
+    balance = line.call(AskBudget(dataset=dataset), Balance)
+    return {
+        **balance.model_dump(include={"limit", "delta", "spent"}),
+        "reserved": balance.committed - balance.spent,
+        "left": balance.left,
+    }
+
+
 def reference_to(info: DatasetInfo | ModelInfo) -> Reference:
     meta: dict[str, Any] = {"owner": info.owner, "created": info.created}
     if isinstance(info, ModelInfo):
@@ -47,4 +58,5 @@ def reference_to(info: DatasetInfo | ModelInfo) -> Reference:
     else:
         rows = info.profile.rows["train"]
         meta |= {"nb_samples": sum(rows), "clients": len(rows), "train_dataset": info.tests}
+        meta["privacy_limit"] = info.privacy_limit
     return Reference(info.identifier, info.name, info.description, meta)

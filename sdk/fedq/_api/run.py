@@ -194,21 +194,35 @@ def metric_of(info: RunInfo, history: list[Record]) -> Metric:
         return divmod(max(0, min(steps, leg.epochs * leg.steps_per_epoch) - 1), leg.steps_per_epoch)
 
     epoch, batch = place(len(rounds))
-    value, weighted, examples = None, [], 0
+    value, weighted, uncertainties, examples = None, [], [], 0
     for number in range(len(rounds), 0, -1):
         record = rounds[number - 1]
         if place(number)[0] != epoch or record.get(info.metric_key) is None:
             break
         weighted.append(record[info.metric_key] * record["examples"])
+        uncertainties.append(record.get(f"{info.metric_key}_uncertainty", 0) * record["examples"])
         examples += record["examples"]
         value = record[info.metric_key] if len(weighted) == 1 else math.fsum(weighted) / examples
+    uncertainty = math.hypot(*uncertainties) / max(1, examples)
     return Metric(
-        info.metric, value, 0.0, batch, epoch, leg.steps_per_epoch, leg.epochs, info.state, history
+        info.metric,
+        value,
+        uncertainty,
+        batch,
+        epoch,
+        leg.steps_per_epoch,
+        leg.epochs,
+        info.state,
+        history,
     )
 
 
 def headline(last: Record) -> str:
-    keys = [key for key in last if key.endswith(("_loss", "_accuracy")) and last[key] is not None]
+    keys = [
+        key
+        for key in last
+        if key.endswith(("_loss", "_accuracy", "epsilon")) and last[key] is not None
+    ]
     return ", ".join(f"{key}={last[key]:.4g}" for key in keys)
 
 

@@ -66,13 +66,14 @@ class Prepared:
             layout=stock.layout,
             parameters=[name for name in parts.parameters if name in shared],
             aliases=parts.aliases,
+            has_accuracy=self.has_accuracy,
             clients={id: self._shard(each, "train", blobs) for id, each in stock.clients.items()},
             held_out={
                 split: [self._shard(each, split, blobs) for each in portions]
                 for split, portions in stock.held_out.items()
             },
         )
-        plan = calibrated(plan, has_accuracy=self.has_accuracy)
+        plan = calibrated(plan)
         size = job.round.clients_per_task or 1
         return plan, Head(round=0, weights=blobs.save(shared), clients_per_task=size)
 

@@ -5,6 +5,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 
 import numpy as np
 import structlog
@@ -38,6 +39,7 @@ from fedq_worker.trainer.client import LocalClient
 from fedq_worker.trainer.devices import seed_device
 from fedq_worker.trainer.feeds import pick
 from fedq_worker.trainer.private.client import PrivateClient, require_private_model, score_privately
+from fedq_worker.trainer.private.discretion import keeping_errors_here
 from fedq_worker.trainer.private.guard import Guard
 from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.workbench import Setting, Workbench
@@ -68,7 +70,8 @@ class Executor:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
         if isinstance(task, Survey):
             return self._guard.answer(task)
-        return self._guard.perform(task, self._compute)
+        with keeping_errors_here(after_error=self.forget) if task.is_limited else nullcontext():
+            return self._guard.perform(task, self._compute)
 
     def _compute(self, task: Task) -> Outcome:
         torch.set_num_threads(task.threads)

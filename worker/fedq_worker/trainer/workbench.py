@@ -116,7 +116,7 @@ class Setting:
     def __init__(self, bench: Workbench, task: Task, shard: Shard) -> None:
         self._bench = bench
         self.seed = task.seed
-        self.is_limited = bench.is_limited(shard)
+        self.is_limited = task.is_limited or bench.is_limited(shard)
         self.feed = partial(bench.feed, task)
         self.model = bench.model(task, shard)
         self.weights = bench.tensors(task.weights)

@@ -15,10 +15,11 @@ from obstore.store import ObjectStore
 
 from fedq_common.code import Unavailable
 from fedq_common.data.readers import files_of
+from fedq_common.errors import OverBudget
 from fedq_common.files import blob_of
 from fedq_common.holdings import Holdings
 from fedq_common.privacy.accounting import default_delta, require_opacus, sampling_rate
-from fedq_common.privacy.ledger import DamagedLedger, Ledger, OverBudget, create_once
+from fedq_common.privacy.ledger import DamagedLedger, Ledger, create_once
 from fedq_protos.privacy import Balance, Charge, Planned
 from fedq_protos.reports import Outcome
 from fedq_protos.shards import AtSite
