@@ -1,6 +1,7 @@
 """The commands that call a service."""
 
 import json
+import signal
 
 import pytest
 from safetensors.torch import load_file
@@ -70,6 +71,24 @@ def test_a_run_is_listed_stopped_and_resumed(command, tmp_path):
     command("stop", run, user="ops")
     (listed,) = [each for each in command("runs", "--json", user="ops") if each["id"] == run]
     assert (listed["name"], listed["state"], listed["rounds"]) == (name, "stopped", 100_000)
+
+
+def test_a_worker_that_misses_the_roll_call_holds_up_no_other(command, cluster):
+    frozen, other, _ = cluster.workers
+
+    def pool():
+        return command("workers", "--json")[0]
+
+    wait_for(lambda: len(pool()["workers"]) == 2)
+    frozen.signal(signal.SIGSTOP)
+    try:
+        rolls = [pool() for _ in range(3)]
+    finally:
+        frozen.signal(signal.SIGCONT)
+
+    for roll in rolls:
+        assert roll["connected"] == 2
+        assert [each["id"] for each in roll["workers"]] == [other.events("ready")[0]["worker"]]
 
 
 def test_every_live_worker_is_listed(command, cluster):

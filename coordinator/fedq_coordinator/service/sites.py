@@ -84,6 +84,8 @@ class Sites:
                                 identifier=claim.worker, environment=claim.environment, busy=False
                             )
                         present = {site: its | self._busy(site) for site, its in present.items()}
+            # First, or a released worker would claim a spare task and wait for an answer in vain.
+            await link.delete_inbox()
             for letter in claims:
                 await letter.reply(encode(Verdict(proceed=False)))
         return calls.Roll(
