@@ -208,6 +208,8 @@ async def test_batch_norm_is_refused_as_a_layer_and_as_a_graphs_operator(tmp_pat
         ({"privacy": {"noise_multiplier": 0}}, "privacy.noise_multiplier"),
         ({"privacy": NOISY | {"delta": 1}}, "privacy.delta"),
         ({"privacy": {"epsilom": 1}}, "did you mean 'epsilon'"),
+        ({"privacy": NOISY, "data": {"train": ["0.npz", "./0.npz"]}}, "0.npz more than once"),
+        ({"privacy": NOISY, "data": {"validation": "1.npz"}}, "validation is also a training file"),
         ({"privacy": NOISY, "train": {"shuffle": False}}, "remove train.shuffle"),
         ({"privacy": NOISY, "round": {"clients_per_task": 2}}, "remove round.clients_per_task"),
     ],

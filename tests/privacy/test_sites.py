@@ -73,7 +73,7 @@ class Trainers:
         self._site, self._job, self._started = site, job, 0
         with ExitStack() as resources:
             self.run = resources.enter_context(open_store(job.out / "state")).find_run()
-        (client,) = tasks.assign(self.run, [site.name])
+        client, *_ = tasks.assign(self.run, list(self.run.clients))
         self.task = tasks.training_task(self.run, "inbox", [client], 2)
 
     def inference(self, kind):
@@ -180,6 +180,8 @@ async def test_a_site_refuses_what_a_coordinator_should_not_have_asked(tmp_path)
         ("only in the worker's log", altered(task, work__clients__shard__rows=10**6)),
         ("one client at a time", altered(task, work__clients=task.work.clients * 2)),
         ("own file may set `label`", altered(task, **{f"{source}__reading__label": "a"})),
+        ("each of the listed classes", altered(task, blueprint__casting__output_shape=[2])),
+        ("each of the listed classes", altered(task, blueprint__loss="bce")),
         ("classes must include", altered(task, **{f"{source}__layout__classes": ["cat", "dog"]})),
     ]
 
@@ -229,6 +231,32 @@ async def test_scores_and_several_clients_cost_at_the_site_what_the_history_says
     assert "reserved" not in budget(site.file)
 
 
+async def test_a_file_that_is_listed_twice_is_charged_twice(tmp_path):
+    site = limited(tmp_path, train=["train.csv", "copy.csv"])
+    shutil.copy(site.folder / "train.csv", site.folder / "copy.csv")
+
+    await private_job(tmp_path / "job", site).run()
+
+    assert has_spent(site, 2)
+
+
+async def test_clients_do_not_share_a_charge_once_their_records_may_have_moved(tmp_path):
+    site = limited(tmp_path, affords=20, clients=2)
+    job = private_job(tmp_path / "job", site, train={"keep_optimizer_state": False})
+    trainers = Trainers(site, await job.change(train={"batch_size": 4}).run())
+    first, second = (
+        altered(tasks.training_task(trainers.run, "inbox", [client], 2), planned=[])
+        for client in tasks.assign(trainers.run, list(trainers.run.clients))
+    )
+    trainers.perform(first)
+    assert has_spent(site, 2)
+
+    write_table(site.folder / "train.csv", *(column[::-1] for column in site.train))
+    trainers.perform(second)
+
+    assert has_spent(site, 3)
+
+
 async def test_an_abandoned_run_holds_its_reservation_until_it_is_refunded(tmp_path):
     site = limited(tmp_path)
     trainers = await after_one_round(tmp_path, site)
@@ -268,6 +296,15 @@ async def test_under_a_limit_predictions_are_made_for_new_examples_and_stay(tmp_
 
     (table,) = site.state.glob("predictions/*/*/*.csv")
     assert len(table.read_text().splitlines()) == 1 + len(site.test[0])
+
+
+async def test_under_a_limit_the_training_file_cannot_pass_for_new_examples(tmp_path):
+    site = limited(tmp_path, predict="train.csv")
+    job = await private_job(tmp_path / "job", site).run()
+    crew = CrewSettings(None, None, "cpu", "warning", (site.file,))
+
+    with pytest.raises(InvalidInput, match="must not be its train, test or validation file"):
+        await predict_at_sites(job.out, None, None, [], crew)
 
 
 @pytest.mark.slow

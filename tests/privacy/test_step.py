@@ -51,6 +51,19 @@ class Centred(nn.Linear):
         return super().forward(x + x.mean(0))
 
 
+class Drifting(nn.Linear):
+    """Keeps a running mean of its inputs, in a tensor that is no buffer."""
+
+    def __init__(self, *, frozen=False):
+        super().__init__(6, 3)
+        self.mean = nn.Parameter(torch.zeros(6), requires_grad=False) if frozen else torch.zeros(6)
+
+    def forward(self, x):
+        output = super().forward(x - self.mean)
+        self.mean.data.add_(0.5 * (x.mean(0) - self.mean))
+        return output
+
+
 def replica_of(model, device="cpu"):
     return Replica(copy.deepcopy(model), objective("cross_entropy"), torch.device(device))
 
@@ -113,8 +126,9 @@ def test_without_noise_a_step_equals_opacuss(path, bound, device, monkeypatch):
         lambda: nn.Sequential(nn.Linear(6, 4), nn.GroupNorm(2, 4), nn.Linear(4, 3)),
         lambda: Centred(6, 3),
         Hoarder,
+        Drifting,
     ],
-    ids=["plain", "tied", "unused", "in place", "group norm", "mixing", "hoarding"],
+    ids=["plain", "tied", "unused", "in place", "group norm", "mixing", "hoarding", "drifting"],
 )
 def test_each_records_weighted_loss_is_clipped_over_all_parameters_and_leaves_no_trace(make):
     model, batch = make(), examples(6) | {"w": torch.rand(9) * 3}
@@ -122,6 +136,14 @@ def test_each_records_weighted_loss_is_clipped_over_all_parameters_and_leaves_no
 
     torch.testing.assert_close(mean_of(replica, batch), by_hand(model, batch, 1))
     torch.testing.assert_close(replica.model.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_under_a_limit_no_record_reaches_another_through_a_frozen_weight():
+    model, batch = Drifting(frozen=True), examples(6)
+
+    found = mean_of(replica_of(model), batch, tolerant=True)
+
+    torch.testing.assert_close(found, by_hand(model, batch, 1))
 
 
 def test_a_graph_is_vectorised_and_gives_its_originals_gradients(tmp_path, monkeypatch):

@@ -1,5 +1,8 @@
 """What cannot be made private. A coordinator asks before a run, and a site asks again."""
 
+from collections import Counter
+from pathlib import Path
+
 from torch import jit, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
@@ -7,6 +10,7 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from fedq_common.strategies import strategy_named, takes_the_mean
 from fedq_protos.forms import Form, GraphForm
 from fedq_protos.job import Job
+from fedq_protos.sources import HELD_OUT
 
 _MAX_NAMED = 5
 _USE_GROUP_NORM = "use GroupNorm in its place, as opacus.validators.ModuleValidator.fix(model) does"
@@ -54,6 +58,8 @@ def job_objection(job: Job) -> str | None:
     """Under DP-SGD a strategy sees only noised gradients, so every strategy may stay."""
     if job.privacy is None:
         return None
+    if reason := _files_objection(job, is_noised=job.privacy.noises_metrics):
+        return reason
     if job.privacy.unit == "record":
         return (
             None if job.train.shuffle else "its batches are drawn at random; remove train.shuffle"
@@ -69,6 +75,18 @@ def job_objection(job: Job) -> str | None:
         return "personal layers would be released without noise; remove [personal]"
     if job.round.deadline:
         return "one client could decide whether another is counted; remove round.deadline"
+    return None
+
+
+def _files_objection(job: Job, *, is_noised: bool) -> str | None:
+    trained = Counter(Path(path).resolve() for path in job.data.train)
+    for path, count in trained.items():
+        if count > 1:
+            return f"data.train lists {path.name} more than once, but each record is counted once"
+    for split in HELD_OUT:
+        held_out = getattr(job.data, split)
+        if held_out and Path(held_out).resolve() in trained and not is_noised:
+            return f"data.{split} is also a training file, and its scores would have no noise"
     return None
 
 

@@ -7,15 +7,13 @@ import hashlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
-from pathlib import Path
 
 import structlog
+from cachetools import LRUCache
 from obstore.exceptions import BaseError
 from obstore.store import ObjectStore
 
 from fedq_common.code import Unavailable
-from fedq_common.data.readers import files_of
-from fedq_common.files import blob_of
 from fedq_common.holdings import Holdings
 from fedq_common.privacy.accounting import default_delta, require_opacus, sampling_rate
 from fedq_common.privacy.ledger import DamagedLedger, Ledger, OverBudget, create_once
@@ -31,10 +29,13 @@ from fedq_worker.trainer import survey
 from fedq_worker.trainer.private import limits
 from fedq_worker.trainer.private.client import require_private_model
 from fedq_worker.trainer.private.discretion import Refused, keeping_errors_here
+from fedq_worker.trainer.private.identity import Division, division_of, marks_of
 from fedq_worker.trainer.private.releases import Release
 from fedq_worker.trainer.workbench import Workbench
 
 log = structlog.get_logger()
+
+_REMEMBERED_DIVISIONS = 64
 
 
 def ledger_of(store: ObjectStore, name: str, dataset: SiteDataset, delta: float | None) -> Ledger:
@@ -51,6 +52,7 @@ class Guard:
     def __init__(self, setup: Setup, bench: Workbench, pulse: Callable[[], None]) -> None:
         self._setup, self._bench, self._pulse = setup, bench, pulse
         self._ledgers: dict[str, Ledger] = {}
+        self._divisions: LRUCache[tuple[str, str], Division] = LRUCache(_REMEMBERED_DIVISIONS)
 
     @cached_property
     def _store(self) -> ObjectStore:
@@ -109,15 +111,18 @@ class Guard:
         self._bench.library.portion(task, task.work.shards()[0])  # Has the rows that it is said to.
         holdings = self._bench.library.holdings(task, source)
         ledger = self._ledger(source.dataset, holdings)
-        division = self._division(source.dataset, task.seed)
 
         def priced(each: Planned) -> Charge:
             if each.part >= len(parts := holdings.splits.get(each.split, [])):
                 raise Refused(f"the dataset {source.dataset} has lost its {each.split} data")
+            division, part = "", each.part
+            if len(parts) > 1:
+                division, twins = self._division(task, source.dataset, holdings)
+                part = twins.get(part, part)
             return Charge(
                 split=each.split,
-                division=division if len(parts) > 1 else "",
-                part=each.part,
+                division=division,
+                part=part,
                 noise=each.noise,
                 rate=sampling_rate(each.batch_size, parts[each.part].rows),
                 steps=each.steps,
@@ -131,11 +136,12 @@ class Guard:
             raise Refused(f"the dataset {source.dataset} cannot afford the run: {error}") from None
         self._pulse()
 
-    def _division(self, name: str, seed: int) -> str:
-        """Changes whenever a record might move to another client."""
-        dataset = self._setup.datasets[name]
-        how = dataset.model_dump_json(include={"train", "factory", "args", "clients", "partition"})
-        return hashlib.sha256(f"{how} {dataset.seed_for(seed)}".encode()).hexdigest()[:16]
+    def _division(self, task: Task, name: str, holdings: Holdings) -> Division:
+        """Found once for each run, as its holdings are."""
+        if (key := (task.run, name)) not in self._divisions:
+            dataset = self._setup.datasets[name]
+            self._divisions[key] = division_of(dataset, holdings, task.seed, self._pulse)
+        return self._divisions[key]
 
     def _refuse(self, name: str, reason: str | None) -> None:
         if reason:
@@ -163,24 +169,13 @@ class Guard:
     def _claim_files(self, name: str, dataset: SiteDataset) -> None:
         """Neither a copy of the files nor a new name for the dataset brings a new budget."""
         ledger = dataset.privacy_ledger or name
-        for mark in self._marks(dataset):
+        for mark in marks_of(dataset, self._pulse):
             key = f"privacy/files/{hashlib.sha256(mark.encode()).hexdigest()}"
             if (owner := create_once(self._store, key, ledger.encode()).decode()) != ledger:
                 raise Refused(
                     f"the dataset {name} has the same data as {owner} and must share its budget; "
                     f'the site must set datasets.{name}.privacy_ledger = "{owner}"'
                 )
-
-    def _marks(self, dataset: SiteDataset) -> Iterator[str]:
-        if dataset.factory:
-            yield dataset.model_dump_json(include={"factory", "args"})
-        for split, paths in dataset.files.items():
-            for path in paths:
-                hashes = []
-                for file in files_of(Path(path), split):
-                    hashes.append(blob_of(file).sha256)
-                    self._pulse()
-                yield " ".join(sorted(hashes))
 
     @contextmanager
     def _discreetly(self) -> Iterator[None]:

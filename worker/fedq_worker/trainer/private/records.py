@@ -112,12 +112,16 @@ class Records:
     @contextmanager
     def _isolated(self) -> Iterator[None]:
         for name, original in self._originals.items():
-            # Frozen weights can be far larger than a gradient, so theirs last until written to.
             if name not in self._versions or self._versions[name] != self._copies[name]._version:
                 self._copies[name] = original.detach().clone()
-                if isinstance(original, nn.Parameter) and not original.requires_grad:
+                # Frozen weights can be far larger than a gradient, so theirs last until written
+                # to. Not under a limit, since a write through `.data` leaves the version as it is.
+                is_frozen = isinstance(original, nn.Parameter) and not original.requires_grad
+                if is_frozen and not self._tolerant:
                     self._versions[name] = self._copies[name]._version
         attributes = [(vars(layer), dict(vars(layer))) for layer in self._replica.model.modules()]
+        for live, before in attributes:  # Those that are neither parameters nor buffers.
+            live.update({k: v.detach().clone() for k, v in before.items() if isinstance(v, Tensor)})
         # Or `torch.empty` could show one record what another has left in memory.
         switches: Any = torch.utils.deterministic
         fills = switches.fill_uninitialized_memory
