@@ -120,8 +120,11 @@ class Objective:
         targets = batch[TARGET]
         if isinstance(self.rule, _BuiltIn):
             return self.rule.hits(*self.rule.pair(scores_in(output, self.entry), targets))
-        scores = output if self.entry is None else scores_in(output, self.entry)
-        classifies = isinstance(scores, Tensor) and scores.ndim == 2 and scores.shape[1] > 1
+        try:
+            scores = scores_in(output, self.entry)
+        except InvalidInput:  # The user's own loss takes any output.
+            return None
+        classifies = scores.ndim == 2 and scores.shape[1] > 1
         labelled = targets.ndim == 1 and not targets.is_floating_point()
         return _class_hits(scores, targets) if classifies and labelled else None
 

@@ -2,6 +2,7 @@
 
 import copy
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -135,3 +136,42 @@ async def test_among_several_outputs_the_job_must_choose(tmp_path, refusal):
     plain.load_state_dict(torch.load(tmp_path / "net.pt", weights_only=False).state_dict())
     oracle.fed_avg(plain, job.clients, rounds=2, optimizer=lambda p: torch.optim.SGD(p, lr=0.1))
     assert_close(job.weights, plain.state_dict())
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(3, 1, batch_first=True)
+
+    def forward(self, x, padding):
+        mixed, _ = self.attention(x, x, x, key_padding_mask=padding)
+        return {"logits": mixed[:, 0], "mixed": mixed}
+
+
+def loss_on_logits(output, labels):
+    return functional.cross_entropy(output["logits"], labels)
+
+
+async def scored_with_a_mask(folder, loss):
+    """The last line of the history, then plain PyTorch's logits for the same model, and labels."""
+    x, y, model = torch.randn(8, 4, 3), torch.arange(8) % 3, Attending()
+    padding = torch.arange(4) > y[:, None]
+    job = Job(folder, [], rounds=1, train={"loss": loss})
+    np.savez(folder / "padded.npz", **{"x.0": x, "x.1": padding, "y": y})
+    torch.save(model, folder / "net.pt")
+    job.tables["model"] = {"file": "net.pt", "form": "code"}
+    await job.change(data={"train": "padded.npz", "test": "padded.npz"}).run()
+    model.load_state_dict(job.weights)
+    return job.history[-1], model(x, padding)["logits"], y
+
+
+async def test_a_mask_of_booleans_hides_what_it_does_in_eager_pytorch(tmp_path):
+    record, logits, y = await scored_with_a_mask(tmp_path, "cross_entropy")
+
+    assert record["test_loss"] == pytest.approx(functional.cross_entropy(logits, y).item())
+
+
+async def test_a_loss_of_ones_own_has_an_accuracy_when_the_model_returns_a_dict(tmp_path):
+    record, logits, y = await scored_with_a_mask(tmp_path, f"{__name__}:loss_on_logits")
+
+    assert record["test_accuracy"] == (logits.argmax(1) == y).float().mean().item()

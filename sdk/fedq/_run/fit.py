@@ -98,11 +98,13 @@ def _castings(model: nn.Module, stock: Stock) -> Iterator[Casting]:
     floats = dtype_name(next(dtypes, torch.float32))
     # Whole numbers are tokens to a model that looks them up, and otherwise plain features.
     looks_up = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
-    choices = {}
-    for name in input_columns(stock.samples[0].columns):
+    names, choices = input_columns(stock.samples[0].columns), {}
+    for name in names:
         stored = {sample.columns[name].dtype for sample in stock.samples if name in sample.columns}
         whole = "bool" if stored == {torch.bool} else "int64"
-        choices[name] = [whole, floats] if looks_up else [floats, whole]
+        # Attention takes a mask of floats too, but adds it to the scores and so hides nothing.
+        is_mask = whole == "bool" and len(names) > 1
+        choices[name] = [whole, floats] if looks_up or is_mask else [floats, whole]
         # Files may differ in type, and a float among them must not be cut to a whole number.
         if any(dtype.is_floating_point for dtype in stored):
             choices[name] = [floats]
