@@ -57,6 +57,8 @@ class SiteDataset(Source):
     def _has_examples(self) -> Self:
         if bool(self.files) == bool(self.factory):
             raise ValueError("give files, such as `train`, or else `factory`")
+        if self.clients and not (self.train or self.factory):
+            raise ValueError("`clients` divides `train`, which this dataset lacks")
         return self
 
     @model_validator(mode="after")

@@ -16,7 +16,7 @@ from fedq_protos.data import Reading
 from fedq_protos.names import importable
 from fedq_protos.settings import LISTED, Settings, beside_the_file, named
 
-FilePath = Annotated[str, AfterValidator(beside_the_file)]
+FilePath = Annotated[str, Field(min_length=1), AfterValidator(beside_the_file)]
 Importable = Annotated[str, AfterValidator(importable)]
 
 HELD_OUT = ("test", "validation")

@@ -1,16 +1,21 @@
 """The kinds of dataset that a site may offer."""
 
+import asyncio
 import csv
 import json
+from contextlib import asynccontextmanager
 
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from fedq._run.crew import CrewSettings
+from fedq._run.crew import Crew, CrewSettings
 from fedq._run.predict import predict_at_sites
+from fedq._worker import load_site
 from fedq_common.errors import InvalidInput, RunFailed
+from fedq_common.transport.memory import MemoryTransport
+from fedq_worker.worker import Worker, WorkerSettings
 from support import oracle, zoo
 from support.jobs import examples
 from support.sites import CLASSES, FEATURES, Site, SiteJob, write_table
@@ -88,3 +93,68 @@ async def test_a_dataset_that_changes_size_in_mid_run_is_an_error(tmp_path):
 
     with pytest.raises(RunFailed, match="has 30 examples, but had 24 when the run began"):
         await job.run("rounds=2")
+
+
+@asynccontextmanager
+async def one_lasting_worker(site, monkeypatch):
+    """Serves every command, as an operator's worker does."""
+    transport = MemoryTransport()
+    worker = Worker(transport, WorkerSettings("cpu", load_site(site.file), in_process=True))
+    monkeypatch.setattr("fedq._run.crew._embedded", lambda *_: Crew(transport))
+    serving = asyncio.create_task(worker.serve())
+    try:
+        yield
+    finally:
+        worker.drain()
+        await serving
+
+
+def predicted(site, name):
+    files = site.state.glob(f"predictions/*/*/{name}*.csv")
+    lines = [line for file in files for line in csv.DictReader(file.read_text().splitlines())]
+    return {int(line["row"]): float(line["output_0"]) for line in lines}
+
+
+def expected(job, x):
+    model = zoo.mlp()
+    model.load_state_dict(job.weights)
+    return pytest.approx(dict(enumerate(model(torch.tensor(x))[:, 0].tolist(), 1)), abs=1e-6)
+
+
+async def test_each_prediction_reads_the_records_as_they_are_now(tmp_path, monkeypatch):
+    site = Site(tmp_path, "north")
+    job = SiteJob(tmp_path / "job", [site], rounds=1)
+    async with one_lasting_worker(site, monkeypatch):
+        await job.run()
+        for seed, rows in enumerate([12, 12]):
+            x, y = examples(rows, seed)
+            write_table(site.folder / "test.csv", x, y)
+
+            await predict(job)
+
+            assert predicted(site, "pets-test") == expected(job, x)
+
+
+async def test_a_mended_file_is_read_again_by_the_worker_that_it_failed(tmp_path, monkeypatch):
+    site = Site(tmp_path, "north", datasets={"pets": {"train": "pets.csv", "label": "y"}})
+    table = site.folder / "pets.csv"
+    table.write_text("a,b,c,d,e,f,y\n1,2,3,4,5,6,22\n")
+    job = SiteJob(tmp_path / "job", [site], rounds=1)
+    async with one_lasting_worker(site, monkeypatch):
+        with pytest.raises(RunFailed, match="a label is out of range"):
+            await job.run()
+        table.write_text(table.read_text().replace("22", "2"))
+
+        await job.run()
+
+    assert len(job.history) == 1
+
+
+async def test_predictions_for_a_divided_file_name_its_own_rows(tmp_path):
+    site = Site(tmp_path, "north")
+    site.pets["clients"] = 2
+    job = await SiteJob(tmp_path / "job", [site.change()], rounds=1).run()
+
+    await predict(job, split="train")
+
+    assert predicted(site, "pets-train") == expected(job, site.train[0])

@@ -6,13 +6,14 @@ from pathlib import Path
 
 import pytest
 import torch
+from structlog.testing import capture_logs
 from torch import nn
 
 from fedq import serde
 from fedq._run.job_file import load_job
 from fedq._run.resume import Opening
 from fedq_common.concurrency import race
-from fedq_common.errors import InvalidInput, RunFailed
+from fedq_common.errors import FedqError, InvalidInput, RunFailed
 from fedq_common.transport.memory import MemoryTransport
 from fedq_coordinator.board import Board, Patience
 from fedq_coordinator.desk import Desk
@@ -145,6 +146,9 @@ async def test_the_first_form_that_the_site_allows_is_chosen(tmp_path, policy, f
         ({}, {"model": {"args": {"inputs": 5}}}, r"does not fit site north, .* shape \(6,\)"),
         ({"name": "south"}, {}, "the job has no private site named 'south'"),
         ({"datasets": {"pets": {"train": "gone.csv"}}}, {}, r"datasets\.pets: .*gone.csv does not"),
+        ({"datasets": {"pets": {"train": ""}}}, {}, r"pets\.train: .* at least 1 character"),
+        ({"datasets": {"pets": {"test": "test.csv", "clients": 2}}}, {}, "divides `train`"),
+        ({"state": "memory:///"}, {}, "cannot be in memory"),
         ({"polcy": {}}, {}, "did you mean 'policy'"),
     ],
 )
@@ -167,6 +171,46 @@ async def test_a_job_cannot_learn_a_columns_values_by_calling_it_the_label(tmp_p
 
     assert "owl" not in str(refused.value)
     await job.change(data={"classes": ["owl", "dog", "cat"]}).run()
+
+
+@pytest.mark.parametrize("key", ["label", "sample_weight"])
+async def test_a_job_cannot_reach_a_column_that_the_site_left_out(tmp_path, key):
+    site = Site(tmp_path, "north")
+    site.pets["features"] = ["a", "b"]
+    site.pets.pop(key, None)
+    job = SiteJob(tmp_path / "job", [site.change()], data={key: "f"})
+
+    with pytest.raises(InvalidInput, match=rf"data\.{key} names a column beyond datasets\.pets"):
+        await job.run()
+
+
+CHARTS = """
+import torch
+
+class Charts(torch.utils.data.Dataset):
+    def __init__(self, bad):
+        self.bad = bad
+        self[-1]
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, row):
+        return torch.full([6], float("a-patients-name" if row == self.bad else row)), 0
+"""
+
+
+@pytest.mark.parametrize("bad", [-1, 0, 3], ids=["opening", "survey", "training"])
+async def test_the_errors_of_a_sites_own_code_stay_in_its_log(tmp_path, bad):
+    pets = {"factory": f"charts{bad + 1}:Charts", "args": {"bad": bad}}
+    site = Site(tmp_path, "north", datasets={"pets": pets})
+    (site.folder / f"charts{bad + 1}.py").write_text(CHARTS)
+
+    with capture_logs() as logs, pytest.raises(FedqError, match="log says why") as failed:
+        await SiteJob(tmp_path / "job", [site]).run()
+
+    assert "a-patients-name" not in str(failed.value)
+    assert "a-patients-name" in str(logs)
 
 
 async def test_a_bad_cell_is_reported_without_its_content(tmp_path):

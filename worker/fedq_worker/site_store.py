@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 import obstore
 from obstore.exceptions import BaseError
-from obstore.store import LocalStore, ObjectStore, from_url
+from obstore.store import LocalStore, MemoryStore, ObjectStore, from_url
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput
@@ -43,6 +43,8 @@ def connect(address: StoreAddress) -> ObjectStore:
     store: ObjectStore = from_url(
         place, config=options, client_options={"allow_http": True} if plain_http else None
     )  # type: ignore[call-overload]
+    if isinstance(store, MemoryStore):
+        raise InvalidInput("`state` must outlast a worker, so it cannot be in memory")
     return store
 
 

@@ -68,7 +68,13 @@ class Executor:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
         if isinstance(task, Survey):
             return self._guard.answer(task)
-        return self._guard.perform(task, self._compute)
+        if isinstance(task.work, Predict):  # New records may have come since the last time.
+            self._bench.close_site_data(task.run)
+        try:
+            return self._guard.perform(task, self._compute)
+        except Exception:  # The operator may mend a file before the run is resumed.
+            self._bench.close_site_data(task.run)
+            raise
 
     def _compute(self, task: Task) -> Outcome:
         torch.set_num_threads(task.threads)
@@ -131,10 +137,15 @@ class Executor:
     def _predict(self, task: Task, work: Predict) -> Predicted:
         outputs, source = inference.predict(*self._in_order(task, work)), work.shard.source
         shape, path = task.blueprint.casting.output_shape, self._setup.outbox / PREDICTIONS_UPLOAD
+        # Where a site divides one file among clients, each has some of its rows.
+        is_at_site = isinstance(source, AtSite)
+        picks = self._bench.library.portion(task, work.shard).picks if is_at_site else None
         if as_table := isinstance(source, AtSite) and len(shape or []) <= 1:
-            inference.write_table(outputs, task.blueprint.loss, source.layout.classes, path)
+            rows = range(work.shard.rows) if picks is None else picks.tolist()
+            inference.write_table(outputs, rows, task.blueprint.loss, source.layout.classes, path)
         else:
-            save_tensors({"outputs": torch.cat(list(outputs))}, path)
+            numbers = {} if picks is None else {"row": torch.tensor(picks) + 1}
+            save_tensors({"outputs": torch.cat(list(outputs))} | numbers, path)
         kept_as = None
         if isinstance(source, AtSite):
             name = f"{source.dataset}-{source.split}{f'-{source.part}' if source.part else ''}"

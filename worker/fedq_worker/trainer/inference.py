@@ -1,7 +1,7 @@
 """Running a model over every example of a shard, to score it or to keep its outputs."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -37,20 +37,25 @@ def predict(replica: Replica, batches: Iterable[Tensors]) -> Iterator[Tensor]:
 
 
 def write_table(
-    outputs: Iterable[Tensor], loss: object, classes: list[str] | None, path: Path
+    outputs: Iterable[Tensor],
+    rows: Sequence[int],
+    loss: object,
+    classes: list[str] | None,
+    path: Path,
 ) -> None:
     """A line for each example: its number, the class chosen if any, and the model's outputs."""
     with path.open("w", encoding="utf-8", newline="") as file:
-        table, row = csv.writer(file), 0
+        table, done = csv.writer(file), 0
         for batch in outputs:
             scores = batch.reshape(len(batch), -1).double()
             chosen = _chosen_classes(scores, loss)
-            if not row:
+            if not done:
                 names = [f"output_{index}" for index in range(scores.shape[1])]
                 table.writerow(["row", *(["prediction"] if chosen else []), *names])
             for index, values in enumerate(scores.tolist()):
                 label = [_name(chosen[index], classes)] if chosen else []
-                table.writerow([row := row + 1, *label, *(f"{value:.9g}" for value in values)])
+                table.writerow([rows[done + index] + 1, *label, *(f"{v:.9g}" for v in values)])
+            done += len(batch)
 
 
 def _chosen_classes(scores: Tensor, loss: object) -> list[int] | None:

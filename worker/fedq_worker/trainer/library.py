@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Hashable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from fedq_protos.shards import AtSite, FromFactory, Shard, Uploaded
 from fedq_protos.site import SiteDataset
 from fedq_protos.tasks import Task
 from fedq_worker.orders import Setup
+from fedq_worker.trainer.site_code import discreet, logging_errors_of
 
 _OPEN_SOURCES = 4
 
@@ -28,7 +30,11 @@ _OPEN_SOURCES = 4
 class Library:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
-        self._open: LRUCache[Hashable, Any] = LRUCache(_OPEN_SOURCES)
+        self._open: LRUCache[tuple[Hashable, ...], Any] = LRUCache(_OPEN_SOURCES)
+
+    def close_site_data(self, run: str) -> None:
+        for key in [key for key in self._open if key[0] == run]:
+            del self._open[key]
 
     def portion(self, task: Task, shard: Shard) -> Portion:
         match source := shard.source:
@@ -54,14 +60,20 @@ class Library:
         dataset = self._setup.datasets[name]
         if not predicting:
             dataset = dataset.model_copy(update={"predict": None})
+        reading = _reading(dataset, asked)
+        _require_listed_columns(name, dataset, asked)
         if layout is None and asked.label and asked.classes is None and not dataset.label:
             _require_numeric_labels(name, dataset, asked)
         if layout and dataset.features and set(layout.features or []) - set(dataset.features):
             raise InvalidInput(f"the job asks for columns beyond datasets.{name}.features")
         scratch = Path(tempfile.mkdtemp(prefix="data-", dir=self._setup.scratch))
+        opened = partial(open_holdings, dataset, reading, dataset.seed_for(seed), scratch, layout)
         try:
-            reading = _reading(dataset, asked)
-            holdings = open_holdings(dataset, reading, dataset.seed_for(seed), scratch, layout)
+            if dataset.factory:
+                with logging_errors_of(f"the data of {dataset.factory}"):
+                    holdings = discreet(opened())
+            else:
+                holdings = opened()
         except BaseException:
             shutil.rmtree(scratch)
             raise
@@ -101,10 +113,22 @@ class Library:
         whole = splits[source.split][source.part]
         return Portion(name, whole, source.part, picks, source.loader_workers)
 
-    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+    def _once(self, key: tuple[Hashable, ...], make: Callable[[], Any]) -> Any:
         if key not in self._open:
             self._open[key] = make()
         return self._open[key]
+
+
+def _require_listed_columns(name: str, dataset: SiteDataset, asked: Reading) -> None:
+    """Or a job could train on a column that `features` leaves out, as its label or its weights."""
+    if not dataset.features or dataset.files.keys() <= {PREDICT}:
+        return
+    for key in ("label", "sample_weight"):
+        if getattr(asked, key) not in (None, getattr(dataset, key), *dataset.features):
+            raise InvalidInput(
+                f"data.{key} names a column beyond datasets.{name}.features; "
+                f"the site may offer it as datasets.{name}.{key}"
+            )
 
 
 def _require_numeric_labels(name: str, dataset: SiteDataset, asked: Reading) -> None:

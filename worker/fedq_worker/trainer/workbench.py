@@ -52,12 +52,18 @@ class Workbench:
         self.library = Library(setup)
         self._setup = setup
         self._device = device
-        self._held: LRUCache[Hashable, tuple[Any, int]] = LRUCache(
+        self._held: LRUCache[tuple[Hashable, ...], tuple[Any, int]] = LRUCache(
             setup.cache_bytes, getsizeof=lambda entry: entry[1]
         )
 
     def clear(self) -> None:
         self._held.clear()
+
+    def close_site_data(self, run: str) -> None:
+        """The run's next task reads the site's files as they are then."""
+        self.library.close_site_data(run)
+        for key in [key for key in self._held if key[0] == run]:
+            del self._held[key]
 
     def is_limited(self, shard: Shard) -> bool:
         source, datasets = shard.source, self._setup.datasets
@@ -101,7 +107,9 @@ class Workbench:
 
         return self._cached((blueprint.model_dump_json(), task.seed), build)
 
-    def _cached(self, key: Hashable, make: Callable[[], tuple[Value, int | None]]) -> Value:
+    def _cached(
+        self, key: tuple[Hashable, ...], make: Callable[[], tuple[Value, int | None]]
+    ) -> Value:
         """`make` gives the value and its size, or no size if it is not worth keeping."""
         value: Value
         value, size = self._held.get(key) or make()
