@@ -54,7 +54,12 @@ def cast_targets(y: Tensor, casting: Casting, loss: Code | str) -> Tensor:
     classes = casting.output_shape[CLASS_AXES[loss]]
     if y.ndim == 2 and y.shape[1] == 1 and len(casting.output_shape) == 1:
         y = y[:, 0]
-    elif y.ndim == 2 and casting.output_shape == [y.shape[1]] and _are_probabilities(y):
+    elif y.ndim == 2 and casting.output_shape == [y.shape[1]]:
+        if not _are_probabilities(y):
+            raise InvalidInput(
+                f"{loss} needs each row of y to be one-hot or probabilities that sum to 1; "
+                'for several labels to an example use loss = "bce"'
+            )
         if loss == "cross_entropy":
             return y.to(floats)
         if (y == y.long()).all():

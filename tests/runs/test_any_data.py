@@ -116,3 +116,14 @@ async def test_random_transforms_run_on_workers_with_the_same_bits_in_subprocess
 
     assert inline.bits == loaders.bits != plain.bits
     assert inline.history[0]["examples"] == 2 * 40
+
+
+@pytest.mark.parametrize("odd_row", [[1, 1, 0], [0, 0, 0]])
+async def test_every_row_of_one_hot_labels_is_checked(tmp_path, refusal, odd_row):
+    job = Job(tmp_path, [20])
+    x, y = job.clients[0]
+    rows = np.eye(3)[y]
+    rows[10] = odd_row
+    job.save("0.npz", x, rows)
+
+    assert "0.npz: cross_entropy needs each row of y to be" in await refusal(job)

@@ -5,6 +5,7 @@ import csv
 import json
 from contextlib import asynccontextmanager
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -158,3 +159,24 @@ async def test_predictions_for_a_divided_file_name_its_own_rows(tmp_path):
     await predict(job, split="train")
 
     assert predicted(site, "pets-train") == expected(job, site.train[0])
+
+
+class Squeezed(torch.nn.Linear):
+    def forward(self, x):
+        return super().forward(x).squeeze()
+
+
+async def test_a_model_that_squeezes_its_output_predicts_a_last_batch_of_one(tmp_path):
+    pets = {"train": "pets.npz", "test": "pets.npz"}
+    site = Site(tmp_path, "north", datasets={"pets": pets}, policy={"models": ["code"]})
+    x, model = torch.randn(9, 6), Squeezed(6, 1)
+    np.savez(site.folder / "pets.npz", x=x, y=x[:, 0])
+    job = SiteJob(tmp_path / "job", [site], rounds=1, train={"loss": "l2"})
+    torch.save(model, job.folder / "net.pt")
+    job.tables["model"] = {"file": "net.pt"}
+    await job.change().run()
+
+    await predict(job)
+
+    model.load_state_dict(job.weights)
+    assert_close(torch.tensor([*predicted(site, "pets-test").values()]), model(x))

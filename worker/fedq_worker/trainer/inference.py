@@ -33,7 +33,10 @@ def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
 def predict(replica: Replica, batches: Iterable[Tensors]) -> Iterator[Tensor]:
     replica.model.eval()
     for batch in batches:
-        yield scores_in(replica.output(batch), replica.objective.entry).cpu()
+        scores = scores_in(replica.output(batch), replica.objective.entry).cpu()
+        # A model that ends in squeeze() drops the axis of a batch of one.
+        is_alone = all(len(column) == 1 for column in batch.values())
+        yield scores[None] if is_alone and scores.shape[:1] != (1,) else scores
 
 
 def write_table(
