@@ -1,7 +1,6 @@
 """Whether a site lets a task run, decided before anything is fetched, imported or loaded."""
 
 from fedq_common.forms import policy
-
 from fedq_protos.names import Code
 from fedq_protos.settings import unknown
 from fedq_protos.shards import AtSite, FromFactory, Shard

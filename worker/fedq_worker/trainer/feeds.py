@@ -5,9 +5,9 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from fedq_common.data.table import Table
 from torch import Tensor
 
+from fedq_common.data.table import Table
 from fedq_common.holdings import BatchPlan, Portion
 from fedq_common.tensors import Tensors
 
