@@ -8,4 +8,4 @@ install("dev")
 # Tests start many processes, and where Python writes no bytecode each would compile fedq again.
 run("python", "-m", "compileall", "-q", "sdk", "coordinator", "worker", "common", "protos")
 # Many tests wait on other processes, so three at once help even on a small machine.
-become("pytest", "--numprocesses=3", "--dist=worksteal", *sys.argv[1:])
+become("pytest", "--numprocesses=3", "--dist=loadgroup", *sys.argv[1:])

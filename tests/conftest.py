@@ -14,6 +14,14 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The service's tests share one cluster, so one process runs them all."""
+    for item in items:
+        if item.path.parent.name == "service":
+            item.add_marker(pytest.mark.xdist_group("service"))
+
+
 @pytest.fixture(autouse=True)
 def _own_globals(monkeypatch):
     """Runs inside the test process set these, as a command may."""

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 
-from fedq_common.concurrency import race, task_group
+from fedq_common.concurrency import in_thread, race, task_group
 from fedq_common.errors import InvalidInput
 from fedq_coordinator.dispatcher import Dispatcher
 from fedq_coordinator.watch import say_what_is_awaited
@@ -22,6 +22,8 @@ async def perform_all(dispatcher: Dispatcher, requests: Sequence[Request]) -> li
         if isinstance(failure := result.outcome, Failed):
             named = failure.reason.startswith(f"site {request.site}")
             raise InvalidInput(f"{'' if named else f'site {request.site}: '}{failure.explained}")
+        if not result.uploads():  # Or it would answer the same request on a later day.
+            await in_thread(dispatcher.spool.discard, result)
         return result
 
     async def gather() -> list[Result]:

@@ -1,8 +1,8 @@
 """The base of everything a person writes by hand."""
 
+import os.path
 from collections.abc import Iterable
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
@@ -17,7 +17,8 @@ def unknown(what: str, name: str, known: Iterable[str]) -> str:
 
 
 def beside_the_file(path: str, info: ValidationInfo) -> str:
-    return str(info.context["folder"] / Path(path).expanduser()) if info.context else path
+    expanded = os.path.expanduser(path)  # noqa: PTH111 (Path's raises for an unknown user)
+    return str(info.context["folder"] / expanded) if info.context else path
 
 
 def as_table(given: Any, default: str) -> Any:

@@ -1,10 +1,12 @@
 """A worker as a process: its signals, and its tie to the run that started it."""
 
 import asyncio
+import os.path
 import signal
 import socket
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 from fedq._toml import read_tables, validated
@@ -24,8 +26,12 @@ def load_site(path: Path | None, allow: Sequence[str] = ()) -> Site:
     except ValueError as error:
         raise InvalidInput(f"--allow: {error}") from None
     for name, dataset in site.datasets.items():
-        for missing in (p for ps in dataset.files.values() for p in ps if not Path(p).exists()):
-            raise InvalidInput(f"{path}: datasets.{name}: {missing} does not exist")
+        files = (file for files in dataset.files.values() for file in files)
+        # Path.exists raises for a folder that may not be entered, or a name that is too long.
+        for missing in filterfalse(os.path.exists, files):
+            raise InvalidInput(
+                f"{path}: datasets.{name}: {missing} does not exist or is out of reach"
+            )
     return site.model_copy(update={"policy": site.policy.model_copy(update={"allow": allowed})})
 
 

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import obstore
 import pytest
 
+from fedq_common.errors import OverBudget
 from fedq_common.privacy import ledger as ledgers
-from fedq_common.privacy.ledger import DamagedLedger, Ledger, OverBudget
+from fedq_common.privacy.ledger import DamagedLedger, Ledger
 from fedq_worker.orders import StoreAddress
 from fedq_worker.site_store import connect
 from support.budgets import cost, race, reserves, steps

@@ -239,3 +239,15 @@ async def test_an_older_worker_refuses_by_name_and_a_missing_opacus_is_named(tmp
     monkeypatch.setattr(accounting, "find_spec", lambda _: None)
     with pytest.raises(InvalidInput, match=r"pip install 'fedq\[privacy\]'"):
         await Job(tmp_path / "b", [20], privacy=NOISY).run()
+
+
+async def test_the_history_does_not_say_why_a_client_was_left_out(tmp_path):
+    job = Job(tmp_path, [8, 8], rounds=1, model={"factory": "support.privacy:Telltale"})
+    job.change(privacy={"noise_multiplier": 1.0, "accountant": "rdp"}, round={"min_clients": 1})
+    x, y = job.clients[1]
+    x[4, 0] = 777
+    job.save("1.npz", x, y)
+
+    await job.run()
+
+    assert job.history[0]["left_out"] == [{"client": "1"}]

@@ -111,7 +111,7 @@ def test_noised_metrics_come_with_their_uncertainty_and_are_charged(fed, store):
 
 
 def test_a_stopped_run_pays_only_for_its_rounds_and_reserves_again_to_go_on(fed, store):
-    data = limited(fed, 45)
+    data = limited(fed, 30)
     learner = fed.RemoteLearner(store(fed).ref, data, **QUIET, privacy=NOISE)
     learner.fit(400, wait=False)
     reserved = fed.get_budget(data)["reserved"]
@@ -167,14 +167,29 @@ def test_the_service_takes_no_noise_or_columns_on_a_strangers_word(cluster, ada,
     assert record["epsilon"] == ada.get_budget(data)["spent"] == epsilon_of(STEPS_PER_EPOCH)
 
 
+@pytest.mark.parametrize("stray", [70, 0.5])
+def test_under_a_limit_a_label_that_does_not_fit_fails_nothing(embedded, store, stray):
+    x, y = records(ROWS).tensors
+    flawed = torch.utils.data.TensorDataset(x, y.float().index_fill(0, torch.tensor(3), stray))
+    open_, kept = (embedded.RemoteDataset(flawed, privacy_limit=limit) for limit in (None, 5))
+
+    def fit(data):
+        return embedded.RemoteLearner(store(embedded).ref, data, **QUIET, privacy=NOISE).fit(1)
+
+    with pytest.raises(fedq.RunFailed, match="label"):
+        fit(open_)
+    assert len(fit(kept)) == 1
+
+
 def test_an_error_on_limited_data_stays_with_the_worker(embedded, store):
     x, y = records(ROWS).tensors
-    data = embedded.RemoteDataset(torch.utils.data.TensorDataset(x, y + 70), privacy_limit=5)
+    other_inputs = [([row, row], label) for row, label in zip(x, y, strict=True)]
+    data = embedded.RemoteDataset(other_inputs, privacy_limit=5)
+    learner = embedded.RemoteLearner(store(embedded).ref, limited(embedded, None), **QUIET)
 
-    with pytest.raises(fedq.RunFailed, match="only in the worker's log") as failed:
-        embedded.RemoteLearner(store(embedded).ref, data, **QUIET).fit(1, eps=1)
+    with pytest.raises(fedq.RunFailed, match="only in the worker's log"):
+        learner.test(data, metric_eps=1)
 
-    assert "out of range" not in str(failed.value)
     assert embedded.get_budget(data)["left"] == 5
 
 
@@ -207,7 +222,7 @@ def test_a_privacy_argument_is_never_ignored(embedded, store, learner, fit, mess
 
 def test_batch_norm_is_refused_by_name_and_max_grad_norm_bounds_a_step(embedded, store):
     data = limited(embedded, None)
-    with pytest.raises(fedq.InvalidInput, match="BatchNorm1d.*GroupNorm"):
+    with pytest.raises(fedq.InvalidInput, match=r"BatchNorm1d.*GroupNorm"):
         embedded.RemoteLearner(zoo.normed(), data, **QUIET, form="code").fit(1, eps=1)
     whole_batch = {"max_batch_size": ROWS, "privacy": {"noise_multiplier": 1e-6}}
     stored = store(embedded)

@@ -1,7 +1,8 @@
 """Small charges, and a rival for a ledger that another process can import."""
 
+from fedq_common.errors import OverBudget
 from fedq_common.privacy.accounting import epsilon
-from fedq_common.privacy.ledger import Ledger, OverBudget
+from fedq_common.privacy.ledger import Ledger
 from fedq_protos.privacy import Charge
 
 

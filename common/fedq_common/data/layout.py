@@ -56,7 +56,9 @@ def _classes(layouts: Mapping[str, Layout], reading: Reading) -> list[str] | Non
             f"the labels {one} and {other} look like one class; "
             "spell them alike, or list both in `classes` if they are two"
         )
-    return sorted(holders)
+    # Classes that were found are sorted, so any other order is one that a site has listed.
+    orders = (own for own in named.values() if own != sorted(own) and len(own) == len(holders))
+    return next(orders, sorted(holders))
 
 
 def _gist(label: str) -> str:

@@ -112,6 +112,8 @@ def _function(node: Node) -> Function:
     match node.op.split("."), [Routine(block) for block in node.blocks]:
         case ["aten", "batch_norm", "default"], []:
             return _batch_norm
+        case ["aten", "sym_size", "int"], []:
+            return Tensor.size  # vmap has no rule for the operator.
         case ["aten", name, overload], []:
             found = getattr(getattr(torch.ops.aten, name, None), overload, None)
             if not isinstance(found, torch._ops.OpOverload):

@@ -141,6 +141,8 @@ def made_up_sample(source: str, columns: Mapping[str, Column]) -> Sample:
         values = torch.rand(_SAMPLE_ROWS, *column.shape, generator=generator)
         if name == TARGET:
             values.zero_()
+            if values.ndim == 2:  # It may stand for one-hot rows.
+                values[:, 0] = 1
         elif not dtype.is_floating_point:
             values = (values < 0.8).float()
             values.reshape(_SAMPLE_ROWS, -1)[:, 0] = 1  # No mask hides everything.

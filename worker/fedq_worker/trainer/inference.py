@@ -1,7 +1,7 @@
 """Running a model over every example of a shard, to score it or to keep its outputs."""
 
 import csv
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -33,24 +33,32 @@ def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
 def predict(replica: Replica, batches: Iterable[Tensors]) -> Iterator[Tensor]:
     replica.model.eval()
     for batch in batches:
-        yield scores_in(replica.output(batch), replica.objective.entry).cpu()
+        scores = scores_in(replica.output(batch), replica.objective.entry).cpu()
+        # A model that ends in squeeze() drops the axis of a batch of one.
+        is_alone = all(len(column) == 1 for column in batch.values())
+        yield scores[None] if is_alone and scores.shape[:1] != (1,) else scores
 
 
 def write_table(
-    outputs: Iterable[Tensor], loss: object, classes: list[str] | None, path: Path
+    outputs: Iterable[Tensor],
+    rows: Sequence[int],
+    loss: object,
+    classes: list[str] | None,
+    path: Path,
 ) -> None:
     """A line for each example: its number, the class chosen if any, and the model's outputs."""
     with path.open("w", encoding="utf-8", newline="") as file:
-        table, row = csv.writer(file), 0
+        table, done = csv.writer(file), 0
         for batch in outputs:
             scores = batch.reshape(len(batch), -1).double()
             chosen = _chosen_classes(scores, loss)
-            if not row:
+            if not done:
                 names = [f"output_{index}" for index in range(scores.shape[1])]
                 table.writerow(["row", *(["prediction"] if chosen else []), *names])
             for index, values in enumerate(scores.tolist()):
                 label = [_name(chosen[index], classes)] if chosen else []
-                table.writerow([row := row + 1, *label, *(f"{value:.9g}" for value in values)])
+                table.writerow([rows[done + index] + 1, *label, *(f"{v:.9g}" for v in values)])
+            done += len(batch)
 
 
 def _chosen_classes(scores: Tensor, loss: object) -> list[int] | None:

@@ -23,6 +23,7 @@ from fedq_worker.trainer.devices import free_bytes
 from fedq_worker.trainer.feeds import Feed, Streamed, pick
 from fedq_worker.trainer.graphs import stepper_for
 from fedq_worker.trainer.library import Library
+from fedq_worker.trainer.private.coercion import cast_regardless
 from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.stepper import Stepper, StepRule
 
@@ -52,25 +53,39 @@ class Workbench:
         self.library = Library(setup)
         self._setup = setup
         self._device = device
-        self._held: LRUCache[Hashable, tuple[Any, int]] = LRUCache(
+        self._held: LRUCache[tuple[Hashable, ...], tuple[Any, int]] = LRUCache(
             setup.cache_bytes, getsizeof=lambda entry: entry[1]
         )
 
     def clear(self) -> None:
         self._held.clear()
 
-    def is_limited(self, shard: Shard) -> bool:
+    def close_site_data(self, run: str) -> None:
+        """The run's next task reads the site's files as they are then."""
+        self.library.close_site_data(run)
+        for key in [key for key in self._held if key[0] == run]:
+            del self._held[key]
+
+    def is_limited(self, task: Task, shard: Shard) -> bool:
         source, datasets = shard.source, self._setup.datasets
-        return isinstance(source, AtSite) and bool(datasets[source.dataset].privacy_limit)
+        return (
+            bool(datasets[source.dataset].privacy_limit)
+            if isinstance(source, AtSite)
+            else task.is_limited
+        )
 
     def tensors(self, blob: Blob | None) -> Tensors:
         return load_tensors(self._setup.path(blob), self._device) if blob else {}
 
     def feed(self, task: Task, shard: Shard) -> Feed:
-        blueprint = task.blueprint
+        blueprint, is_limited = task.blueprint, self.is_limited(task, shard)
 
         def load() -> tuple[Feed, int | None]:
-            casting = partial(cast, casting=blueprint.casting, loss=blueprint.loss)
+            casting = partial(
+                cast_regardless if is_limited else cast,
+                casting=blueprint.casting,
+                loss=blueprint.loss,
+            )
             streamed = Streamed(self.library.portion(task, shard), casting, self._device)
             # Half is left for the model and its activations.
             held = streamed.held(min(self._setup.cache_bytes, free_bytes(self._device) // 2))
@@ -80,7 +95,7 @@ class Workbench:
         # A site's files may change between runs, where a blob never does.
         run = task.run if isinstance(shard.source, AtSite) else None
         how = blueprint.model_dump_json(include={"casting", "loss"})
-        return self._cached((run, shard.model_dump_json(), how), load)
+        return self._cached((run, shard.model_dump_json(), how, is_limited), load)
 
     def model(self, task: Task, shard: Shard) -> Model:
         blueprint = task.blueprint
@@ -101,7 +116,9 @@ class Workbench:
 
         return self._cached((blueprint.model_dump_json(), task.seed), build)
 
-    def _cached(self, key: Hashable, make: Callable[[], tuple[Value, int | None]]) -> Value:
+    def _cached(
+        self, key: tuple[Hashable, ...], make: Callable[[], tuple[Value, int | None]]
+    ) -> Value:
         """`make` gives the value and its size, or no size if it is not worth keeping."""
         value: Value
         value, size = self._held.get(key) or make()
@@ -116,7 +133,7 @@ class Setting:
     def __init__(self, bench: Workbench, task: Task, shard: Shard) -> None:
         self._bench = bench
         self.seed = task.seed
-        self.is_limited = task.is_limited or bench.is_limited(shard)
+        self.is_limited = bench.is_limited(task, shard)
         self.feed = partial(bench.feed, task)
         self.model = bench.model(task, shard)
         self.weights = bench.tensors(task.weights)
