@@ -104,9 +104,9 @@ def round_record(number: int, harvest: Harvest, seconds: float, traffic: Counter
     if stale := [each for each in harvest.contributions if each.staleness is not None]:
         record["staleness"] = {each.outcomes[0].client: each.staleness for each in stale}
     left_out: list[JsonValue] = [
-        # A reason may quote a record.
-        {"client": client}
-        | ({} if harvest.privacy else {"tensor": why.tensor, "reason": why.reason})
+        {"client": client}  # A reason may quote a record.
+        if harvest.privacy
+        else {"client": client, "tensor": why.tensor, "reason": why.reason}
         for client, why in harvest.left_out.items()
     ]
     return record | {"left_out": left_out} if left_out else record

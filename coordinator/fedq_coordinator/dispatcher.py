@@ -89,7 +89,7 @@ class Dispatcher:
                         return result
                     await in_thread(self.spool.discard, result)
                     failure = Failed(reason="its upload arrived damaged", cause="crash")
-                self.stalls += failure.cause == "crash" and "stall_timeout" in failure.reason
+                self.stalls += failure.hung
                 workers = self.workers[task.site]
                 if final := retries.final(failure, result.worker, workers, time.monotonic()):
                     return result.model_copy(update={"outcome": final})

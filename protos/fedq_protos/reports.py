@@ -126,6 +126,8 @@ class Failed(Message):
     # An error would only happen again, and a crash may not. A refusal is about this worker: its
     # policy, its version or its disk.
     cause: Literal["error", "crash", "refusal"] = "error"
+    # Of a crash: no step ended within the task's stall_timeout.
+    hung: bool = False
 
     @property
     def explained(self) -> str:

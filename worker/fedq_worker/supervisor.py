@@ -141,9 +141,9 @@ class Supervisor:
         except TimeoutError:
             await self.stop()
             reason = f"training hung: no step ended in {patience:g} s (stall_timeout)"
+            return Failed(reason=reason, cause="crash", hung=True)
         except (EOFError, ConnectionError):
-            reason = f"the trainer process died: {await self.stop()}"
-        return Failed(reason=reason, cause="crash")
+            return Failed(reason=f"the trainer process died: {await self.stop()}", cause="crash")
 
     async def _outcome(self, patience: float) -> Outcome | None:
         while True:
