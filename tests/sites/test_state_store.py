@@ -2,9 +2,7 @@
 
 import shutil
 
-import boto3
 import pytest
-from moto.server import ThreadedMotoServer
 
 from fedq._worker import load_site
 from fedq_common.errors import RunFailed
@@ -12,10 +10,10 @@ from fedq_common.files import blob_of
 from fedq_coordinator import engine
 from fedq_coordinator.board import Patience
 from fedq_worker.site_store import SiteStore
+from support.s3 import KEYS, s3_server
 from support.sites import Site, SiteJob
 
 STATEFUL = {"factory": "noisy", "strategy": {"name": "fed_stc"}, "personal": {"batch_norm": True}}
-KEYS = {"access_key_id": "north", "secret_access_key": "not-a-secret", "region": "us-east-1"}
 
 
 @pytest.fixture(autouse=True)
@@ -25,18 +23,8 @@ def _no_wait_for_other_workers(monkeypatch):
 
 @pytest.fixture
 def s3():
-    server = ThreadedMotoServer("127.0.0.1", port=0, verbose=False)
-    server.start()
-    client = boto3.client(
-        "s3",
-        endpoint_url="http://{}:{}".format(*server.get_host_and_port()),
-        aws_access_key_id=KEYS["access_key_id"],
-        aws_secret_access_key=KEYS["secret_access_key"],
-        region_name=KEYS["region"],
-    )
-    client.create_bucket(Bucket="north-fedq")
-    yield client
-    server.stop()
+    with s3_server() as client:
+        yield client
 
 
 async def test_state_on_s3_outlives_its_worker_and_old_versions_are_released(tmp_path, s3):
