@@ -23,8 +23,11 @@ class _Amount(NamedTuple):
     counted: Mapping[str, int]
 
 
-def calibrated(plan: Plan, past: Past | None = None) -> Plan:
-    """With the noise for the rest of the run. Call it last: it counts the rounds and steps."""
+def calibrated(plan: Plan, past: Past | None = None, *, unscored: int = 0) -> Plan:
+    """With the noise for the rest of the run. Call it last: it counts the rounds and steps.
+
+    The past's `unscored` rounds will be scored with the new noise, and are paid for at that.
+    """
     job, wanted, past = plan.job, plan.job.privacy, past or Past()
     if wanted is None:
         return plan.model_copy(update={"privacy": None})
@@ -51,7 +54,7 @@ def calibrated(plan: Plan, past: Past | None = None) -> Plan:
         batches = max(steps for _, steps in shapes.values())
         target = wanted.metric_epsilon or (wanted.metric_epsilon_per_batch or 0) * batches
         scorings = sum(max(_scorings(plan, s) for s in each) for each in plan.held_out.values())
-        releases = rounds * (1 + scorings * (1 + has_accuracy))
+        releases = rounds + (rounds + unscored) * scorings * (1 + has_accuracy)
         metric_noise = noise_for(target, delta, 1, releases, accountant)
         scores = ScoreNoise(noise=metric_noise, accuracy=has_accuracy)
     calibration = Calibration(
@@ -63,7 +66,11 @@ def calibrated(plan: Plan, past: Past | None = None) -> Plan:
         scores=scores,
         past=past,
     )
-    return plan.model_copy(update={"privacy": calibration})
+    plan = plan.model_copy(update={"privacy": calibration})
+    if not (scores and unscored):
+        return plan
+    past = _past_with(plan, past, _Amount(unscored, Counter(), Counter()))
+    return plan.model_copy(update={"privacy": calibration.model_copy(update={"past": past})})
 
 
 def for_scoring(plan: Plan, epsilon: float, delta: float, *, has_accuracy: bool) -> Calibration:
@@ -93,10 +100,12 @@ def cost_so_far(run: StoredRun, next_round: Mapping[str, int] | None = None) -> 
 
 def past_of(run: StoredRun, steps: Mapping[str, int]) -> Past:
     """For a run that goes on under a new calibration, from these step counters."""
-    done = _so_far(run, None)
-    planned = {site: _planned(run.plan, site, done) for site in run.plan.job.data.sites}
-    charges = _charges(run.plan, done)
-    return Past(round=run.head.round, steps=dict(steps), charges=charges, planned=planned)
+    return _past_with(run.plan, Past(round=run.head.round, steps=dict(steps)), _so_far(run, None))
+
+
+def cost_of_steps(plan: Plan, steps: Mapping[str, int]) -> list[Charge]:
+    """Of these steps by client, and nothing else."""
+    return _charges(plan, _Amount(0, steps, Counter()))[len(_past(plan).charges) :]
 
 
 def epsilon_of(plan: Plan, charges: list[Charge]) -> float:
@@ -111,6 +120,12 @@ def planned_at(plan: Plan, site: str) -> list[Planned]:
 
 def _past(plan: Plan) -> Past:
     return plan.privacy.past if plan.privacy else Past()
+
+
+def _past_with(plan: Plan, past: Past, amount: _Amount) -> Past:
+    """With the releases of the plan's own past, and those of `amount`."""
+    planned = {site: _planned(plan, site, amount) for site in plan.job.data.sites}
+    return past.model_copy(update={"charges": _charges(plan, amount), "planned": planned})
 
 
 def _at_most(plan: Plan) -> _Amount:

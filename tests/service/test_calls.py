@@ -124,6 +124,16 @@ async def test_forsaken_uploads_and_half_made_folders_are_removed(harness):
     await until(lambda: not folder.exists() and not stray.exists())
 
 
+async def test_not_even_its_uploader_gets_limited_data_back_by_its_hash(harness):
+    await harness.call(
+        calls.KeepDataset, blob=(blob := await harness.upload(TABLE)), privacy_limit=1
+    )
+
+    assert (await harness.call(calls.Offer, transfer="two", blobs=[blob])).blobs
+    with pytest.raises(fedq.NotFound):
+        await harness.call(calls.Get, transfer="two", blob=blob, position=0)
+
+
 async def test_knowing_a_hash_gives_no_access(harness):
     blob = await harness.upload(TABLE)
     await harness.call(calls.KeepDataset, blob=blob)

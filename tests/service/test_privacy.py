@@ -1,12 +1,16 @@
 """Private fits and tests, and the ledger of an upload. Opacus's accountant is the oracle."""
 
+import numpy as np
 import pytest
 import torch
-from opacus.accountants import PRVAccountant
+from opacus.accountants import PRVAccountant, RDPAccountant
 from torch import nn
 
 import fedq
-from fedq_coordinator.plan import Plan
+from fedq_coordinator import costs
+from fedq_coordinator.plan import Past, Plan
+from fedq_protos.privacy import PrivacySettings
+from fedq_protos.shards import Shard, Uploaded
 from support import zoo
 from support.cluster import wait_for
 from support.learning import QUIET, records, weights
@@ -89,6 +93,7 @@ def test_a_limit_on_joined_tensors_binds_the_tensors(fed):
     earlier = fed.RemoteDataset(inputs=[x], labels=y)
     fed.RemoteDataset(inputs=[x], labels=y, privacy_limit=2, privacy_delta=1e-5)
 
+    assert fed.RemoteDataset(earlier.identifier).privacy_limit == 2
     for other in (earlier, fed.RemoteDataset(inputs=[x], labels=y)):
         with pytest.raises(fedq.NotAllowed, match=r"2 left of 2 \(delta 1e-05\)"):
             fed.fetch_dataset(other)
@@ -130,6 +135,142 @@ def test_a_stopped_run_pays_only_for_its_rounds_and_reserves_again_to_go_on(fed,
     budget = fed.get_budget(data)
     learner.run.stop()
     assert budget["spent"] + budget["reserved"] == pytest.approx(reserved)
+
+
+def test_a_score_that_is_still_due_is_in_the_noise_and_in_the_bill(embedded, store):
+    learner = embedded.RemoteLearner(store(embedded).ref, limited(embedded, None), **QUIET)
+    plan = learner._launcher.start.plan
+    shard = Shard(source=Uploaded(blob=learner._launcher.start.head.weights), rows=ROWS)
+    privacy = PrivacySettings(**NOISE, metric_epsilon=1, accountant="rdp")
+    job = plan.job.model_copy(update={"rounds": 4, "privacy": privacy})
+    plan = plan.model_copy(
+        update={"job": job, "clients": {"0": shard}, "held_out": {"test": [shard]}}
+    )
+
+    bill = costs.cost_of(costs.calibrated(plan, Past(round=3), unscored=1))
+
+    metrics = [each for each in bill if each.rate == 1]
+    # The loss and accuracy of rounds 3 and 4, and the training loss of round 4.
+    assert sum(each.steps for each in metrics if each.split == "test") == 4
+    accountant = RDPAccountant()
+    accountant.history = [(metrics[0].noise, 1, 5)]
+    assert accountant.get_epsilon(DELTA) == pytest.approx(1, abs=0.005)
+
+
+@pytest.mark.slow
+def test_a_round_that_is_scored_only_after_a_resume_is_paid_for_at_the_new_noise(embedded, store):
+    held_out = limited(embedded, 3)
+    learner = embedded.RemoteLearner(
+        store(embedded).ref,
+        limited(embedded, None),
+        **QUIET,
+        validation_dataset=held_out,
+        privacy=NOISE | {"accountant": "rdp"},
+    )
+    learner.fit(400, metric_eps=0.1, wait=False)
+
+    def stops_before_a_score():
+        learner.run.stop()
+        if (history := learner.run.history) and "validation_loss" not in history[-1]:
+            return True
+        learner.run.resume()
+        wait_for(lambda: len(learner.run.history) > len(history))
+        return False
+
+    wait_for(stops_before_a_score)
+    learner.fit(1, metric_eps=2, resume=True)
+
+    *_, late, last = (each["validation_accuracy_uncertainty"] for each in learner.run.history)
+    assert late == last
+    accountant = PRVAccountant()
+    accountant.history = [(last / 2 * ROWS, 1, 4)]  # A loss and an accuracy, twice.
+    with np.errstate(divide="ignore"):
+        released = accountant.get_epsilon(DELTA)
+    assert released * 0.999 < embedded.get_budget(held_out)["spent"] < 2.1
+
+
+def test_each_round_that_its_updates_made_fail_is_paid_for(embedded, store):
+    data = limited(embedded, epsilon_of(2 * STEPS_PER_EPOCH).expected)
+    overflowing = QUIET | {"privacy": NOISE, "optimizer": fedq.SGD(1e38), "max_grad_norm": 1e3}
+    learner = embedded.RemoteLearner(store(embedded).ref, data, **overflowing)
+
+    with pytest.raises(fedq.RunFailed, match="round 1 failed"):
+        learner.fit(1)
+    assert embedded.get_budget(data)["spent"] == epsilon_of(STEPS_PER_EPOCH)
+    learner.run.resume()
+    with pytest.raises(fedq.RunFailed, match="round 1 failed"):
+        learner.run.wait()
+
+    with pytest.raises(fedq.OverBudget):
+        learner.run.resume()
+
+
+def test_a_run_that_trained_nothing_costs_nothing(embedded, store):
+    data = limited(embedded, 10)
+    learner = embedded.RemoteLearner(
+        store(embedded).ref, data, **QUIET, privacy=NOISE, device="gpu"
+    )
+
+    with pytest.raises(fedq.RunFailed):
+        learner.fit(1)
+
+    assert embedded.get_budget(data)["left"] == 10
+
+
+def test_a_tests_metric_eps_holds_at_the_datasets_own_delta(embedded, store):
+    data = embedded.RemoteDataset(records(ROWS), privacy_limit=1, privacy_delta=1e-7)
+
+    embedded.RemoteLearner(store(embedded).ref, data, **QUIET).test(metric_eps=1, timeout=None)
+
+    assert embedded.get_budget(data)["spent"] == pytest.approx(1, abs=0.005)
+
+
+def test_a_private_fit_gives_no_exact_scores_of_its_training_records(embedded, store):
+    data = limited(embedded, None)
+    learner = embedded.RemoteLearner(
+        store(embedded).ref, data.federate(2), **QUIET, validation_dataset=data, privacy=NOISE
+    )
+
+    with pytest.raises(fedq.InvalidInput, match="validation data holds the training records"):
+        learner.fit(1)
+
+
+def test_a_run_that_the_catalog_could_not_read_back_is_refused_and_reserves_nothing(
+    embedded, store, monkeypatch
+):
+    data, nested = limited(embedded, 10), {}
+    for _ in range(210):
+        nested = {"deeper": nested}
+    learner = embedded.RemoteLearner(store(embedded).ref, data, **QUIET, privacy=NOISE)
+    monkeypatch.setattr(type(learner._launcher), "_settings", lambda _: nested)
+
+    with pytest.raises(fedq.InvalidInput, match="the run cannot be stored"):
+        learner.fit(1)
+
+    assert embedded.get_budget(data)["left"] == 10
+
+
+@pytest.mark.slow
+def test_a_damaged_ledger_stops_only_its_own_dataset_and_forgets_nothing(tmp_path):
+    with fedq.connect(state=tmp_path, device="cpu") as fed:
+        data = limited(fed, 30)
+        learner = fed.RemoteLearner(zoo.mlp(), data, **QUIET, privacy=NOISE, form="graph")
+        learner.fit(400, wait=False)
+        wait_for(lambda: learner.run.history)
+        (entry,) = tmp_path.glob("library/*/privacy/ledger/*.json")
+        backup = entry.read_bytes()
+        entry.write_text("damaged")
+        learner.run.stop()
+        rounds = len(learner.run.history)
+
+    with fedq.connect(state=tmp_path, device="cpu") as fed:
+        with pytest.raises(fedq.InvalidInput, match="ledger is missing or damaged"):
+            fed.get_budget(data)
+        entry.write_bytes(backup)
+
+    with fedq.connect(state=tmp_path, device="cpu") as fed:
+        budget = fed.get_budget(data)
+    assert (budget["spent"], budget["reserved"]) == (epsilon_of(rounds * STEPS_PER_EPOCH), 0)
 
 
 def test_a_restart_neither_forgets_a_charge_nor_doubles_it(cluster, ada, store):

@@ -5,18 +5,23 @@ Whatever reads a ledger blocks.
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
-from fedq_common.errors import NotAllowed, OverBudget
+import structlog
+
+from fedq_common.errors import InvalidInput, NotAllowed, OverBudget
 from fedq_common.privacy.accounting import default_delta
-from fedq_common.privacy.ledger import Ledger
+from fedq_common.privacy.ledger import DamagedLedger, Ledger
 from fedq_coordinator.plan import Plan
 from fedq_coordinator.service.callers import label
 from fedq_coordinator.service.catalog import Catalog, KeptData, KeptDataset, KeptRun
 from fedq_coordinator.service.folders import Folders
 from fedq_protos.privacy import Balance, Charge
 from fedq_protos.service import TensorInfo
+
+log = structlog.get_logger()
 
 # By upload.
 Bill = dict[str, list[Charge]]
@@ -48,6 +53,13 @@ class Budgets:
         """Refuse a run that would release from limited data what no ledger could count."""
         for split, dataset in datasets.items():
             self.refuse(dataset, _objection(plan, split))
+        if plan.privacy and not plan.privacy.scores and (trained := datasets.get("train")):
+            for split, dataset in datasets.items():
+                if split != "train" and set(dataset.origins) & set(trained.origins):
+                    raise InvalidInput(
+                        f"the run cannot be private: its {split} data holds the training "
+                        "records, and their scores would have no noise; give metric_eps"
+                    )
 
     def bill(self, charges: list[Charge], datasets: Mapping[str, KeptDataset]) -> Bill:
         """A charge for whole clients says nothing of one record, and is left out."""
@@ -58,33 +70,29 @@ class Budgets:
         return dict(bill)
 
     def reserve(self, run: str, bill: Bill) -> None:
-        """From every ledger or from none."""
-        done: list[Ledger] = []
+        """If this raises, some ledgers may hold their part until the run is settled."""
         for upload in self._uploads(bill):
             try:
-                (ledger := self._ledger(upload)).reserve(run, bill[upload.info.identifier])
+                self._ledger(upload).reserve(run, bill[upload.info.identifier])
             except OverBudget as error:
-                for ledger in done:
-                    ledger.refund(run)
                 raise OverBudget(f"{label(upload.info)} cannot afford the run: {error}") from None
-            done.append(ledger)
 
-    def settle(self, run: KeptRun, released: list[Charge] | None) -> None:
-        """Charge what an ended run released, or all if that is unknown, and free the rest."""
-        found = {s: self._catalog.find(KeptDataset, d) for s, d in run.info.datasets.items()}
-        datasets = {split: dataset for split, dataset in found.items() if dataset}
-        bill = run.bill if released is None else self.bill(released, datasets)
-        for upload in self._uploads(run.bill):
-            self._ledger(upload).refund(run.info.identifier, bill.get(upload.info.identifier, []))
+    def settle(self, run: str, released: Bill) -> None:
+        """Charge what an ended run has released in all, and free the rest of its reservation."""
+        for origin, charges in released.items():
+            if upload := self._catalog.find(KeptData, origin):
+                with _unless_damaged(upload):
+                    self._ledger(upload).refund(run, charges)
 
-    def free_orphans(self) -> None:
-        """A crash may have come between a reservation and the start of its run."""
+    def open_runs(self) -> dict[str, list[str]]:
+        """By run, the uploads of which it holds a reservation."""
+        held = defaultdict[str, list[str]](list)
         for upload in self._catalog.all(KeptData):
             if self._folder(upload).exists():
-                for name in (ledger := self._ledger(upload)).balance().open_runs:
-                    run = self._catalog.find(KeptRun, name)
-                    if not run or run.info.state != "running":
-                        ledger.refund(name)
+                with _unless_damaged(upload):
+                    for run in self._ledger(upload).balance().open_runs:
+                        held[run].append(upload.info.identifier)
+        return held
 
     def _uploads(self, origins: Iterable[str]) -> list[KeptData]:
         return [self._catalog.get(KeptData, origin) for origin in origins]
@@ -97,6 +105,15 @@ class Budgets:
         rows = info.shape[0] if isinstance(info, TensorInfo) else sum(info.profile.rows["train"])
         delta = upload.privacy_delta or default_delta(rows)
         return Ledger.in_folder(self._folder(upload), limit=upload.privacy_limit, delta=delta)
+
+
+@contextmanager
+def _unless_damaged(upload: KeptData) -> Iterator[None]:
+    """Such a ledger admits no run, so nothing is lost by leaving it until it is restored."""
+    try:
+        yield
+    except DamagedLedger as error:
+        log.error("cannot use a ledger", upload=label(upload.info), reason=str(error))
 
 
 def _objection(plan: Plan, split: str) -> str | None:

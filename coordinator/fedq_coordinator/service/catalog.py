@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, NotFound
@@ -108,6 +108,16 @@ Answer = TypeVar("Answer", bound=Message)
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])
 
 
+def _stored(entry: Entry) -> str:
+    """One entry that cannot be read back would keep the service from starting."""
+    try:
+        _ENTRY.validate_json(text := entry.model_dump_json())
+    except ValidationError as error:
+        reason = error.errors()[0]["msg"]
+        raise InvalidInput(f"the {entry.noun} cannot be stored: {reason:.200}") from None
+    return text
+
+
 @contextmanager
 def open_catalog(folder: Path) -> Iterator["Catalog"]:
     is_new = not (folder / DATABASE).exists()
@@ -161,11 +171,9 @@ class Catalog:
         """One transaction for a change and the receipt of the call that made it."""
 
         def write() -> None:
+            rows = [(entry.info.identifier, _stored(entry)) for entry in put]
             with self._database as database:
-                database.executemany(
-                    "INSERT OR REPLACE INTO entries VALUES (?, ?)",
-                    [(entry.info.identifier, entry.model_dump_json()) for entry in put],
-                )
+                database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", rows)
                 database.executemany("DELETE FROM entries WHERE id = ?", [(each,) for each in drop])
                 now = time.time()
                 database.execute("DELETE FROM receipts WHERE written < ?", [now - _RECEIPT_SECONDS])

@@ -44,7 +44,10 @@ class Checkpoint(NamedTuple):
         return Commit(head=self.head, record={"clients": [*trained]}, clients=dict(self.clients))
 
 
-def aimed_at(checkpoint: Checkpoint, call: StartInference, shards: list[Shard]) -> Checkpoint:
+def aimed_at(
+    checkpoint: Checkpoint, call: StartInference, shards: list[Shard], delta: float | None
+) -> Checkpoint:
+    """`delta` is the data's own, at which its ledger counts."""
     plan, head, job = checkpoint.plan, checkpoint.head, checkpoint.plan.job
     sites = sorted({shard.site for shard in shards})
     if plan.blueprint.personal and not set(sites) <= set(plan.sites):
@@ -61,13 +64,15 @@ def aimed_at(checkpoint: Checkpoint, call: StartInference, shards: list[Shard]) 
     )
     return Checkpoint(
         checkpoint.run,
-        plan.model_copy(update={"privacy": _noise(plan, call, shards)}),
+        plan.model_copy(update={"privacy": _noise(plan, call, shards, delta)}),
         Head(round=head.round, weights=head.weights),
         checkpoint.clients if blueprint.personal else {},
     )
 
 
-def _noise(plan: Plan, call: StartInference, shards: list[Shard]) -> Calibration | None:
+def _noise(
+    plan: Plan, call: StartInference, shards: list[Shard], delta: float | None
+) -> Calibration | None:
     rows = sum(shard.rows for shard in shards)
     per_batch = call.metric_epsilon_per_batch or 0
     if not (epsilon := call.metric_epsilon or per_batch * steps_per_epoch(rows, call.batch_size)):
@@ -76,7 +81,7 @@ def _noise(plan: Plan, call: StartInference, shards: list[Shard]) -> Calibration
         raise InvalidInput("with personal layers, only a fit's own scores can be noised")
     require_opacus()
     return costs.for_scoring(
-        plan, epsilon, default_delta(rows), has_accuracy=call.metric == "accuracy"
+        plan, epsilon, delta or default_delta(rows), has_accuracy=call.metric == "accuracy"
     )
 
 

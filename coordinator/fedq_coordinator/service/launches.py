@@ -57,7 +57,7 @@ class Launches:
             if call.pace:
                 fresh = dict.fromkeys(plan.clients, ClientProgress())
                 course, leg = pacing.next_leg(plan, 0, fresh, call.pace)
-            plan, bill = await in_thread(self._priced, plan, course, datasets, None)
+            plan, bill = await in_thread(self._priced, plan, course, datasets, None, 0)
             await in_thread(self._store, name, Checkpoint(name, plan, start.head, {}), files)
             run = _new_run(
                 name,
@@ -97,7 +97,9 @@ class Launches:
                     done = stored.head.round
                     course, leg = pacing.next_leg(stored.plan, done, stored.clients, call.pace)
                     past = await in_thread(_past, stored, course)
-                    plan, bill = await in_thread(self._priced, stored.plan, course, datasets, past)
+                    plan, bill = await in_thread(
+                        self._priced, stored.plan, course, datasets, past, done - stored.evaluated
+                    )
                     course = course.model_copy(update={"privacy": plan.privacy})
             changes = {
                 "state": "running",
@@ -152,18 +154,24 @@ class Launches:
             return run.info
 
     def _priced(
-        self, plan: Plan, course: Course | None, datasets: Datasets, past: Past | None
+        self,
+        plan: Plan,
+        course: Course | None,
+        datasets: Datasets,
+        past: Past | None,
+        unscored: int,
     ) -> tuple[Plan, Bill]:
         """The noise is the service's own choice, whatever the caller's plan says of it."""
         plan = plan.model_copy(update=dict(course or {}))
         plans.check_plan(plan, self._sites)
-        plan = self._admitted(costs.calibrated(plan, past), datasets)
+        plan = self._admitted(costs.calibrated(plan, past, unscored=unscored), datasets)
         return plan, self._budgets.bill(costs.cost_of(plan), datasets)
 
     def _aimed(
         self, model: Checkpoint, call: StartInference, shards: list[Shard], datasets: Datasets
     ) -> Checkpoint:
-        aimed = inference.aimed_at(model, call, shards)
+        delta = datasets["test"].info.privacy_delta if "test" in datasets else None
+        aimed = inference.aimed_at(model, call, shards, delta)
         return aimed._replace(plan=self._admitted(aimed.plan, datasets))
 
     def _admitted(self, plan: Plan, datasets: Datasets) -> Plan:
@@ -172,8 +180,12 @@ class Launches:
         return plan.model_copy(update={"is_limited": is_limited})
 
     async def _launch(self, caller: Caller, run: KeptRun, others: Iterable[Entry] = ()) -> None:
-        await in_thread(self._budgets.reserve, run.info.identifier, run.bill)
-        await self._catalog.record(caller, run.info, put=[run, *others])
+        try:
+            await in_thread(self._budgets.reserve, run.info.identifier, run.bill)
+            await self._catalog.record(caller, run.info, put=[run, *others])
+        except Exception:
+            await self._runs.cancel_reservation(run.info.identifier, run.bill)
+            raise
         self._runs.launch(run)
 
     def _model(self, caller: Caller, call: Launch) -> KeptModel | None:

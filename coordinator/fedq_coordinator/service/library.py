@@ -175,16 +175,13 @@ class Library:
                     put = self._limited(caller, item, limit or calls.Limit())
                 return await catalog.record(caller, put[0].info, put=put)
 
-    def _limited(self, caller: Caller, dataset: KeptDataset, limit: calls.Limit) -> list[Entry]:
-        """The dataset, and the uploads behind it: a limit is theirs, so that nothing escapes it."""
-        asked, name = (
-            limit.model_dump(include=set(calls.Limit.model_fields)),
-            dataset.info.identifier,
-        )
-        asked = {key: value for key, value in asked.items() if value is not None}
-        uploads: dict[str, KeptData] = {}
-        for origin in dataset.origins:
-            upload = dataset if origin == name else self._catalog.get(KeptData, origin)
+    def _limited(self, caller: Caller, new: KeptDataset, limit: calls.Limit) -> list[Entry]:
+        """The dataset, then what it changes. A limit is the uploads', so nothing escapes it."""
+        asked = limit.model_dump(include=set(calls.Limit.model_fields), exclude_none=True)
+        before = {each.info.identifier: each for each in (new, *self._catalog.all(KeptData))}
+        after = dict(before)
+        for origin in new.origins:
+            upload = before[origin]
             if any(getattr(upload, key) != value for key, value in asked.items()):
                 caller.must_own(upload.info, "set a privacy limit on")
                 if upload.privacy_limit or self._budgets.is_in_use(upload):
@@ -192,14 +189,20 @@ class Library:
                         f"{label(upload.info)} already has a privacy limit, or has been used; "
                         "a limit is set once, before any run"
                     )
-            uploads[origin] = upload.model_copy(update=asked)
-        lowest = {
-            key: min(filter(None, (getattr(each, key) for each in uploads.values())), default=None)
-            for key in calls.Limit.model_fields
-        }
-        info = dataset.info.model_copy(update=lowest)
-        own = uploads.pop(name, dataset).model_copy(update={"info": info})
-        return [own, *uploads.values()]  # type: ignore[list-item]
+                after[origin] = upload.model_copy(update=asked)
+        for name, each in after.items():
+            if isinstance(each, KeptDataset) and set(each.origins) & set(new.origins):
+                info = each.info.model_copy(update=_lowest([after[o] for o in each.origins]))
+                after[name] = each.model_copy(update={"info": info})
+        own = after.pop(new.info.identifier)
+        return [own, *(each for name, each in after.items() if each != before[name])]  # type: ignore[list-item]
+
+
+def _lowest(uploads: list[KeptData]) -> dict[str, float | None]:
+    return {
+        key: min(filter(None, (getattr(each, key) for each in uploads)), default=None)
+        for key in calls.Limit.model_fields
+    }
 
 
 def _lineage(basics: Basics, parents: list[KeptData]) -> dict[str, Any]:

@@ -4,8 +4,8 @@ import asyncio
 import shutil
 import sqlite3
 import time
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -17,17 +17,18 @@ from obstore.exceptions import BaseError
 from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import FedqError, NotFound, one_line, users_traceback
 from fedq_common.transport.interface import Transport
-from fedq_coordinator import costs, outputs
+from fedq_coordinator import costs, outputs, tasks
 from fedq_coordinator.board import Patience
 from fedq_coordinator.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.engine import Engine
 from fedq_coordinator.service import inference, pacing
-from fedq_coordinator.service.budgets import Budgets
+from fedq_coordinator.service.budgets import Bill, Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptRun
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.store import StoredRun, open_store
 from fedq_protos.names import Blob
+from fedq_protos.privacy import Charge
 from fedq_protos.service import PREDICTIONS, Done, RunInfo, RunState, Stop
 
 log = structlog.get_logger()
@@ -41,6 +42,15 @@ class Live:
     dispatcher: Dispatcher | None = None
     stop: asyncio.Event = field(default_factory=asyncio.Event)
     ended: asyncio.Event = field(default_factory=asyncio.Event)
+    # The round after this one may have results from before a stop or a restart.
+    spooled_after: int | None = None
+
+    def has_seen_updates(self) -> bool:
+        """Whether any has come for a round that is not committed."""
+        if not (self.stored and self.dispatcher):
+            return False
+        done, is_uploaded = self.stored.head.round, self.dispatcher.traffic["bytes_up"] > 0
+        return done < self.stored.plan.job.rounds and (is_uploaded or self.spooled_after == done)
 
 
 class Runs:
@@ -79,12 +89,23 @@ class Runs:
 
     async def take_up(self) -> None:
         """Go on where the last process left off."""
-        await in_thread(self._budgets.free_orphans)
+        for name, uploads in (await in_thread(self._budgets.open_runs)).items():
+            await self.cancel_reservation(name, uploads)
         for run in self._catalog.all(KeptRun):
             if run.info.state == "running":
                 self.launch(run)
             else:
                 await self.tidy(run)
+
+    async def cancel_reservation(self, name: str, uploads: Iterable[str]) -> None:
+        """Unless the run is going on. What it has released is charged."""
+        released: Bill = {upload: [] for upload in uploads}
+        if run := self._catalog.find(KeptRun, name):
+            if run.info.state == "running":
+                return
+            async with self.at_rest(name):
+                released |= await in_thread(self._released, run, None)
+        await in_thread(self._budgets.settle, name, released)
 
     def launch(self, run: KeptRun) -> None:
         live = self.live[run.info.identifier] = Live()
@@ -104,8 +125,11 @@ class Runs:
         name = run.info.identifier
 
         def remove(paths: list[Path]) -> None:
-            for path in paths:
-                shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            try:
+                for path in paths:
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+            except OSError as error:  # The next start tries again.
+                log.error("cannot tidy a run", run=name, reason=one_line(error))
 
         if run.discarded or run.info.kind != "train":
             kept = (outputs.HISTORY, PREDICTIONS)
@@ -159,7 +183,8 @@ class Runs:
         while True:
             try:
                 async with self._catalog.changing:
-                    await in_thread(self._settle, run, live.stored)
+                    async with self.at_rest(run.info.identifier):
+                        await in_thread(self._settle, run, live)
                     await self._catalog.record(None, Done(), put=[run])
                     del self.live[run.info.identifier]
                     await self.tidy(run)
@@ -168,16 +193,34 @@ class Runs:
                 log.error("cannot record the end of a run", reason=str(error))
                 await asyncio.sleep(_FULL_DISK_SECONDS)
 
-    def _settle(self, run: KeptRun, stored: StoredRun | None) -> None:
-        if not run.bill:
-            return
-        name, released = run.info.identifier, None
-        if run.info.kind == "train":
-            with ExitStack() as files, suppress(FedqError):
-                released = costs.cost_so_far(stored or self._open(name, files))
-        elif not outputs.read_history(self._folders.run(name)):
-            released = []
-        self._budgets.settle(run, released)
+    def _settle(self, run: KeptRun, live: Live) -> None:
+        name, stored = run.info.identifier, live.stored
+        self._budgets.settle(name, self._released(run, stored))
+        # That a round failed, and how, is a function of its updates. Each attempt pays for them.
+        has_failed = run.info.kind == "train" and run.info.state == "failed"
+        if run.bill and has_failed and stored and live.has_seen_updates():
+            steps = {each.client: each.steps for each in tasks.assign(stored, list(stored.clients))}
+            attempt = self._bill(run, costs.cost_of_steps(stored.plan, steps))
+            self._budgets.settle(f"{name} failed at {run.info.ended}", attempt)
+
+    def _released(self, run: KeptRun, stored: StoredRun | None) -> Bill:
+        """All that it reserved, if that cannot be told."""
+        name = run.info.identifier
+        if not run.bill or run.discarded:
+            return run.bill
+        try:
+            if run.info.kind != "train":
+                is_scored = outputs.read_history(self._folders.run(name))
+                return run.bill if is_scored else self._bill(run, [])
+            with ExitStack() as files:
+                return self._bill(run, costs.cost_so_far(stored or self._open(name, files)))
+        except (FedqError, ValueError) as error:
+            log.error("cannot tell what a run has released", reason=one_line(error))
+            return run.bill
+
+    def _bill(self, run: KeptRun, charges: list[Charge]) -> Bill:
+        datasets = {s: self._catalog.get(KeptDataset, d) for s, d in run.info.datasets.items()}
+        return {upload: [] for upload in run.bill} | self._budgets.bill(charges, datasets)
 
     async def _carry_out(self, run: KeptRun, live: Live, files: ExitStack) -> RunState:
         info, at_rest = run.info, self.at_rest(run.info.identifier)
@@ -196,6 +239,8 @@ class Runs:
                 at_rest=at_rest,
             )
             live.dispatcher = engine.dispatcher
+            if run.bill and await in_thread(engine.dispatcher.spool.recorded):
+                live.spooled_after = stored.head.round
             await engine.execute()
         else:
             inbox, sites = inbox_of(info.identifier, stored.folder), inference.sites_of(stored)

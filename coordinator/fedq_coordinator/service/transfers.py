@@ -50,7 +50,8 @@ class Transfers:
 
     def _uploads_of(self, user: str) -> Iterator[Path]:
         catalog, folders = self._catalog, self._folders
-        uploads = [data.info for data in catalog.all(KeptData) if not data.parents]
+        # What is linked here can be fetched.
+        uploads = [d.info for d in catalog.all(KeptData) if not (d.parents or d.privacy_limit)]
         models = [model.info for model in catalog.all(KeptModel)]
         # A run on a model may hold the shards of somebody else's dataset.
         jobs = [run.info for run in catalog.all(KeptRun) if not run.info.model]
@@ -97,7 +98,7 @@ class Transfers:
         for folder in self._folders.transfers.iterdir():
             with suppress(FileNotFoundError):
                 if time.time() - folder.stat().st_mtime > ABANDONED_SECONDS:
-                    shutil.rmtree(folder)
+                    shutil.rmtree(folder, ignore_errors=True)
 
 
 def arrived(folder: Path, blob: Blob) -> Path:

@@ -58,11 +58,11 @@ class Launcher:
     datasets: dict[str, str]
     device: Device
 
-    def stall_timeout(self, timeout: float) -> float:
+    def stall_timeout(self, timeout: float | None) -> float:
         """A step may take as long as the caller would wait, unless the job says otherwise."""
         if "stall_timeout" in self.job.round.model_fields_set:
             return self.job.round.stall_timeout
-        return _LONGEST_STEP_SECONDS if math.isinf(timeout) else timeout
+        return _LONGEST_STEP_SECONDS if timeout is None or math.isinf(timeout) else timeout
 
     def begin(self, pace: Pace) -> RunInfo:
         with scratch_folder(SCRATCH) as scratch:
