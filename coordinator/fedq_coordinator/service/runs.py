@@ -239,7 +239,7 @@ class Runs:
                 at_rest=at_rest,
             )
             live.dispatcher = engine.dispatcher
-            if run.bill and await in_thread(engine.dispatcher.spool.recorded):
+            if await in_thread(engine.dispatcher.spool.recorded):
                 live.spooled_after = stored.head.round
             await engine.execute()
         else:
