@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import sys
 
 import aio_pika
@@ -20,6 +21,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.path.parent.name == "service":
             item.add_marker(pytest.mark.xdist_group("service"))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection walks through torch and transformers.
 
 
 @pytest.fixture(autouse=True)

@@ -10,6 +10,7 @@ import typer
 from fedq import __version__, _cli_service
 from fedq._cli_base import Level, Overrides, execute
 from fedq_common.errors import InvalidInput
+from fedq_common.startup import quick_imports
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -96,8 +97,9 @@ def run(
 
         settings = load_job(job, overrides or [])  # Before the seconds that torch takes to import.
 
-        from fedq._run.command import run_job
-        from fedq._run.crew import CrewSettings
+        with quick_imports():
+            from fedq._run.command import run_job
+            from fedq._run.crew import CrewSettings
 
         crew = CrewSettings(broker or None, workers, device, level.value, tuple(sites or ()))
         await run_job(settings, job, out or job.parent / "runs" / job.stem, crew)
@@ -123,8 +125,9 @@ def predict(
     log_level: Level = Level.info,
 ) -> None:
     """Have private sites run a trained model on their data, and keep the predictions."""
-    from fedq._run.crew import CrewSettings
-    from fedq._run.predict import predict_at_sites
+    with quick_imports():
+        from fedq._run.crew import CrewSettings
+        from fedq._run.predict import predict_at_sites
 
     crew = CrewSettings(broker or None, None, device, log_level.value, tuple(sites or ()))
     execute(predict_at_sites(out, dataset, split, only or [], crew), log_level)

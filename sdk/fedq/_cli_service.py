@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedq._cli_base import Level, Overrides, execute, exit_statuses
+from fedq_common.startup import quick_imports
 
 if TYPE_CHECKING:
     from fedq._api.line import Line
@@ -52,9 +53,10 @@ def coordinator(
         transport = RabbitTransport(broker)
         private = made(DataSettings, dataset="any", sites=sorted(set(sites or []))).sites
 
-        import torch
+        with quick_imports():
+            import torch
 
-        from fedq_coordinator.service.service import ServiceSettings, serve
+            from fedq_coordinator.service.service import ServiceSettings, serve
 
         torch.set_num_threads(1)  # Sums round differently on more.
         settings = ServiceSettings(state.absolute(), frozenset(admins or []), tuple(private))
@@ -83,7 +85,8 @@ def submit(
     with _calling(broker, timeout) as line:
         settings = load_job(job, overrides or [])  # Before the seconds that torch takes to import.
 
-        from fedq._api.submit import submit_job
+        with quick_imports():
+            from fedq._api.submit import submit_job
 
         run = Run(line, submit_job(line, settings, job, name, progress=sys.stderr.isatty()))
         if not as_json:

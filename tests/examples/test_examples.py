@@ -61,6 +61,7 @@ async def test_two_sites_with_differently_saved_tables(tmp_path, fleet):
     assert layout["classes"] == ["benign", "malignant"]
 
 
+@pytest.mark.slow
 async def test_lora_on_distilgpt2_sends_its_base_once_to_a_default_worker(tmp_path, url):
     try:
         snapshot_download("distilbert/distilgpt2", allow_patterns="config.json")
@@ -98,7 +99,7 @@ def two_files(example, rows):
     ("factory", "args"),
     [
         ("model:Vgg", {"num_classes": 2}),
-        ("torchvision.models:resnet18", {"num_classes": 2}),
+        pytest.param("torchvision.models:resnet18", {"num_classes": 2}, marks=pytest.mark.slow),
         pytest.param(
             "torchvision.models:vgg11",
             {"num_classes": 1000, "dropout": 0.0},  # The whole 531 MB.

@@ -31,6 +31,7 @@ async def test_a_worker_trains_on_through_the_brokers_death(tmp_path, fleet, wip
     assert broker.queues() == ["tasks.pool"]
 
 
+@pytest.mark.slow
 async def test_workers_may_start_first_and_a_queue_killed_at_birth_is_mended(tmp_path, fleet):
     broker = await fleet.broker()
     await broker.kill()
@@ -80,6 +81,7 @@ async def test_a_connection_cut_in_mid_transfer_is_made_again(tmp_path, url, fle
     assert job.is_exact()
 
 
+@pytest.mark.slow
 async def test_a_memory_alarm_is_reported_and_outlasted(tmp_path, fleet):
     broker = await fleet.broker()
     job = PuppetJob(tmp_path)

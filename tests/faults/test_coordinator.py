@@ -23,10 +23,11 @@ def files_in(folder):
     ("fault", "endings"),
     [
         ("kill", {-signal.SIGKILL}),
-        pytest.param("disk-full", {saboteur.CLEAR_ERROR, 0}, marks=pytest.mark.slow),
+        ("disk-full", {saboteur.CLEAR_ERROR, 0}),
     ],
 )
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 async def test_a_fault_at_every_single_write_costs_only_time(tmp_path, fleet, fault, endings):
     job = Job(tmp_path, [9, 8], "noisy", train=STATEFUL, data={"validation": "test.npz"})
     job.change(checkpoints={"every": 1, "keep": 1}, round={"clients_per_task": 1})

@@ -42,11 +42,12 @@ def disk_use(folder):
 @pytest.mark.parametrize(
     ("clients", "rounds"),
     [
-        pytest.param(100, 100, id="many clients", marks=pytest.mark.slow),
+        pytest.param(100, 100, id="many clients"),
         pytest.param(2, 200, id="long"),
     ],
 )
 @pytest.mark.timeout(900)
+@pytest.mark.slow
 async def test_disk_broker_and_memory_stay_flat(tmp_path, fleet, clients, rounds):
     # The model is 1 MB, so keeping any one thing a round would outgrow the allowances.
     job = Job(tmp_path, [2 * clients], "small_cnn", rounds=rounds + 5, data={"clients": clients})

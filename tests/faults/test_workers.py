@@ -94,6 +94,7 @@ async def test_hung_and_crashed_trainers_are_replaced_by_their_worker(tmp_path, 
     assert job.bits == await job.unbroken()
 
 
+@pytest.mark.slow
 async def test_a_task_that_kills_every_trainer_is_set_aside(tmp_path, url, fleet):
     job = PuppetJob(tmp_path, rounds=1, round={"min_clients": 2})
     job.tell(1, "kill-trainer")
@@ -166,6 +167,7 @@ async def test_on_sigterm_one_worker_hands_its_task_back_and_another_finishes(tm
     assert job.bits == await job.unbroken()
 
 
+@pytest.mark.slow
 async def test_a_refused_task_waits_for_a_worker_that_allows_it(tmp_path, url, fleet):
     job = Job(tmp_path, sizes=[8], rounds=1, model={"form": "recipe"})
     strict = fleet.start("worker", "--broker", url, "--device=cpu")
@@ -179,6 +181,7 @@ async def test_a_refused_task_waits_for_a_worker_that_allows_it(tmp_path, url, f
     assert not strict.events("model built")
 
 
+@pytest.mark.slow
 async def test_another_version_of_the_model_is_refused_until_it_is_updated(tmp_path, url, fleet):
     source = "from torch import nn\nfrom activation import act\n"
     source += "def build(): return nn.Sequential(nn.Linear(6, 3), act())\n"

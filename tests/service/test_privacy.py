@@ -273,6 +273,7 @@ def test_a_damaged_ledger_stops_only_its_own_dataset_and_forgets_nothing(tmp_pat
     assert (budget["spent"], budget["reserved"]) == (epsilon_of(rounds * STEPS_PER_EPOCH), 0)
 
 
+@pytest.mark.slow
 def test_a_restart_neither_forgets_a_charge_nor_doubles_it(cluster, ada, store):
     data = limited(ada, 10)
     learner = ada.RemoteLearner(store(ada).ref, data, **QUIET, privacy=NOISE)

@@ -108,6 +108,7 @@ async def test_the_same_tap_does_see_the_records_and_state_of_the_pool(tmp_path,
     assert len(seen(traces_of_records(site), proxy)) >= len(site.train[0])
 
 
+@pytest.mark.slow
 async def test_a_run_says_which_site_it_is_waiting_for(tmp_path, url, fleet):
     job = SiteJob(tmp_path / "job", [Site(tmp_path, "north"), Site(tmp_path, "south")], rounds=1)
     north, south = (["worker", "--device=cpu", "--config", site.file] for site in job.sites)

@@ -7,6 +7,7 @@ Attempt N leaves FOLDER/N, failed and then resumed. Forking spares each the impo
 
 import asyncio
 import errno
+import gc
 import itertools
 import json
 import os
@@ -85,6 +86,7 @@ def main(fault, job_file, folder):
     configure_logs("error")
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.optim.SGD([torch.zeros(1, requires_grad=True)]).zero_grad()
+    gc.freeze()  # A collection would copy every page of the parent.
     for at in itertools.count():
         out = Path(folder, str(at))
         broken = attempt(Path(job_file), out, Saboteur(fault, out, at))

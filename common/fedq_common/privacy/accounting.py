@@ -20,7 +20,7 @@ from fedq_protos.privacy import Accountant, Charge
 # PRV takes up to a second for each different history, and memory in proportion to epsilon.
 MAX_PRV_HISTORIES = 4
 _MAX_PRV_EPSILON = 50
-_MAX_PRV_STEPS = 10**6
+_MAX_PRV_STEPS = 10**5
 _MAX_PRV_KINDS = 16
 # Opacus's own orders end at 63, which cannot show an epsilon below about 0.1.
 _HIGH_ORDERS = [128, 256, 512, 1024]

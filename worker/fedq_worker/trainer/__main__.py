@@ -4,7 +4,12 @@ import signal
 import socket
 import sys
 
-from fedq_worker.trainer.serve import serve
+from fedq_common.startup import quick_imports
+
+with quick_imports():
+    import torch._dynamo  # noqa: F401 (the first optimizer would import it)
+
+    from fedq_worker.trainer.serve import serve
 
 # A service manager signals every process at once; the worker decides when this one stops.
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
