@@ -35,9 +35,8 @@ HEADINGS = (
 )
 
 
-def figures(row: Row, bare_start: float) -> list[str]:
+def figures(row: Row) -> list[str]:
     costs = row.costs
-    extra_start = 1000 * (costs.start_seconds - bare_start) / (row.population or 1)
     return [
         f"{costs.clients / costs.seconds:.2f}",
         f"{1000 * costs.seconds / costs.clients:.2f}",
@@ -46,7 +45,7 @@ def figures(row: Row, bare_start: float) -> list[str]:
         f"{1000 * costs.broker_cpu / costs.tasks:.2f}",
         f"{costs.clients / costs.tasks:.0f}",
         f"{costs.start_seconds:.1f}",
-        f"{extra_start:.2f}" if row.population else "",
+        f"{1000 * costs.start_seconds / row.population:.2f}" if row.population else "",
         str(costs.reissued),
     ]
 
@@ -64,14 +63,12 @@ async def rows_of(bench: Bench, options: argparse.Namespace) -> AsyncIterator[Ro
 
 async def report(fleet: Fleet, options: argparse.Namespace) -> None:
     bench = Bench(fleet, await fleet.broker(), options.rounds)
-    bare_start = await bench.bare_start()
     table, remarks = Table("Case", *HEADINGS, box=box.MARKDOWN), []
     async for row in rows_of(bench, options):
         print(f"measured: {row.case}", file=sys.stderr)
-        table.add_row(row.case, *figures(row, bare_start))
+        table.add_row(row.case, *figures(row))
         remarks += filter(None, [row.remark])
     Console(width=400).print(table)
-    print(f"Start-up a client leaves out the {bare_start:.1f} s that a job of one client takes.")
     print(*remarks, sep="\n")
 
 

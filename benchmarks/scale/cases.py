@@ -33,30 +33,31 @@ class Bench:
     def __init__(self, fleet: Fleet, broker: Broker, rounds: int) -> None:
         self._fleet, self._broker, self._rounds = fleet, broker, rounds
 
-    async def bare_start(self) -> float:
-        async with self._workers(1) as workers:
-            return (await self._measure(workers, self._pool_job(1), rounds=1)).start_seconds
-
     async def pool(self, most: int) -> AsyncIterator[Row]:
         """A tenth of the clients a round, so that both sizes miss the workers' caches as often."""
         for grouping, setting in {"grouped": "", "singly": "clients_per_task = 1"}.items():
             for clients in (most // 10, most):
                 job = self._pool_job(clients, round_settings=f"fraction = 0.1\n{setting}")
+                # New workers each time, or they would have the shards of an earlier case.
                 async with self._workers(POOL_WORKERS) as workers:
                     costs = await self._measure(workers, job)
-                yield Row(f"{clients:,} clients, {clients // 10:,} a round, {grouping}", costs, clients)
+                yield Row(
+                    f"{clients:,} clients, {clients // 10:,} a round, {grouping}", costs, clients
+                )
 
     async def sites(self, most: int) -> AsyncIterator[Row]:
         for count in (most // 10, most):
             # New names, so that the start-up of each includes creating its queues.
             names = [f"site-{number}-of-{count}" for number in range(count)]
-            job = self._job('factory = "tiny:linear"', f'sites = {json.dumps(names)}\ndataset = "d"')
+            job = self._job(
+                'factory = "tiny:linear"', f'sites = {json.dumps(names)}\ndataset = "d"'
+            )
             program = [sys.executable, str(HERE / "stand_ins.py")]
             stand_ins = self._fleet.start(
                 tiny.FEATURES, *names, program=program, FEDQ_BROKER=self._broker.url
             )
             async with _until_done([stand_ins]) as workers:
-                costs = await self._measure(workers, job, self._rounds * most // count)
+                costs = await self._measure(workers, job, self._rounds)
             yield Row(f"{count} sites", costs, count)
 
     async def sleep(self, most: int) -> AsyncIterator[Row]:

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import time
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
@@ -23,7 +22,7 @@ class Costs:
     seconds: float
     coordinator_cpu: float
     broker_cpu: float
-    # From the command to the first round: imports, the data or the survey, the plan, the queues.
+    # From the end of the imports to the first round: the data or the survey, the plan, the queues.
     start_seconds: float
     reissued: int  # tasks, in the whole run
 
@@ -50,11 +49,15 @@ def _cpu_seconds(process: psutil.Process) -> float:
     return times.user + times.system
 
 
+def _times(command: Command, event: str) -> list[float]:
+    return [datetime.fromisoformat(each["timestamp"]).timestamp() for each in command.events(event)]
+
+
 async def measure(
     fleet: Fleet, broker: Broker, workers: list[Command], job: Path, rounds: int
 ) -> Costs:
     """The job must have rounds to spare, so that its coordinator lives to be measured."""
-    launched_at, erlang = time.time(), broker.erlang
+    erlang = broker.erlang
     run = fleet.start("run", job, "--out", job.parent / "out", "--broker", broker.url)
     history = _History(job.parent / "out" / "history.jsonl")
 
@@ -76,14 +79,14 @@ async def measure(
         for event in worker.events("task started")
         if event["run"] == starting["run"] and first < event["round"] <= last
     }
-    times = (datetime.fromisoformat(event["timestamp"]) for event in run.events("connected"))
-    connected_at = next(at for at in times if at > datetime.fromisoformat(starting["timestamp"]))
+    # The survey has a connection of its own, before the run is "starting".
+    connected_at = next(at for at in _times(run, "connected") if at > _times(run, "starting")[0])
     return Costs(
         clients=sum(len(record["clients"]) for record in records),
         tasks=len(tasks),
         seconds=sum(record["seconds"] for record in records),
         coordinator_cpu=coordinator_after - coordinator_before,
         broker_cpu=broker_after - broker_before,
-        start_seconds=connected_at.timestamp() - launched_at,
+        start_seconds=connected_at - _times(run, "model imported")[0],
         reissued=len(run.events("task issued again")),
     )

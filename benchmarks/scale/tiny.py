@@ -1,10 +1,16 @@
 """The models of the scale benchmark, which cost next to nothing to train."""
 
+import sys
 import time
 
+import structlog
 from torch import nn
 
 FEATURES, CLASSES = 8, 2
+
+# Start-up is timed from here: by now the coordinator has imported torch and has read no data.
+if sys.argv[1:2] == ["run"]:
+    structlog.get_logger().info("model imported")
 
 
 def linear() -> nn.Module:
