@@ -1,8 +1,8 @@
 """Three aio-pika connections that live and die together, and fail in only a few known ways."""
 
 import asyncio
-from collections.abc import Awaitable
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 import aio_pika
@@ -19,6 +19,8 @@ _HEARTBEAT_SECONDS = 20
 _CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 3
 CALL_SECONDS = 20
+_RECEIPT_SECONDS = 0.05
+_SMALL_BYTES = 2**20
 
 
 def parse_url(text: str) -> URL:
@@ -73,15 +75,19 @@ class Session:
         connection.close_callbacks.add(self._on_close)
         return connection
 
-    async def channel(self, connection: AbstractConnection) -> AbstractChannel:
+    async def channel(
+        self, connection: AbstractConnection, *, confirms: bool = True
+    ) -> AbstractChannel:
         """A channel without which the session is lost."""
-        channel = await self.passing_channel(connection)
+        channel = await self.passing_channel(connection, confirms=confirms)
         channel.close_callbacks.add(self._on_close)
         return channel
 
-    async def passing_channel(self, connection: AbstractConnection) -> AbstractChannel:
+    async def passing_channel(
+        self, connection: AbstractConnection, *, confirms: bool = True
+    ) -> AbstractChannel:
         async def open_channel() -> AbstractChannel:
-            return await connection.channel(on_return_raises=True)
+            return await connection.channel(publisher_confirms=confirms, on_return_raises=confirms)
 
         return await self.call(open_channel())
 
@@ -96,11 +102,28 @@ class Session:
     async def wait_lost(self) -> str:
         return await asyncio.shield(self._lost)
 
-    async def call(self, operation: Awaitable[Value], seconds: float = CALL_SECONDS) -> Value:
-        """Await an aio-pika call. It outlives a cancelled caller, as it would close its channel."""
+    def require_live(self) -> None:
+        if self._lost.done():
+            raise LinkLost(self._lost.result())
+
+    @contextmanager
+    def on_loss(self, callback: Callable[[object], None]) -> Iterator[None]:
+        self._lost.add_done_callback(callback)
+        try:
+            yield
+        finally:
+            self._lost.remove_done_callback(callback)
+
+    def start(self, operation: Awaitable[Value]) -> asyncio.Future[Value]:
+        """Nobody need await a call on a channel whose failure loses the session."""
         call = asyncio.ensure_future(operation)
         self._calls.add(call)
         call.add_done_callback(self._forget)
+        return call
+
+    async def call(self, operation: Awaitable[Value], seconds: float = CALL_SECONDS) -> Value:
+        """Await an aio-pika call. It outlives a cancelled caller, as it would close its channel."""
+        call = self.start(operation)
         await self._first_of(call, seconds)
         if not call.done():
             raise self.lose(f"no answer in {seconds:g} s; it may have a memory or disk alarm")
@@ -119,9 +142,9 @@ class Session:
 
     async def wait(self, future: asyncio.Future[Value]) -> Value:
         """Await a future that only a live session can resolve."""
-        await self._first_of(future, None)
-        if self._lost.done():
-            raise LinkLost(self._lost.result())
+        if not future.done():
+            await self._first_of(future, None)
+        self.require_live()
         return future.result()
 
     async def _first_of(self, future: asyncio.Future[Any], seconds: float | None) -> None:
@@ -166,11 +189,40 @@ class Consumer:
 
     async def next(self) -> AbstractIncomingMessage:
         """Raises Gone if the queue was deleted."""
-        arrival = asyncio.ensure_future(self._arrived.get())
-        try:
-            message = await self._session.wait(arrival)
-        finally:
-            arrival.cancel()
+        with self._session.on_loss(lambda _: self._arrived.put_nowait(None)):
+            message = await self._arrived.get()
+        self._session.require_live()
         if message is None:
             raise Gone("the queue was deleted")
         return message
+
+
+class Receipts:
+    """Acknowledges one channel's deliveries a few at a time, since each write wakes the broker."""
+
+    def __init__(self, session: Session, batch: int) -> None:
+        self._session, self._batch = session, batch
+        self._owed: list[AbstractIncomingMessage] = []
+        self._timer: asyncio.TimerHandle | None = None
+        self._sending: asyncio.Future[None] | None = None
+
+    async def add(self, message: AbstractIncomingMessage) -> None:
+        """For this delivery and all before it."""
+        self._session.require_live()
+        self._owed.append(message)
+        if len(self._owed) >= self._batch or len(message.body) > _SMALL_BYTES:
+            self._send()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_RECEIPT_SECONDS, self._send)
+
+    async def flush(self) -> None:
+        self._send()
+        if self._sending:
+            await asyncio.wait([self._sending], timeout=_CLOSE_SECONDS)
+
+    def _send(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        owed, self._owed, self._timer = self._owed, [], None
+        if owed:
+            self._sending = self._session.start(owed[-1].ack(multiple=True))

@@ -43,7 +43,7 @@ class Delivery(NamedTuple):
 class Letter(NamedTuple):
     site: str  # vouched for by the broker, not by the sender
     body: bytes
-    ack: Callable[[], Awaitable[None]]
+    ack: Callable[[], Awaitable[None]]  # in the order of arrival; may take a moment to count
     reply: Callable[[bytes], Awaitable[None]]  # does nothing if no answer is awaited
 
 

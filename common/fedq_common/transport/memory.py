@@ -3,7 +3,8 @@
 import asyncio
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
+from weakref import WeakValueDictionary
 
 from fedq_common.transport.interface import (
     AlreadyServed,
@@ -16,6 +17,10 @@ from fedq_common.transport.interface import (
 )
 
 _INBOX_LETTERS = 32
+
+# What can be waited on, by kind and name, so that a change wakes only those whom it concerns.
+_Place = tuple[Literal["tasks", "inbox", "stream", "calls"], str]
+_CALLS: _Place = ("calls", "")
 
 
 class _Post(NamedTuple):
@@ -39,11 +44,16 @@ class MemoryTransport:
         self.consumers: defaultdict[str, set[object]] = defaultdict(set)
         self.inboxes: dict[str, deque[_Post]] = {}
         self.streams: dict[str, list[bytes]] = {}
-        self.change = asyncio.Event()
+        self._changes: WeakValueDictionary[_Place, asyncio.Event] = WeakValueDictionary()
 
-    def announce_change(self) -> None:
-        self.change.set()
-        self.change = asyncio.Event()
+    async def next_change(self, place: _Place) -> None:
+        await self._changes.setdefault(place, asyncio.Event()).wait()
+
+    def announce_change(self, *places: _Place) -> None:
+        """Everywhere, if no place is given."""
+        for place in places or list(self._changes):
+            if change := self._changes.pop(place, None):
+                change.set()
 
     async def coordinator_link(self, inbox: str, sites: list[str]) -> "_CoordinatorLink":
         self.inboxes.setdefault(inbox, deque())
@@ -74,20 +84,28 @@ class _Link:
         self._closed.set()
         self._broker.announce_change()
 
-    async def _when(self, condition: Callable[[], object] = lambda: True) -> MemoryTransport:
-        """The broker, once the condition holds. The caller may change it before its next await."""
-        while not self._closed.is_set():
-            if condition():
-                self._broker.announce_change()
-                return self._broker
-            await self._broker.change.wait()
-        raise LinkLost("the link was closed")
+    def _require_live(self) -> MemoryTransport:
+        if self._closed.is_set():
+            raise LinkLost("the link was closed")
+        return self._broker
+
+    def _changing(self, place: _Place) -> MemoryTransport:
+        """The broker, which the caller may change in that place before its next await."""
+        self._require_live().announce_change(place)
+        return self._broker
+
+    async def _until(self, place: _Place, condition: Callable[[], object]) -> None:
+        self._require_live()
+        while not condition():
+            await self._broker.next_change(place)
+            self._require_live()
 
 
 class _CoordinatorLink(_Link):
     def __init__(self, broker: MemoryTransport, inbox: str) -> None:
         super().__init__(broker)
         self._name = inbox
+        self._place: _Place = ("inbox", inbox)
         self._inbox = broker.inboxes[inbox]
         self._unacked: list[_Post] = []
 
@@ -97,36 +115,37 @@ class _CoordinatorLink(_Link):
         await super().close()
 
     async def send_task(self, site: str, body: bytes) -> None:
-        (await self._when()).tasks[site].append((body, False))
+        self._changing(("tasks", site)).tasks[site].append((body, False))
 
     async def census(self, site: str) -> Census:
-        broker = await self._when()
+        broker = self._require_live()
         return Census(len(broker.consumers[site]), len(broker.tasks[site]), len(self._inbox))
 
     async def receive(self) -> Letter:
-        await self._when(lambda: self._inbox)
+        await self._until(self._place, lambda: self._inbox)
+        self._changing(self._place)  # Makes room for a sender.
         post = self._inbox.popleft()
         self._unacked.append(post)
 
         async def ack() -> None:
-            await self._when()
+            self._require_live()
             self._unacked.remove(post)
 
         return Letter(post.sender, post.body, ack, post.reply)
 
     async def delete_inbox(self) -> None:
-        (await self._when()).inboxes.pop(self._name, None)
+        self._changing(self._place).inboxes.pop(self._name, None)
 
     async def create_stream(self, name: str) -> None:
-        (await self._when()).streams[name] = []
+        self._changing(("stream", name)).streams[name] = []
 
     async def append(self, stream: str, body: bytes) -> None:
-        if stream not in (await self._when()).streams:
+        if stream not in self._changing(("stream", stream)).streams:
             raise Gone(stream)
         self._broker.streams[stream].append(body)
 
     async def delete_stream(self, name: str) -> None:
-        (await self._when()).streams.pop(name, None)
+        self._changing(("stream", name)).streams.pop(name, None)
 
 
 class _WorkerLink(_Link):
@@ -144,13 +163,13 @@ class _WorkerLink(_Link):
         await super().close()
 
     async def next_task(self) -> Delivery:
-        (await self._when()).consumers[self._site].add(self)
-        await self._when(lambda: self._queue and self._unacked is None)
+        self._require_live().consumers[self._site].add(self)
+        await self._until(("tasks", self._site), lambda: self._queue and self._unacked is None)
         self._unacked, redelivered = self._queue.popleft()
         return Delivery(self._unacked, redelivered, self._ack)
 
     async def _ack(self) -> None:
-        await self._when()
+        self._changing(("tasks", self._site))
         self._unacked = None
 
     async def send(self, inbox: str, body: bytes) -> None:
@@ -164,10 +183,10 @@ class _WorkerLink(_Link):
 
     async def _post(self, inbox: str, post: _Post) -> None:
         inboxes = self._broker.inboxes
-        await self._when(lambda: len(inboxes.get(inbox, ())) < _INBOX_LETTERS)
+        await self._until(("inbox", inbox), lambda: len(inboxes.get(inbox, ())) < _INBOX_LETTERS)
         if inbox not in inboxes:
             raise Gone(inbox)
-        inboxes[inbox].append(post)
+        self._changing(("inbox", inbox)).inboxes[inbox].append(post)
 
     async def read_stream(self, name: str) -> AsyncGenerator[bytes, None]:
         streams, index = self._broker.streams, 0
@@ -175,10 +194,12 @@ class _WorkerLink(_Link):
         def can_go_on() -> bool:
             return name not in streams or index < len(streams[name])
 
-        while name in (await self._when(can_go_on)).streams:
+        while True:
+            await self._until(("stream", name), can_go_on)
+            if name not in streams:
+                raise Gone(name)
             yield streams[name][index]
             index += 1
-        raise Gone(name)
 
 
 class _ServiceLink(_Link):
@@ -196,14 +217,14 @@ class _ServiceLink(_Link):
 
     async def next_call(self) -> IncomingCall:
         while True:
-            await self._when(lambda: self._calls)
+            await self._until(_CALLS, lambda: self._calls)
             post = self._calls.popleft()
             if post.answer and not post.answer.cancelled():
                 break
         self._unacked.append(post)
 
         async def ack() -> None:
-            await self._when()
+            self._require_live()
             self._unacked.remove(post)
 
         return IncomingCall(post.sender, post.body, ack, post.reply)
@@ -211,7 +232,7 @@ class _ServiceLink(_Link):
 
 class _CallerLink(_Link):
     async def call(self, body: bytes, timeout: float) -> bytes:
-        if (calls := (await self._when()).calls) is None:
+        if (calls := self._changing(_CALLS).calls) is None:
             raise Gone("there is no service")
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         calls.append(_Post(self._broker.user, body, answer))

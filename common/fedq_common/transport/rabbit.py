@@ -10,8 +10,8 @@ from aio_pika import DeliveryMode, ExchangeType, Message
 from aio_pika.abc import AbstractChannel
 from yarl import URL
 
-from fedq_common.concurrency import race
-from fedq_common.transport.amqp import Consumer, parse_url, without_secrets
+from fedq_common.concurrency import race, task_group
+from fedq_common.transport.amqp import Consumer, Receipts, parse_url, without_secrets
 from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, Letter, LinkLost
 from fedq_common.transport.rabbit_calls import RabbitCallerLink, RabbitServiceLink
 from fedq_common.transport.rabbit_link import RabbitLink
@@ -30,6 +30,7 @@ _INBOX: dict[str, Any] = {
     "x-overflow": "reject-publish",
 }
 _PREFETCH = 8
+_DECLARING_CHANNELS = 8
 _QUEUE_POLL_SECONDS = 0.5
 _STUCK_SECONDS = 7
 
@@ -39,19 +40,35 @@ class _CoordinatorLink(RabbitLink):
         super().__init__()
         self._key, self._inbox, self._sites = inbox, f"inbox.{inbox}", sites
         self._letters = Consumer(self._session)
+        self._receipts = Receipts(self._session, batch=_PREFETCH // 2)
         self._mending = asyncio.Lock()
 
     async def open(self, url: URL) -> None:
         await super().open(url)
         channel = await self._session.channel(self._session.consuming)
         inbox = await self._call(channel.declare_queue(self._inbox, durable=True, arguments=_INBOX))
-        for site in self._sites:
-            up = channel.declare_exchange(f"up.{site}", ExchangeType.DIRECT, durable=True)
-            await self._call(inbox.bind(await self._call(up), self._key))
-            await self._call(
-                channel.declare_queue(f"tasks.{site}", durable=True, arguments=_TASK_QUEUE)
-            )
+        # A channel does one thing at a time, and each new queue waits for the broker's disk.
+        async with task_group() as declaring:
+            for first in range(min(len(self._sites), _DECLARING_CHANNELS)):
+                declaring.create_task(self._declare(self._sites[first::_DECLARING_CHANNELS]))
+        # An answer that is lost is missed by its asker, so a confirmation would tell nobody more.
+        self._answering = await self._session.channel(self._session.publishing, confirms=False)
         await self._letters.start(inbox, _PREFETCH)
+
+    async def _declare(self, sites: list[str]) -> None:
+        call, channel = self._call, await self._session.passing_channel(self._session.consuming)
+        inbox = await call(channel.get_queue(self._inbox, ensure=False))
+        for site in sites:
+            up = channel.declare_exchange(f"up.{site}", ExchangeType.DIRECT, durable=True)
+            await call(inbox.bind(await call(up), self._key))
+            await call(channel.declare_queue(f"tasks.{site}", durable=True, arguments=_TASK_QUEUE))
+        await call(channel.close())
+
+    async def close(self) -> None:
+        try:
+            await self._receipts.flush()
+        finally:
+            await super().close()
 
     async def send_task(self, site: str, body: bytes) -> None:
         queue = f"tasks.{site}"
@@ -98,9 +115,8 @@ class _CoordinatorLink(RabbitLink):
         except Gone as error:
             raise self._session.lose("the inbox is gone") from error
         site = (message.exchange or "").removeprefix("up.")
-
-        reply = partial(self._reply, self._session.small, message)
-        return Letter(site, message.body, lambda: self._call(message.ack()), reply)
+        reply = partial(self._reply, self._answering, message)
+        return Letter(site, message.body, partial(self._receipts.add, message), reply)
 
     async def delete_inbox(self) -> None:
         await self._manage(self._session.small.queue_delete(self._inbox))

@@ -36,7 +36,7 @@ class RabbitLink:
     ) -> None:
         async def publish() -> None:
             target = await channel.get_exchange(exchange, ensure=False)
-            await target.publish(message, key)
+            await target.publish(message, key, mandatory=channel.publisher_confirms)
 
         await self._call(
             publish(), _BULK_SECONDS if channel is self._session.bulk else CALL_SECONDS
