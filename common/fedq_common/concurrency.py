@@ -1,8 +1,10 @@
 """Ways to run coroutines side by side in which no failure goes unseen."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
 from contextlib import asynccontextmanager
+from contextvars import copy_context
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 Value = TypeVar("Value")
@@ -30,11 +32,27 @@ async def race(*contenders: Coroutine[Any, Any, Value]) -> Value:
     return next(task for task in tasks if task in done).result()
 
 
+async def for_each(
+    items: Sequence[Value], act: Callable[[Value], Awaitable[object]], *, at_once: int
+) -> None:
+    """The first error cancels the rest."""
+    waiting = iter(items)
+
+    async def keep_acting() -> None:
+        for item in waiting:
+            await act(item)
+
+    async with task_group() as group:
+        for _ in range(min(at_once, len(items))):
+            group.create_task(keep_acting())
+
+
 async def in_thread(
     function: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
 ) -> Value:
     """Like asyncio.to_thread, but a cancelled caller waits, so clean-up never overlaps the work."""
-    work = asyncio.ensure_future(asyncio.to_thread(function, *args, **kwargs))
+    call = partial(function, *args, **kwargs)
+    work = asyncio.get_running_loop().run_in_executor(None, copy_context().run, call)
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:

@@ -8,6 +8,7 @@ import structlog
 from structlog.typing import EventDict, Processor
 
 _CONTEXT_KEYS = ("run", "round", "task", "client")
+_CLIENTS_SHOWN = 8
 
 
 def configure_logs(level: str) -> None:
@@ -19,6 +20,7 @@ def configure_logs(level: str) -> None:
     structlog.configure(
         processors=[
             structlog.contextvars.merge_contextvars,
+            _with_few_clients,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             *renderer,
@@ -31,6 +33,14 @@ def configure_logs(level: str) -> None:
     for library in ("aiormq", "aio_pika"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     warnings.showwarning = lambda message, *_, **__: structlog.get_logger().warning(str(message))
+
+
+def _with_few_clients(_logger: object, _method: str, event: EventDict) -> EventDict:
+    """A task may have a thousand."""
+    if isinstance(clients := event.get("client"), str) and clients.count(",") >= _CLIENTS_SHOWN:
+        *shown, others = clients.split(",", _CLIENTS_SHOWN)
+        event["client"] = f"{','.join(shown)} and {others.count(',') + 1} more"
+    return event
 
 
 def _with_every_context_key(_logger: object, _method: str, event: EventDict) -> EventDict:

@@ -23,8 +23,8 @@ class Patience:
 @dataclass
 class _Sent:
     sent_at: float
-    # When it last could have been waiting in the queue, or its claim in the inbox.
-    accounted_at: float
+    # Since when neither the queue nor the inbox can have held it or its claim.
+    missing_since: float | None = None
     holders: dict[str, float] = field(default_factory=dict)  # worker: when last heard
 
 
@@ -39,6 +39,10 @@ class Board:
 
     def __contains__(self, task: str) -> bool:
         return task in self._backlog or task in self._sent
+
+    @property
+    def has_backlog(self) -> bool:
+        return bool(self._backlog)
 
     def add(self, task: str) -> None:
         self._backlog[task] = None
@@ -59,7 +63,7 @@ class Board:
         tasks = list(islice(self._backlog, max(0, window - len(self._sent))))
         for task in tasks:
             del self._backlog[task]
-            self._sent[task] = _Sent(now, now)
+            self._sent[task] = _Sent(now)
         return tasks
 
     def claim(self, task: str, worker: str, now: float, *, redelivered: bool) -> bool:
@@ -77,7 +81,7 @@ class Board:
         if task not in self:
             return False
         self._backlog.pop(task, None)
-        self._sent.setdefault(task, _Sent(now, now)).holders[worker] = now
+        self._sent.setdefault(task, _Sent(now)).holders[worker] = now
         self._last_seen_on[worker] = task
         return True
 
@@ -86,7 +90,7 @@ class Board:
         self._last_seen_on.pop(worker, None)
         if sent := self._sent.get(task):
             sent.holders.pop(worker, None)
-            sent.accounted_at = now
+            sent.missing_since = now
 
     def workers_lost_on(self, task: str) -> int:
         return sum(on == task for on in self._last_seen_on.values()) - (
@@ -98,7 +102,9 @@ class Board:
         lost = {}
         for task, sent in self._sent.items():
             if census.queued or census.unread:
-                sent.accounted_at = now
+                sent.missing_since = None
+            elif sent.missing_since is None:  # It may have left just now, however rare the census.
+                sent.missing_since = now
             # An unread inbox may hold the very word that we are missing.
             if not census.unread and (reason := self._why_lost(task, sent, census, now)):
                 lost[task] = reason
@@ -112,7 +118,7 @@ class Board:
         if sent.holders:
             silent = now - max(sent.holders.values()) > self._patience.silence
             return f"worker {', '.join(sent.holders)} fell silent" if silent else None
-        if now - sent.accounted_at > self._patience.claim:
+        if sent.missing_since is not None and now - sent.missing_since > self._patience.claim:
             return "it left the queue, but no worker started it"
         limit = self._patience.queue * 2 ** min(self._requeues.get(task, 0), 10)
         return "no worker has reached it" if census.workers and now - sent.sent_at > limit else None

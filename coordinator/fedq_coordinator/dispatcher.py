@@ -16,6 +16,7 @@ from fedq_common.transport.interface import CoordinatorLink, Letter, LinkLost, T
 from fedq_common.transport.reconnect import Reconnector, until_lost
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.board import Board, Patience
+from fedq_coordinator.counting import count_down
 from fedq_coordinator.desk import Desk
 from fedq_coordinator.downlink import Downlink, delete_streams
 from fedq_coordinator.retries import Retries
@@ -41,6 +42,8 @@ from fedq_protos.wire import BadMessage, Message, decode, encode
 log = structlog.get_logger()
 
 _CENSUS_SECONDS = 0.5
+# With many sites each is counted less often, so that counting costs no more.
+_MOST_CENSUSES_A_SECOND = 20
 _QUIET_SECONDS = 10
 _LEAVE_SECONDS = 5
 
@@ -72,16 +75,20 @@ class Dispatcher:
         self._markers = folder / "streams"
         self._markers.mkdir(exist_ok=True)
         self._open: dict[str, Request] = {}
-        self._connect = partial(transport.coordinator_link, self.inbox, sites)
-        self._reconnector = Reconnector(transport.address, self._connect)
+        self._open_blobs = Counter[Blob]()
+        self._backlogged: set[str] = set()  # sites
+        self._connect = partial(transport.coordinator_link, self.inbox)
+        self._reconnector = Reconnector(transport.address, partial(self._connect, sites))
         self._counted_at = self._progressed_at = time.monotonic()
 
     async def perform(self, task: Request) -> Result:
         """Wait for a result whose uploads are whole in the spool, or a failure that is final."""
         self._open[task.id] = task
+        self._open_blobs.update(blobs := task.blobs())
         retries = Retries(self._patience.refusal)
         try:
             while True:
+                self._backlogged.add(task.site)
                 result = await self.desk.result_of(task)
                 failure = result.outcome
                 if not isinstance(failure, Failed):
@@ -99,10 +106,11 @@ class Dispatcher:
                     log.warning("task issued again", reason=failure.reason, **task.log_fields())
         finally:
             del self._open[task.id]
+            count_down(self._open_blobs, blobs)
             self._progressed_at = time.monotonic()
 
     def open_blobs(self) -> set[Blob]:
-        return {blob for task in self._open.values() for blob in task.blobs()}
+        return set(self._open_blobs)
 
     def busy_workers(self, site: str) -> dict[str, Environment]:
         holders = self._boards[site].holders() if site in self._boards else {}
@@ -140,7 +148,7 @@ class Dispatcher:
     async def leave(self) -> None:
         """Remove all that the run has on the broker, if it can be reached."""
         with suppress(LinkLost, TimeoutError):
-            link = await asyncio.wait_for(self._connect(), _LEAVE_SECONDS)
+            link = await asyncio.wait_for(self._connect([]), _LEAVE_SECONDS)
             try:
                 await asyncio.wait_for(link.delete_inbox(), _LEAVE_SECONDS)
                 await delete_streams(link, list(self._markers.iterdir()))
@@ -157,32 +165,41 @@ class Dispatcher:
             )
             await race(
                 until_lost(link),
-                self._feed_queue(link, downlink),
+                self._keep_census(link, downlink),
+                self._feed_queues(link, background),
                 self._read_inbox(link, downlink, background),
             )
 
-    async def _feed_queue(self, link: CoordinatorLink, downlink: Downlink) -> NoReturn:
-        next_census = 0.0
+    async def _feed_queues(self, link: CoordinatorLink, background: asyncio.TaskGroup) -> NoReturn:
         while True:
             self.desk.changed.clear()
-            if time.monotonic() >= next_census:
-                await self._review(link)
-                downlink.delete_unneeded()
-                next_census = time.monotonic() + _CENSUS_SECONDS
-            async with task_group() as sending:
-                for site, board in self._boards.items():
-                    for task in board.to_send(self.workers[site], time.monotonic()):
-                        sending.create_task(link.send_task(site, encode(self._open[task])))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(next_census - time.monotonic()):
-                    await self.desk.changed.wait()
+            for site in list(self._backlogged):
+                board = self._boards[site]
+                for task in board.to_send(self.workers[site], time.monotonic()):
+                    # Not awaited: the next task need not wait for this one to reach a disk.
+                    background.create_task(link.send_task(site, encode(self._open[task])))
+                if not board.has_backlog:
+                    self._backlogged.remove(site)
+            await self.desk.changed.wait()
 
-    async def _review(self, link: CoordinatorLink) -> None:
-        for site, board in self._boards.items():
-            census = await link.census(site)
-            self.workers[site], self._counted_at = census.workers, time.monotonic()
-            for task, reason in board.review(census, self._counted_at).items():
-                log.warning("task issued again", reason=reason, **self._open[task].log_fields())
+    async def _keep_census(self, link: CoordinatorLink, downlink: Downlink) -> NoReturn:
+        for site in self._boards:
+            await self._review(link, site)
+        pause = max(_CENSUS_SECONDS / len(self._boards), 1 / _MOST_CENSUSES_A_SECOND)
+        while True:
+            for site in self._boards:
+                await asyncio.sleep(pause)
+                await self._review(link, site)
+                downlink.delete_unneeded()
+
+    async def _review(self, link: CoordinatorLink, site: str) -> None:
+        census, board = await link.census(site), self._boards[site]
+        self.workers[site], self._counted_at = census.workers, time.monotonic()
+        for task, reason in board.review(census, self._counted_at).items():
+            log.warning("task issued again", reason=reason, **self._open[task].log_fields())
+        if board.has_backlog:
+            self._backlogged.add(site)
+            self.desk.changed.set()
 
     async def _read_inbox(
         self, link: CoordinatorLink, downlink: Downlink, background: asyncio.TaskGroup
@@ -229,4 +246,4 @@ def _some(names: list[str]) -> str:
 
 def _subject(task: Request) -> str:
     nouns = {"evaluate": "the evaluation", "predict": "the prediction", "survey": "the survey"}
-    return nouns.get(task.kind) or f"client {', '.join(task.clients)}"
+    return nouns.get(task.kind) or f"client {_some(task.clients)}"

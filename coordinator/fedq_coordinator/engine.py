@@ -20,10 +20,11 @@ from fedq_coordinator.buffered import BufferedRounds
 from fedq_coordinator.checks import Checker
 from fedq_coordinator.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.outputs import BEST, Outputs
-from fedq_coordinator.plan import Commit
+from fedq_coordinator.plan import Commit, Record
 from fedq_coordinator.rounds import Harvest, Rounds, SynchronousRounds
 from fedq_coordinator.store import StoredRun
 from fedq_coordinator.watch import say_what_is_awaited
+from fedq_protos.names import Blob
 from fedq_protos.service import Device
 
 log = structlog.get_logger()
@@ -52,6 +53,7 @@ class Engine:
             patience or Patience(),
             device,
         )
+        self._kept_blobs: set[Blob] = set()
         self._outputs = Outputs(out, run)
         self._strategy = strategy_named(run.plan.job.strategy)
         checker = Checker(run, self._strategy, self.dispatcher.spool)
@@ -82,7 +84,7 @@ class Engine:
 
     async def _execute(self) -> None:
         try:
-            await self._free_blobs()
+            await self._sweep_blobs()
             await in_thread(self._outputs.write_history, self.run.history[: self.run.evaluated])
             await in_thread(self._outputs.write_layout)
             await race(
@@ -95,13 +97,28 @@ class Engine:
                 await self._wind_up()
             raise
         await self._wind_up()
-        await self._free_blobs()
+        await self._sweep_blobs()
         await in_thread(self.dispatcher.spool.keep_only, set())
 
-    async def _free_blobs(self) -> None:
+    def _wanted_blobs(self) -> set[Blob]:
+        return self.run.blobs_in_use() | self.dispatcher.open_blobs()
+
+    async def _sweep_blobs(self) -> None:
+        """Lists the folder, and so also finds what a crash has left there."""
         async with self._at_rest:
-            wanted = self.run.blobs_in_use() | self.dispatcher.open_blobs()
-            await in_thread(self.run.blobs.keep_only, wanted)
+            self._kept_blobs = self._wanted_blobs()
+            await in_thread(self.run.blobs.keep_only, self._kept_blobs)
+
+    async def _free_blobs(self) -> None:
+        """Those that the last commit has outdated, and those of tasks that have closed."""
+
+        def delete(blobs: set[Blob]) -> None:
+            for blob in blobs:
+                self.run.blobs.path(blob).unlink(missing_ok=True)
+
+        async with self._at_rest:
+            before, self._kept_blobs = self._kept_blobs, self._wanted_blobs()
+            await in_thread(delete, before - self._kept_blobs)
 
     async def _wind_up(self) -> None:
         try:
@@ -121,6 +138,7 @@ class Engine:
             # The next round trains meanwhile, but is committed only if this one's scores allow.
             collecting = asyncio.create_task(self._rounds.collect())
             try:
+                await self._free_blobs()
                 await self._evaluate()
                 if not standings.is_finished(self.run):
                     await self._commit(await collecting)
@@ -150,7 +168,6 @@ class Engine:
         commit = Commit(head=head, record=record, clients=clients)
         async with self._at_rest:
             await in_thread(run.commit, commit, environments)
-        await self._free_blobs()
         await in_thread(dispatcher.spool.keep_only, self._rounds.tasks_carried_over())
 
     async def _evaluate(self) -> None:
@@ -159,12 +176,19 @@ class Engine:
         if run.evaluated == run.head.round:
             return
         scores = await evaluation.score(run, self.dispatcher)
-        history = [*run.history[:-1], run.history[-1] | scores]
-        if standings.best_round(run.plan.job, history) == run.head.round:
-            await in_thread(self._outputs.write_model, BEST)
-        await in_thread(self._outputs.write_checkpoint, self._checkpoint_due(run.head.round))
-        await in_thread(run.add_scores, scores)
-        await in_thread(self._outputs.append_history, history[-1])
+        record = await in_thread(self._conclude, scores, self._checkpoint_due(run.head.round))
         log.info(
-            "round done", **{k: v for k, v in history[-1].items() if not isinstance(v, list | dict)}
+            "round done", **{k: v for k, v in record.items() if not isinstance(v, list | dict)}
         )
+
+    def _conclude(self, scores: Record, checkpoint_is_due: bool) -> Record:
+        run, job = self.run, self.run.plan.job
+        record = run.history[-1] | scores
+        if job.best_metric in record and (
+            standings.best_round(job, [*run.history[:-1], record]) == run.head.round
+        ):
+            self._outputs.write_model(BEST)
+        self._outputs.write_checkpoint(checkpoint_is_due)
+        run.add_scores(scores)
+        self._outputs.append_history(record)
+        return record

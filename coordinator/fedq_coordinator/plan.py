@@ -1,6 +1,9 @@
 """What a run starts from, and where it stands after each commit. Stored as JSON."""
 
+from collections.abc import Mapping
+from functools import cached_property
 from itertools import chain
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
@@ -67,7 +70,16 @@ class Plan(_Stored):
 
     def batch_size(self, client: str) -> int:
         sizes = self.job.train.batch_size
-        return sizes[list(self.clients).index(client) if len(sizes) > 1 else 0]
+        return sizes[self._places[client] if len(sizes) > 1 else 0]
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {client: place for place, client in enumerate(self.clients)}
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        copy = super().model_copy(update=update, deep=deep)
+        vars(copy).pop("_places", None)  # It may have other clients.
+        return copy
 
     def steps_per_epoch(self, client: str) -> int:
         return steps_per_epoch(self.clients[client].rows, self.batch_size(client))

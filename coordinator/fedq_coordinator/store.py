@@ -3,7 +3,8 @@
 import json
 import secrets
 import sqlite3
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
 from fedq_coordinator.blobs import BlobFolder
+from fedq_coordinator.counting import count_down
 from fedq_coordinator.plan import ClientProgress, Commit, Head, Plan, Record
 from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import Environment
@@ -129,17 +131,23 @@ class StoredRun:
             Environment.model_validate_json(description).model_dump_json()
             for (description,) in self._select("description FROM environments WHERE run = ?")
         }
+        self._index_blobs()
 
     def _select(self, query: str) -> list[tuple[str, ...]]:
         return self._database.execute(f"SELECT {query}", (self.id,)).fetchall()
 
     def blobs_in_use(self) -> set[Blob]:
-        states = {
-            progress.state
-            for client, progress in self.clients.items()
-            if progress.state and self.plan.clients[client].site == POOL
-        }
-        return self.plan.blobs() | self.head.blobs() | states
+        return self.head.blobs().union(self._plan_blobs, self._state_users)
+
+    def _index_blobs(self) -> None:
+        """Once, so that no round has to visit the clients that it did not sample."""
+        self._plan_blobs = self.plan.blobs()
+        self._state_users = Counter(self._pool_states(self.clients))
+
+    def _pool_states(self, clients: Iterable[str]) -> Iterator[Blob]:
+        for client in clients:
+            if (state := self.clients[client].state) and self.plan.clients[client].site == POOL:
+                yield state
 
     def verify(self) -> None:
         for blob in self.blobs_in_use():
@@ -160,6 +168,7 @@ class StoredRun:
             self._write_clients(clients)
         self.plan = plan
         self.clients |= clients
+        self._index_blobs()
 
     def _write_clients(self, clients: dict[str, ClientProgress]) -> None:
         self._database.executemany(
@@ -184,7 +193,9 @@ class StoredRun:
                 "UPDATE runs SET head = ? WHERE id = ?", (commit.head.model_dump_json(), self.id)
             )
         self.head = commit.head
+        count_down(self._state_users, self._pool_states(commit.clients))
         self.clients |= commit.clients
+        self._state_users.update(self._pool_states(commit.clients))
         self.history.append(commit.record)
         self.environments |= environments
 

@@ -92,7 +92,8 @@ class BoardMachine(RuleBasedStateMachine):
         assert {task for task in CLIENTS if task in self.board} == self.open
 
     def teardown(self):
-        self.board.review(Census(2, 0, 0), self.now + 11)
+        for later in (0, 11):
+            self.board.review(Census(2, 0, 0), self.now + later)
         assert sorted(self.board.to_send(2, self.now + 11)) == sorted(self.open)
 
 
@@ -120,6 +121,18 @@ def test_a_task_behind_a_long_queue_is_not_taken_for_lost_and_its_clock_has_not_
     assert board.review(Census(workers=1, queued=0, unread=0), now=66) == {
         "a": "worker w1 fell silent"
     }
+
+
+def test_a_task_that_has_only_just_left_the_queue_is_not_lost_however_rare_the_census():
+    board = Board(Patience())
+    board.add("a")
+    board.to_send(1, now=0)
+
+    verdicts = [
+        board.review(Census(1, queued, 0), now) for now, queued in {1: 1, 20: 0, 26: 0}.items()
+    ]
+
+    assert verdicts == [{}, {}, {"a": "it left the queue, but no worker started it"}]
 
 
 def test_workers_that_hand_a_task_back_do_not_count_against_it():

@@ -2,9 +2,10 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
-from fedq_common.concurrency import in_thread
+from fedq_common.concurrency import for_each, in_thread
 from fedq_common.files import blob_of
 from fedq_protos.names import Blob
 from fedq_protos.reports import Trained
@@ -13,6 +14,9 @@ from fedq_worker.orders import Setup
 
 Role = tuple[str, ...]
 Fetcher = Callable[[Blob, Path], Awaitable[None]]
+
+# A group has a shard for each client, and each fetch is a round trip.
+_FETCHES_AT_ONCE = 16
 
 
 def _roles(task: Task) -> dict[Role, Blob]:
@@ -48,8 +52,8 @@ class Downloads:
                 self._take(rebuilt, task.weights)
         needed = _roles(task)
         await self._hold(needed)
-        for blob in needed.values():
-            await self._download(blob, fetch)
+        missing = [blob for blob in dict.fromkeys(needed.values()) if not self._has(blob)]
+        await for_each(missing, partial(self._download, fetch=fetch), at_once=_FETCHES_AT_ONCE)
 
     async def keep_states(self, task: Task, trained: Trained) -> None:
         """If the result counts, the client's next task names the state that was just uploaded."""
@@ -60,9 +64,15 @@ class Downloads:
         await self._hold(_roles(task) | newer)
 
     async def _download(self, blob: Blob, fetch: Fetcher) -> None:
-        if not self._has(blob):
-            await fetch(blob, self._setup.incoming)
-            self._take(self._setup.incoming, blob)
+        if self._has(blob):
+            return
+        draft = self._setup.incoming.with_suffix(f".{blob.sha256}")
+        try:
+            await fetch(blob, draft)
+            self._take(draft, blob)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
 
     def _has(self, blob: Blob) -> bool:
         return self._setup.path(blob).exists()  # Temporary folders get cleaned.
@@ -77,10 +87,14 @@ class Downloads:
         self._bytes_held += sum(blob.size for blob in roles.values())
         while evict and self._bytes_held > self._setup.cache_bytes and len(self._held) > len(roles):
             released.append(self._release(next(iter(self._held))))
-        for blob in released:
-            if not self._roles_of[blob]:
+        if unused := {blob for blob in released if not self._roles_of[blob]}:
+            for blob in unused:
                 del self._roles_of[blob]
-                await in_thread(self._setup.path(blob).unlink, missing_ok=True)
+            await in_thread(self._delete, unused)
+
+    def _delete(self, blobs: set[Blob]) -> None:
+        for blob in blobs:
+            self._setup.path(blob).unlink(missing_ok=True)
 
     def _release(self, role: Role) -> Blob:
         blob = self._held.pop(role)
