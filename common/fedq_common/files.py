@@ -24,7 +24,7 @@ def read_at(path: Path, position: int, size: int) -> bytes:
         return file.read(size)
 
 
-def write_at(path: Path, position: int, data: bytes) -> None:
+def write_at(path: Path, position: int, data: bytes | memoryview) -> None:
     with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o666), "wb") as file:
         file.seek(position)
         file.write(data)

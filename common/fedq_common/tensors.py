@@ -65,6 +65,7 @@ def save_tensors(tensors: Mapping[str, Tensor], path: Path) -> None:
         storages.add(storage)
     path.touch()
     mode = path.stat().st_mode  # safetensors would leave the file readable by its owner alone.
+    path.unlink()  # Replacing a file makes ext4 write the new one to disk at once.
     try:
         save_file(plain, path)
         path.chmod(mode)
@@ -112,25 +113,40 @@ class TensorFile:
             raise ValueError(f"not a safetensors file ({error})") from error
         with path.open("rb") as file:
             length = int.from_bytes(file.read(_HEADER_LENGTH_BYTES), "little")
-            header = json.loads(file.read(length))
+            file.seek(0)
+            # Any tensors of the same specs make a file with this header, in the order of `specs`.
+            self.header = file.read(_HEADER_LENGTH_BYTES + length)
+        header = json.loads(self.header[_HEADER_LENGTH_BYTES:])
         header.pop("__metadata__", None)
         self.path = path
         self.specs: dict[str, Spec] = {}
         self._offsets: dict[str, int] = {}
-        for name, entry in header.items():
+        for name, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             if entry["dtype"] not in DTYPES:
                 raise ValueError(f"tensor {name!r:.200} has the unsupported dtype {entry['dtype']}")
             self.specs[name] = Spec(DTYPES[entry["dtype"]], tuple(entry["shape"]))
-            self._offsets[name] = _HEADER_LENGTH_BYTES + length + entry["data_offsets"][0]
+            self._offsets[name] = len(self.header) + entry["data_offsets"][0]
 
     def read(self, name: str, part: slice = slice(None)) -> Tensor:
         spec = self.specs[name]
         start, stop, _ = part.indices(spec.numel)
-        raw = torch.empty((stop - start) * spec.dtype.itemsize, dtype=torch.uint8)
+        values = torch.empty(stop - start, dtype=spec.dtype)
         with self.path.open("rb") as file:
             file.seek(self._offsets[name] + start * spec.dtype.itemsize)
-            file.readinto(raw.numpy().data)
-        return raw.view(spec.dtype)
+            file.readinto(memory_of(values))
+        return values
+
+
+def memory_of(flat: Tensor) -> memoryview:
+    return flat.view(torch.uint8).numpy().data
+
+
+def peak(values: Tensor) -> float:
+    """The largest magnitude among floating-point values, or NaN if there is one."""
+    if not values.numel():
+        return 0
+    lowest, highest = (values.abs() if values.is_complex() else values).aminmax()
+    return max(-lowest.item(), highest.item())  # Both are NaN, or neither.
 
 
 def slices(numel: int, length: int) -> list[slice]:

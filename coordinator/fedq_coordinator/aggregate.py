@@ -1,5 +1,6 @@
 """Merging a round's spooled updates, a slice at a time."""
 
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 
 import torch
@@ -50,22 +51,35 @@ class _Slice:
         return torch.stack([self._read(each) for each in self.contributions])
 
 
-def combine(strategy: Strategy, contributions: list[Contribution], buffers: set[str]) -> Tensors:
+class Merge:
     """Each uploaded tensor over all the clients, in at least float32."""
-    counted = [each for each in contributions if each.update]
-    discounts = [strategy.discount(each.staleness or 0) for each in counted]
-    length = _SLICE_ELEMENTS
-    if not takes_the_mean(strategy):
-        length = max(1, min(length, _STACK_ELEMENTS // len(counted)))
-    assert counted[0].update
-    combined = {}
-    for name, spec in counted[0].update.specs.items():
-        flat = torch.empty(spec.numel, dtype=sum_dtype(spec.dtype))
-        for part in slices(spec.numel, length):
-            # A buffer is a value, not a change: a discount would pull it toward zero.
-            updates = _Slice(
-                counted, [1] * len(counted) if name in buffers else discounts, name, part
-            )
-            flat[part] = strategy.combine(updates) if is_averaged(spec.dtype) else updates.total()
-        combined[name] = flat.reshape(spec.shape)
-    return combined
+
+    def __init__(
+        self, strategy: Strategy, contributions: list[Contribution], buffers: Set[str]
+    ) -> None:
+        self._strategy, self._buffers = strategy, buffers
+        self._counted = [each for each in contributions if each.update]
+        self._discounts = [strategy.discount(each.staleness or 0) for each in self._counted]
+        self._length = _SLICE_ELEMENTS
+        if not takes_the_mean(strategy):
+            self._length = max(1, min(self._length, _STACK_ELEMENTS // len(self._counted)))
+        assert self._counted[0].update
+        self._specs = self._counted[0].update.specs
+
+    def slices(self, name: str) -> Iterator[tuple[slice, Tensor]]:
+        spec = self._specs[name]
+        # A buffer is a value, not a change: a discount would pull it toward zero.
+        discounts = [1.0] * len(self._counted) if name in self._buffers else self._discounts
+        for part in slices(spec.numel, self._length):
+            updates = _Slice(self._counted, discounts, name, part)
+            merged = self._strategy.combine(updates) if is_averaged(spec.dtype) else updates.total()
+            yield part, merged.to(sum_dtype(spec.dtype)).reshape(len(range(spec.numel)[part]))
+
+    def whole(self) -> Tensors:
+        combined = {}
+        for name, spec in self._specs.items():
+            flat = torch.empty(spec.numel, dtype=sum_dtype(spec.dtype))
+            for part, merged in self.slices(name):
+                flat[part] = merged
+            combined[name] = flat.reshape(spec.shape)
+        return combined

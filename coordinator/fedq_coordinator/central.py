@@ -17,7 +17,7 @@ from fedq_coordinator.store import StoredRun
 
 
 def noised_mean(run: StoredRun, strategy: Strategy, contributions: list[Contribution]) -> Tensors:
-    """In place of `aggregate.combine`. Clients count equally, and buffers keep their values."""
+    """In place of a `Merge`. Clients count equally, and buffers keep their values."""
     plan, start = run.plan, run.blobs.load(run.head.weights)
     noise = plan.privacy.central_noise if plan.privacy else None
     assert plan.job.privacy

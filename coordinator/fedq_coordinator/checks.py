@@ -4,6 +4,7 @@ import math
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -16,6 +17,7 @@ from fedq_common.tensors import (
     TensorFile,
     load_tensors,
     mismatches,
+    peak,
     save_tensors,
     slices,
     under,
@@ -27,9 +29,14 @@ from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import ClientOutcome, Failed, Result, Trained
 from fedq_protos.tasks import Assignment
 
-_SLICE_ELEMENTS = 2**22
+_SLICE_ELEMENTS = 2**18
 _HEADER_BYTES_PER_TENSOR = 1024
 _LARGEST_LOSS = 1e300  # So that a sum of them is finite too.
+
+
+class NewState(NamedTuple):
+    blob: Blob
+    spooled: Path | None  # None where a private site has kept it.
 
 
 @dataclass(frozen=True)
@@ -40,8 +47,7 @@ class Contribution:
     assignments: list[Assignment]
     outcomes: list[ClientOutcome]
     update: TensorFile | None  # None from a client with no examples
-    # An upload in the spool, or the name of what a private site has kept.
-    states: dict[str, Path | Blob]
+    states: dict[str, NewState]
     seconds: float
     staleness: int | None = None  # Rounds since its task was issued, if rounds are asynchronous.
 
@@ -120,11 +126,11 @@ class Checker:
         if (size := path.stat().st_size) > limit:
             raise LeftOut(f"its update has {size} bytes, where the model needs at most {limit}")
         for name in expected:
-            peak = _peak(update, name)
-            if math.isnan(peak) or (math.isinf(peak) and name not in self._unbounded):
+            most = _peak(update, name)
+            if math.isnan(most) or (math.isinf(most) and name not in self._unbounded):
                 raise LeftOut(f"tensor {name!r} holds NaN or infinity", name)
-            if peak and name not in self._unbounded and peak * weight > _largest(expected[name]):
-                raise LeftOut(f"tensor {name!r} holds {peak:.3g}, too large to average", name)
+            if most and name not in self._unbounded and most * weight > _largest(expected[name]):
+                raise LeftOut(f"tensor {name!r} holds {most:.3g}, too large to average", name)
         return update
 
     def _unpack(self, path: Path) -> TensorFile:
@@ -141,10 +147,10 @@ class Checker:
 
     def _check_state(
         self, result: Result, given: Assignment, done: ClientOutcome
-    ) -> Path | Blob | None:
+    ) -> NewState | None:
         personal, is_private = self._run.plan.blueprint.personal, given.shard.site != POOL
         if is_private and done.kept:
-            return done.kept
+            return NewState(done.kept, None)
         if is_private or done.state is None:
             if done.examples and (given.state or personal):
                 raise LeftOut("the result lacks the client's new state")
@@ -159,7 +165,7 @@ class Checker:
         for name in state.specs:
             if math.isnan(_peak(state, name)):
                 raise LeftOut(f"its state's tensor {name!r} holds NaN", name)
-        return state.path
+        return NewState(done.state.blob, state.path)
 
 
 def _require_match(expected: dict[str, Spec], found: dict[str, Spec]) -> None:
@@ -169,10 +175,10 @@ def _require_match(expected: dict[str, Spec], found: dict[str, Spec]) -> None:
 
 def _peak(file: TensorFile, name: str) -> float:
     """The largest magnitude, or NaN if there is one. 0 for a tensor that is not averaged."""
-    spec, peak = file.specs[name], torch.zeros((), dtype=torch.float64)
-    for part in slices(spec.numel if is_averaged(spec.dtype) else 0, _SLICE_ELEMENTS):
-        peak = peak.maximum(file.read(name, part).abs().max())
-    return peak.item()
+    spec = file.specs[name]
+    parts = slices(spec.numel if is_averaged(spec.dtype) else 0, _SLICE_ELEMENTS)
+    peaks = [peak(file.read(name, part)) for part in parts]
+    return math.nan if any(map(math.isnan, peaks)) else max(peaks, default=0)
 
 
 def _largest(spec: Spec) -> float:

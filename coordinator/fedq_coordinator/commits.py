@@ -2,32 +2,23 @@
 
 import math
 from collections import Counter
-from pathlib import Path
 
 from pydantic import JsonValue
 
-from fedq_common.errors import RunFailed, users_traceback
-from fedq_common.patches import make_patch
 from fedq_common.strategies import why_not_summed
-from fedq_common.strategies.base import Server, Strategy
-from fedq_common.tensors import Spec, TensorFile, Tensors, mismatches
-from fedq_coordinator import central, tasks
-from fedq_coordinator.aggregate import combine
+from fedq_common.strategies.base import Strategy
+from fedq_coordinator import tasks
 from fedq_coordinator.evaluation import reported
 from fedq_coordinator.plan import ClientProgress, Head, Record
 from fedq_coordinator.rounds import Harvest
 from fedq_coordinator.server import ServerRound
 from fedq_coordinator.store import StoredRun
-from fedq_protos.tasks import Patch
+from fedq_coordinator.weights import save_new_weights
 
 
 def next_head(run: StoredRun, strategy: Strategy, harvest: Harvest, workers: int) -> Head:
     server = ServerRound(run, sum(each.examples for each in harvest.contributions))
-    weights = _new_weights(run, strategy, harvest, server)
-    patch = None
-    if server.change_to_send is not None:
-        blob = run.blobs.save(make_patch(server.change_to_send, weights))
-        patch = Patch(base=run.head.weights, blob=blob)
+    weights, patch = save_new_weights(run, strategy, harvest.contributions, server)
     group_size = 1
     if not why_not_summed(strategy, run.plan.job):
         clients = sum(len(each.assignments) for each in harvest.contributions)
@@ -36,7 +27,7 @@ def next_head(run: StoredRun, strategy: Strategy, harvest: Harvest, workers: int
     state = server.state_to_keep()
     return Head(
         round=run.head.round + 1,
-        weights=run.blobs.save(weights),
+        weights=weights,
         patch=patch,
         server_state=run.blobs.save(state) if state else None,
         shared=run.blobs.save(server.shared) if server.shared else None,
@@ -44,38 +35,16 @@ def next_head(run: StoredRun, strategy: Strategy, harvest: Harvest, workers: int
     )
 
 
-def _new_weights(run: StoredRun, strategy: Strategy, harvest: Harvest, server: Server) -> Tensors:
-    specs, parameters = TensorFile(run.blobs.path(run.head.weights)).specs, run.plan.parameters
-    buffers, failed = specs.keys() - parameters, f"round {run.head.round + 1} failed"
-    try:
-        if run.plan.job.protects == "client":
-            combined = central.noised_mean(run, strategy, harvest.contributions)
-        else:
-            combined = combine(strategy, harvest.contributions, buffers)
-        merged = {name: combined.pop(name) for name in buffers}
-        stepped = strategy.server_update(server, combined)
-        found = {k: Spec(specs.get(k, v).dtype, tuple(v.shape)) for k, v in stepped.items()}
-    except OSError:
-        raise
-    except Exception as error:
-        raise RunFailed(f"{failed} in the strategy:\n{users_traceback(error).rstrip()}") from error
-    for problem in mismatches({name: specs[name] for name in parameters}, found).values():
-        raise RunFailed(f"{failed}: in the strategy's new weights, {problem}")
-    weights = {name: value.to(specs[name].dtype) for name, value in (stepped | merged).items()}
-    for name in parameters:
-        if not weights[name].isfinite().all():
-            raise RunFailed(f"{failed}: tensor {name!r} overflowed as it was merged")
-    return weights
-
-
 def client_progress(run: StoredRun, harvest: Harvest) -> dict[str, ClientProgress]:
     progress = {}
     for contribution in harvest.contributions:
         for done in contribution.assignments:
-            state = contribution.states.get(done.client, done.state)
+            new = contribution.states.get(done.client)
+            if new and new.spooled:
+                run.blobs.adopt(new.blob, new.spooled)
+            steps = done.first_step + done.steps
             progress[done.client] = ClientProgress(
-                steps=done.first_step + done.steps,
-                state=run.blobs.copy_in(state) if isinstance(state, Path) else state,
+                steps=steps, state=new.blob if new else done.state
             )
     return progress
 

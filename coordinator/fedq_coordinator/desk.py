@@ -44,6 +44,7 @@ def _upload_limits(task: Request) -> dict[str, int]:
 
 class _Awaited(NamedTuple):
     task: Request
+    upload_limits: dict[str, int]
     result: asyncio.Future[Result]
 
 
@@ -66,7 +67,7 @@ class Desk:
             for upload in result.uploads():
                 self._traffic[_traffic_kind(upload.id)] += upload.blob.size
             return result
-        awaited = _Awaited(task, asyncio.get_running_loop().create_future())
+        awaited = _Awaited(task, _upload_limits(task), asyncio.get_running_loop().create_future())
         self._awaited[task.id] = awaited
         self._boards[task.site].add(task.id)
         try:
@@ -89,7 +90,7 @@ class Desk:
             return False
         if isinstance(report, UploadChunk):
             await self._take_chunk(report)
-        elif isinstance(report, Result):
+        elif isinstance(report, Result) and self._admits_shelved(report):
             if not isinstance(report.outcome, Failed):
                 await in_thread(self._spool.record, report)
             self._close(report.task, report)
@@ -105,14 +106,25 @@ class Desk:
         return True
 
     async def _take_chunk(self, chunk: UploadChunk) -> None:
-        limit = _upload_limits(self._awaited[chunk.task].task).get(chunk.upload)
-        if limit is None:
-            self._fail(chunk, f"it uploaded an unexpected {chunk.upload!r}")
-        elif chunk.position + len(chunk.data) > limit:
-            self._fail(chunk, f"its upload is over the limit of {limit} bytes")
-        else:
+        if self._admits(chunk, chunk.upload, chunk.position + len(chunk.data)):
             self._traffic[_traffic_kind(chunk.upload)] += len(chunk.data)
             await in_thread(self._spool.write, chunk)
+
+    def _admits_shelved(self, result: Result) -> bool:
+        for upload in (each for each in result.uploads() if each.id in result.shelved):
+            if not self._admits(result, upload.id, upload.blob.size):
+                return False
+            self._traffic[_traffic_kind(upload.id)] += upload.blob.size
+        return True
+
+    def _admits(self, report: Report, upload: str, size: int) -> bool:
+        """Otherwise the task has failed."""
+        limit = self._awaited[report.task].upload_limits.get(upload)
+        if limit is None:
+            self._fail(report, f"it uploaded an unexpected {upload!r}")
+        elif size > limit:
+            self._fail(report, f"its upload is over the limit of {limit} bytes")
+        return report.task in self._awaited
 
     def _fail(self, report: Report, reason: str) -> None:
         failure = Result(task=report.task, worker=report.worker, outcome=Failed(reason=reason))

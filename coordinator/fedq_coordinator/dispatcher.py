@@ -16,11 +16,12 @@ from fedq_common.transport.interface import CoordinatorLink, Letter, LinkLost, T
 from fedq_common.transport.reconnect import Reconnector, until_lost
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.board import Board, Patience
+from fedq_coordinator.depot import Depot
 from fedq_coordinator.desk import Desk
 from fedq_coordinator.downlink import Downlink, delete_streams
 from fedq_coordinator.retries import Retries
 from fedq_coordinator.spool import Spool
-from fedq_protos.names import Blob
+from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import (
     Claim,
     Environment,
@@ -64,6 +65,8 @@ class Dispatcher:
         self.reports_heard = self.stalls = 0
         self._environments: dict[str, Environment] = {}
         self.spool = Spool(folder / "spool")
+        store = transport.blob_store if POOL in sites else None
+        self._depot = Depot(store(inbox)) if store else None
         self.traffic = Counter[str]()
         self.workers = dict.fromkeys(sites, 0)
         self._boards = {site: Board(patience) for site in sites}
@@ -85,7 +88,7 @@ class Dispatcher:
                 result = await self.desk.result_of(task)
                 failure = result.outcome
                 if not isinstance(failure, Failed):
-                    if await in_thread(self.spool.is_whole, result):
+                    if await self._has_arrived(result):
                         return result
                     await in_thread(self.spool.discard, result)
                     failure = Failed(reason="its upload arrived damaged", cause="crash")
@@ -100,6 +103,11 @@ class Dispatcher:
         finally:
             del self._open[task.id]
             self._progressed_at = time.monotonic()
+
+    async def _has_arrived(self, result: Result) -> bool:
+        if self._depot and result.shelved:
+            return await self._depot.collect(result, self.spool)
+        return await in_thread(self.spool.is_whole, result)
 
     def open_blobs(self) -> set[Blob]:
         return {blob for task in self._open.values() for blob in task.blobs()}
@@ -138,7 +146,9 @@ class Dispatcher:
         await self._reconnector.forever(self._use)
 
     async def leave(self) -> None:
-        """Remove all that the run has on the broker, if it can be reached."""
+        """Remove all that the run has on the broker and in the blob store, if they answer."""
+        if self._depot:
+            await self._depot.close()
         with suppress(LinkLost, TimeoutError):
             link = await asyncio.wait_for(self._connect(), _LEAVE_SECONDS)
             try:
@@ -151,9 +161,18 @@ class Dispatcher:
         for board in self._boards.values():
             board.start_over()
         async with task_group() as background:
+            if self._depot:
+                await self._depot.open()
+                background.create_task(self._depot.keep_tidy(self._open))
             background.create_task(delete_streams(link, list(self._markers.iterdir())))
             downlink = Downlink(
-                link, background, self._blobs, self._markers, self.traffic, self.open_blobs
+                link,
+                background,
+                self._blobs,
+                self._markers,
+                self.traffic,
+                self.open_blobs,
+                self._depot,
             )
             await race(
                 until_lost(link),
@@ -188,7 +207,8 @@ class Dispatcher:
         self, link: CoordinatorLink, downlink: Downlink, background: asyncio.TaskGroup
     ) -> NoReturn:
         async def answer(letter: Letter, report: Report, is_open: bool) -> None:
-            reply: Message = Verdict(proceed=is_open)
+            has_shelf = bool(letter.site == POOL and self._depot and self._depot.is_usable)
+            reply: Message = Verdict(proceed=is_open, has_shelf=has_shelf)
             if isinstance(report, Fetch):
                 task = self._open.get(report.task) if is_open else None
                 reply = (

@@ -7,18 +7,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedq_common.blob_store.interface import SMALLEST_STORED_BYTES
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import RunFailed
 from fedq_common.transport.chunks import send_chunks
 from fedq_common.transport.interface import CoordinatorLink, Gone
 from fedq_coordinator.blobs import BlobFolder
-from fedq_protos.names import Blob
+from fedq_coordinator.depot import Depot
+from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import Chunk, Fetch, Location
 from fedq_protos.tasks import Task
 from fedq_protos.wire import encode
 
 # A stream costs some 20 ms to create and delete, which a blob with one reader rarely repays.
 _INLINE_BYTES = 2**20
+# A worker that has no answer for long takes its coordinator for dead.
+_SHELVING_SECONDS = 3
 
 
 @dataclass
@@ -45,11 +49,14 @@ class Downlink:
         markers: Path,
         traffic: Counter[str],
         open_blobs: Callable[[], set[Blob]],
+        depot: Depot | None,
     ) -> None:
         self._link, self._background = link, background
         self._blobs, self._markers, self._traffic = blobs, markers, traffic
         self._open_blobs = open_blobs
         self._streams: dict[Blob, _Stream] = {}
+        self._depot = depot
+        self._shelved: dict[Blob, asyncio.Task[str | None]] = {}
 
     async def locate(self, task: Task, fetch: Fetch) -> Location:
         blob = next((blob for blob in task.blobs() if blob.sha256 == fetch.sha256), None)
@@ -64,6 +71,9 @@ class Downlink:
                 return Location()
             self._traffic[kind] += blob.size
             return Location(data=data)
+        wants_shelf = fetch.from_shelf and task.site == POOL and blob.size > SMALLEST_STORED_BYTES
+        if wants_shelf and (location := await self._on_shelf(blob, kind)):
+            return location
         self._retire(blob, fetch.broken)
         if blob not in self._streams:
             # A site's user may read `model.*`, and of the rest only its own names.
@@ -74,6 +84,21 @@ class Downlink:
         stream = self._streams[blob]
         await stream.created.wait()
         return Location(stream=stream.name)
+
+    async def _on_shelf(self, blob: Blob, kind: str) -> Location | None:
+        async def shelve(depot: Depot) -> str | None:
+            if name := await depot.put(self._blobs.path(blob)):
+                self._traffic[kind] += blob.size
+            return name
+
+        if blob not in self._shelved:
+            if not (self._depot and self._depot.is_usable):
+                return None
+            self._shelved[blob] = self._background.create_task(shelve(self._depot))
+        await asyncio.wait([shelving := self._shelved[blob]], timeout=_SHELVING_SECONDS)
+        if not shelving.done():
+            return Location(ask_again=True)
+        return Location(shelved=name) if (name := shelving.result()) else None
 
     async def _publish(self, blob: Blob, name: str, created: asyncio.Event, kind: str) -> None:
         async def send(position: int, data: bytes) -> None:
@@ -96,7 +121,11 @@ class Downlink:
             raise RunFailed(f"{self._blobs.path(blob)} is missing; restore it from a backup")
 
     def delete_unneeded(self) -> None:
-        needed = self._open_blobs() if self._streams else set()
+        needed = self._open_blobs() if self._streams or self._shelved else set()
+        for blob in self._shelved.keys() - needed:
+            if self._shelved[blob].done() and (name := self._shelved.pop(blob).result()):
+                assert self._depot
+                self._background.create_task(self._depot.delete(name))
         for blob in self._streams.keys() - needed:
             self._retire(blob, self._streams[blob].name)
 

@@ -8,8 +8,8 @@ from collections.abc import Set
 from contextlib import suppress
 from pathlib import Path
 
-from fedq_common.files import blob_of, write_at
-from fedq_protos.reports import Report, Result, UploadChunk
+from fedq_common.blob_files import Assembly, remove
+from fedq_protos.reports import Report, Result, Upload, UploadChunk
 from fedq_protos.wire import BadMessage, decode, encode
 
 
@@ -17,12 +17,14 @@ class Spool:
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self._folder = folder
+        self._arriving: dict[Path, Assembly] = {}
 
     def path(self, report: Report, upload: str) -> Path:
-        return self._folder / f"{report.task}.{report.worker}.{upload}"
+        return self._folder / report.upload_name(upload)
 
     def write(self, chunk: UploadChunk) -> None:
-        write_at(self.path(chunk, chunk.upload), chunk.position, chunk.data)
+        path = self.path(chunk, chunk.upload)
+        self._arriving.setdefault(path, Assembly(path)).write(chunk.position, chunk.data)
 
     def record(self, result: Result) -> None:
         (self._folder / f"{result.task}.result").write_bytes(encode(result))
@@ -36,15 +38,22 @@ class Spool:
         return results
 
     def is_whole(self, result: Result) -> bool:
-        paths = {self.path(result, upload.id): upload.blob for upload in result.uploads()}
-        return all(path.is_file() and blob_of(path) == blob for path, blob in paths.items())
+        return all(self._holds(result, upload) for upload in result.uploads())
+
+    def _holds(self, result: Result, upload: Upload) -> bool:
+        path = self.path(result, upload.id)
+        return path.is_file() and self._arriving.pop(path, Assembly(path)).blob() == upload.blob
 
     def discard(self, result: Result) -> None:
         (self._folder / f"{result.task}.result").unlink(missing_ok=True)
         for upload in result.uploads():
-            self.path(result, upload.id).unlink(missing_ok=True)
+            self._remove(self.path(result, upload.id))
 
     def keep_only(self, tasks: Set[str]) -> None:
         for path in self._folder.iterdir():
             if path.name.partition(".")[0] not in tasks:
-                path.unlink(missing_ok=True)
+                self._remove(path)
+
+    def _remove(self, path: Path) -> None:
+        self._arriving.pop(path, None)
+        remove(path)

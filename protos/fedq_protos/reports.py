@@ -33,6 +33,9 @@ class Report(Message):
     task: Identifier
     worker: Identifier
 
+    def upload_name(self, upload: str) -> str:
+        return f"{self.task}.{self.worker}.{upload}"
+
 
 class Claim(Report):
     """May I start? Answered with a Verdict."""
@@ -47,6 +50,8 @@ class Heartbeat(Report):
 
 class Verdict(Message):
     proceed: bool
+    # The coordinator has a blob store, and it works.
+    has_shelf: bool = False
 
 
 class HandBack(Report):
@@ -59,13 +64,17 @@ class Fetch(Report):
     sha256: Sha256
     # A stream that was named before, and turned out to be missing or damaged.
     broken: str | None = None
+    from_shelf: bool = False
 
 
 class Location(Message):
-    """A small blob itself, or the stream that holds a large one. Neither: it is refused."""
+    """A small blob itself, or where a large one is. With no field set, it is refused."""
 
     data: bytes | None = None
     stream: str | None = None
+    shelved: Identifier | None = None
+    # It is still on its way to the shelf.
+    ask_again: bool = False
 
 
 class Chunk(Message):
@@ -139,6 +148,8 @@ Outcome = Annotated[Trained | Scored | Predicted | Surveyed | Failed, Field(disc
 
 class Result(Report):
     outcome: Outcome
+    # The uploads that are in the blob store, under `upload_name`, and did not come as chunks.
+    shelved: list[Identifier] = Field(default_factory=list)
 
     def uploads(self) -> list[Upload]:
         named: list[Upload | None] = []

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fedq import __version__, _cli_service
-from fedq._cli_base import Level, Overrides, execute
+from fedq._cli_base import BlobStorePlace, Level, Overrides, execute
 from fedq_common.errors import InvalidInput
 from fedq_common.startup import quick_imports
 
@@ -89,6 +89,7 @@ def run(
     ] = None,
     device: Device = "auto",
     sites: SiteFiles = None,
+    blob_store: BlobStorePlace = None,
     overrides: Overrides = None,
     log_level: QuietLevel = None,
 ) -> None:
@@ -104,7 +105,9 @@ def run(
             from fedq._run.command import run_job
             from fedq._run.crew import CrewSettings
 
-        crew = CrewSettings(broker or None, workers, device, level.value, tuple(sites or ()))
+        crew = CrewSettings(
+            broker or None, workers, device, level.value, tuple(sites or ()), blob_store
+        )
         await run_job(settings, job, out or job.parent / "runs" / job.stem, crew)
 
     execute(start(), level)
@@ -169,6 +172,7 @@ def worker(
             help="Clients to train side by side on a GPU. Default: as many as fit, up to 8.",
         ),
     ] = None,
+    blob_store: BlobStorePlace = None,
     cache_mb: Annotated[
         int, typer.Option(min=0, help="MiB of data and models to keep in memory, and on disk.")
     ] = 4096,
@@ -187,6 +191,8 @@ def worker(
         site = load_site(config, allow or [])
         if not (url := broker or (site.broker and site.broker.get_secret_value())):
             raise InvalidInput("give --broker URL, set FEDQ_BROKER, or put `broker` in --config")
+        if blob_store and site.is_private:
+            raise InvalidInput("--blob-store is for the pool; a private site uses only the broker")
         if device == "all" or "," in device:
             return await start_several(url)
         folders = [*(path or []), *([config.parent] if config else []), Path.cwd()]
@@ -200,7 +206,7 @@ def worker(
             grace_seconds=grace,
             log_level=log_level.value,
         )
-        return await serve_until_stopped(url, settings, lifeline=lifeline)
+        return await serve_until_stopped(url, blob_store, settings, lifeline=lifeline)
 
     async def start_several(url: str) -> None:
         with quick_imports():
@@ -211,7 +217,7 @@ def worker(
             require_lanes(choose_device(each), lanes)
         given = [
             *[("config", config), ("lanes", lanes), ("cache-mb", cache_mb), ("grace", grace)],
-            *[("log-level", log_level.value), ("trust", trust)],
+            *[("log-level", log_level.value), ("trust", trust), ("blob-store", blob_store)],
             *(("allow", name) for name in allow or []),
             *(("path", folder) for folder in path or []),
         ]

@@ -17,6 +17,16 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a job key, as in train.epochs=2."),
 ]
 
+BlobStorePlace = Annotated[
+    str | None,
+    typer.Option(
+        "--blob-store",
+        metavar="DIR|s3://...",
+        envvar="FEDQ_BLOB_STORE",
+        help="Shared with the pool, so that large files need not cross the broker.",
+    ),
+]
+
 
 class Level(StrEnum):
     debug = "debug"

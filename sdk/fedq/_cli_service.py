@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedq._cli_base import Level, Overrides, execute, exit_statuses
+from fedq._cli_base import BlobStorePlace, Level, Overrides, execute, exit_statuses
 from fedq_common.startup import quick_imports
 
 if TYPE_CHECKING:
@@ -42,15 +42,17 @@ def coordinator(
         list[str] | None,
         typer.Option("--site", metavar="NAME", help="A private site that runs may use."),
     ] = None,
+    blob_store: BlobStorePlace = None,
     log_level: Level = Level.info,
 ) -> None:
     """Serve many users' runs until stopped. Unfinished runs go on at the next start."""
     from fedq._api.line import made
+    from fedq_common.blob_store import open_blob_store
     from fedq_common.transport.rabbit import RabbitTransport
     from fedq_protos.job import DataSettings
 
     async def start() -> None:
-        transport = RabbitTransport(broker)
+        transport = RabbitTransport(broker, await open_blob_store(blob_store))
         private = made(DataSettings, dataset="any", sites=sorted(set(sites or []))).sites
 
         with quick_imports():

@@ -11,6 +11,7 @@ from itertools import filterfalse
 from pathlib import Path
 
 from fedq._toml import read_tables, validated
+from fedq_common.blob_store import open_blob_store
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.rabbit import RabbitTransport
@@ -36,9 +37,11 @@ def load_site(path: Path | None, allow: Sequence[str] = ()) -> Site:
     return site.model_copy(update={"policy": site.policy.model_copy(update={"allow": allowed})})
 
 
-async def serve_until_stopped(url: str, settings: WorkerSettings, *, lifeline: bool) -> None:
+async def serve_until_stopped(
+    url: str, blob_store: str | None, settings: WorkerSettings, *, lifeline: bool
+) -> None:
     """The first SIGTERM or Ctrl-C starts the grace period, and the second ends it."""
-    worker = Worker(RabbitTransport(url), settings)
+    worker = Worker(RabbitTransport(url, await open_blob_store(blob_store)), settings)
     asked = Counter[str]()
 
     def drain(source: str) -> None:

@@ -7,8 +7,9 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn, TypeVar
 
+from fedq_common.blob_files import remove, write_whole
+from fedq_common.blob_store.interface import BlobStore
 from fedq_common.concurrency import in_thread
-from fedq_common.files import blob_of
 from fedq_common.transport.chunks import receive_chunks, send_chunks
 from fedq_common.transport.interface import Gone, InboxFull, LinkLost, WorkerLink
 from fedq_protos.names import Blob
@@ -27,6 +28,7 @@ from fedq_protos.reports import (
 )
 from fedq_protos.tasks import TaskHeader
 from fedq_protos.wire import AnyMessage, BadMessage, decode, encode
+from fedq_worker.shortcut import Shortcut
 
 Value = TypeVar("Value")
 
@@ -50,16 +52,20 @@ class Errand:
         worker: str,
         first_link: WorkerLink,
         link: Callable[[], Awaitable[WorkerLink]],
+        blob_store: BlobStore | None = None,
     ) -> None:
         self._inbox, self._task, self._worker = task.inbox, task.id, worker
         self._first_link, self._link = first_link, link
+        self._blob_store, self._shortcut = blob_store, Shortcut(None)
 
     async def claim(self, environment: Environment, *, redelivered: bool) -> None:
         claim = Claim(
             task=self._task, worker=self._worker, redelivered=redelivered, environment=environment
         )
-        if not (await self._ask(claim, Verdict)).proceed:
+        if not (verdict := await self._ask(claim, Verdict)).proceed:
             raise Dropped("it is closed, or another worker has it")
+        if verdict.has_shelf and self._blob_store:
+            self._shortcut = Shortcut(self._blob_store(self._inbox))
 
     async def keep_alive(self) -> NoReturn:
         """Send heartbeats until the task is dropped. A silent coordinator may yet come back."""
@@ -73,15 +79,14 @@ class Errand:
     async def fetch(self, blob: Blob, path: Path) -> None:
         broken, damaged = None, 0
         while damaged < _DOWNLOAD_ATTEMPTS:
-            wanted = Fetch(task=self._task, worker=self._worker, sha256=blob.sha256, broken=broken)
-            location = await self._ask(wanted, Location)
-            if location.data is None and location.stream is None:
-                raise Dropped("it was closed meanwhile")
-            await in_thread(path.write_bytes, location.data or b"")
+            location = await self._locate(blob, broken)
+            if location.shelved:
+                if await self._shortcut.get(location.shelved, blob, path):
+                    return
+                continue
             try:
-                if location.stream:
-                    stream = (await self._link()).read_stream(location.stream)
-                    await receive_chunks(stream, blob, path, patience=_STALL_SECONDS / 3)
+                if await self._download(location, blob, path) == blob:
+                    return
             except (LinkLost, TimeoutError):
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
@@ -90,17 +95,41 @@ class Errand:
                 continue
             except BadMessage:
                 pass
-            if await in_thread(blob_of, path) == blob:
-                return
             broken, damaged = location.stream, damaged + 1
         raise OSError(f"blob {blob.sha256[:12]} did not match its hash in {damaged} downloads")
+
+    async def _locate(self, blob: Blob, broken: str | None) -> Location:
+        wanted = Fetch(
+            task=self._task,
+            worker=self._worker,
+            sha256=blob.sha256,
+            broken=broken,
+            from_shelf=self._shortcut.suits(blob),
+        )
+        while (location := await self._ask(wanted, Location)).ask_again:
+            pass
+        if location == Location():
+            raise Dropped("it was closed meanwhile")
+        return location
+
+    async def _download(self, location: Location, blob: Blob, path: Path) -> Blob:
+        """Returns what has arrived."""
+        remove(path)  # Never written to, since it may be a link to a file in the blob store.
+        if location.stream:
+            stream = (await self._link()).read_stream(location.stream)
+            return await receive_chunks(stream, blob, path, patience=_STALL_SECONDS / 3)
+        return await in_thread(write_whole, location.data or b"", path)
 
     async def report(self, outcome: Outcome, outbox: Path) -> None:
         """Upload the outcome's files and then the result. A new link starts over."""
         result = Result(task=self._task, worker=self._worker, outcome=outcome)
+        for upload in result.uploads():
+            name = result.upload_name(upload.id)
+            if await self._shortcut.put(name, upload.blob, outbox / upload.id):
+                result.shelved.append(upload.id)
 
         async def send_all(link: WorkerLink) -> None:
-            for upload in result.uploads():
+            for upload in (each for each in result.uploads() if each.id not in result.shelved):
                 send = partial(self._send_chunk, link, upload.id)
                 await send_chunks(outbox / upload.id, upload.blob.size, send)
             await self._send(link, result)

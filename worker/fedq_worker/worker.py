@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import NoReturn
 
 import structlog
 
+from fedq_common.blob_files import empty
 from fedq_common.concurrency import in_thread, race
 from fedq_common.files import scratch_folder
 from fedq_common.transport.interface import (
@@ -60,7 +60,7 @@ class Worker:
     def __init__(self, transport: Transport, settings: WorkerSettings) -> None:
         self.id = secrets.token_hex(6)
         self.warm = asyncio.Event()
-        self._settings = settings
+        self._settings, self._blob_store = settings, transport.blob_store
         site = settings.site
         self._store = SiteStore(site) if site.is_private else None
         self._reconnector = Reconnector(
@@ -145,7 +145,7 @@ class Worker:
         except BadMessage as error:
             log.warning("unreadable task dropped", reason=str(error))
             return
-        self._errand = errand = Errand(header, self.id, link, self._current_link)
+        self._errand = errand = Errand(header, self.id, link, self._current_link, self._blob_store)
         try:
             task = decode(delivery.body, Task, Survey)
             assert isinstance(task, Task | Survey)
@@ -187,7 +187,7 @@ class Worker:
         await self._report(errand, outcome)
         if isinstance(produced, Trained):
             await self._downloads.keep_states(task, produced)
-        return await in_thread(shutil.rmtree, self._setup.outbox, ignore_errors=True)
+        return await in_thread(empty, self._setup.outbox)
 
     async def _produce(self, task: Task, fetch: Fetcher) -> Outcome:
         if self._store:

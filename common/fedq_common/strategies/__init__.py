@@ -66,6 +66,11 @@ def takes_the_mean(strategy: Strategy) -> bool:
     return type(strategy).combine is Strategy.combine
 
 
+def adopts_the_merge(strategy: Strategy) -> bool:
+    """Its server half only passes on the combined uploads as the new weights."""
+    return type(strategy).server_update is FedAvgW.server_update and not strategy.extras
+
+
 def why_not_summed(strategy: Strategy, job: Job) -> str | None:
     """Why a worker may not add several clients' updates together before uploading."""
     if job.data.sites:

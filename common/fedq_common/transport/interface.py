@@ -7,6 +7,8 @@ received but not acknowledged is delivered again.
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import NamedTuple, Protocol
 
+from fedq_common.blob_store.interface import BlobStore
+
 
 class LinkLost(Exception):
     """The connection is gone or could not be made. A new link may work."""
@@ -109,6 +111,10 @@ class Transport(Protocol):
     @property
     def address(self) -> str:
         """For people. Never includes a password."""
+
+    @property
+    def blob_store(self) -> BlobStore | None:
+        """A second way for the pool's large blobs."""
 
     async def coordinator_link(self, inbox: str, sites: list[str]) -> CoordinatorLink:
         """Connect, and declare the inbox and whatever the sites need."""

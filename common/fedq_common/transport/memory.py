@@ -30,6 +30,7 @@ class _Post(NamedTuple):
 
 class MemoryTransport:
     address = "in-process"
+    blob_store = None
 
     def __init__(self, user: str = "local") -> None:
         self.user = user

@@ -10,6 +10,7 @@ from aio_pika import DeliveryMode, ExchangeType, Message
 from aio_pika.abc import AbstractChannel
 from yarl import URL
 
+from fedq_common.blob_store.interface import BlobStore
 from fedq_common.concurrency import race
 from fedq_common.transport.amqp import Consumer, parse_url, without_secrets
 from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, Letter, LinkLost
@@ -183,8 +184,8 @@ AnyLink = TypeVar("AnyLink", bound=RabbitLink)
 
 
 class RabbitTransport:
-    def __init__(self, url: str) -> None:
-        self._url = parse_url(url)
+    def __init__(self, url: str, blob_store: BlobStore | None = None) -> None:
+        self._url, self.blob_store = parse_url(url), blob_store
         self.address = without_secrets(self._url)
 
     async def coordinator_link(self, inbox: str, sites: list[str]) -> _CoordinatorLink:

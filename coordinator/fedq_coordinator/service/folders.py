@@ -56,6 +56,7 @@ class Folders:
 
 
 def make_durable(blobs: BlobFolder, levels: int = 1) -> None:
-    """The names in a new folder, and its own in this many of the folders above."""
-    for folder in (blobs.folder, *blobs.folder.parents[:levels]):
+    """All that is in a new folder, and its name in this many of the folders above."""
+    blobs.sync()
+    for folder in blobs.folder.parents[:levels]:
         sync(folder)

@@ -72,7 +72,7 @@ class _Command:
             self.run = await in_thread(opening.run)
         if self.run and standings.is_finished(self.run):
             # Only the output files may be left to write, and streams to delete on a lasting broker.
-            await self._train(settings.lasting_transport() or MemoryTransport(), None)
+            await self._train(await settings.lasting_transport() or MemoryTransport(), None)
         else:
             async with assemble(settings, self.sites, opening.id, folder) as crew:
                 await crew.support(lambda: self._train(crew.transport, question))

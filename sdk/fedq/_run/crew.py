@@ -11,6 +11,7 @@ from typing import Any
 from fedq._broker.node import running_node
 from fedq._worker import load_site
 from fedq._worker_processes import WorkerProcess
+from fedq_common.blob_store import open_blob_store
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.files import scratch_folder
@@ -32,6 +33,7 @@ class CrewSettings:
     device: str
     log_level: str
     site_files: tuple[Path, ...] = ()
+    blob_store: str | None = None
 
     def posts(self, sites: list[str]) -> list[Path | None]:
         """For each worker to start for a job on these sites, its site's file. The pool has none."""
@@ -49,13 +51,24 @@ class CrewSettings:
         posts = self.posts(sites)
         return list(zip(posts, cycle(devices_for(self.device)))) if posts else []
 
-    def lasting_transport(self) -> Transport | None:
+    async def transport_to(self, url: str) -> Transport:
+        return RabbitTransport(url, await open_blob_store(self.blob_store))
+
+    async def lasting_transport(self) -> Transport | None:
         """To a broker that is there before this command and after it."""
-        return RabbitTransport(self.broker) if self.broker and self.broker != LOCAL else None
+        return (
+            await self.transport_to(self.broker) if self.broker and self.broker != LOCAL else None
+        )
 
     async def check(self, sites: list[str], *, resuming: bool) -> None:
         """A resumed run waits for its broker, which may be recovering from the same fault."""
         self._check_sites(sites)
+        if self.blob_store and sites != [POOL]:
+            raise InvalidInput("--blob-store is for the pool; private sites use only the broker")
+        if self.blob_store and not self.broker:
+            raise InvalidInput(
+                "--blob-store is a way around a broker; add --broker, or leave it out"
+            )
         starts_workers = bool(self.seats(sites))
         if not starts_workers and self.broker in (None, LOCAL):
             raise InvalidInput("--workers 0 needs a --broker URL, through which others can join")
@@ -64,7 +77,7 @@ class CrewSettings:
                 "--device is for workers that this command starts; add --workers N, "
                 "or give the option to `fedq worker`"
             )
-        if (transport := self.lasting_transport()) and not resuming:
+        if (transport := await self.lasting_transport()) and not resuming:
             try:
                 await (await transport.worker_link(POOL)).close()
             except LinkLost as error:
@@ -116,12 +129,13 @@ async def assemble(
             scratch = resources.enter_context(scratch_folder("fedq-broker-"))
             node = await resources.enter_async_context(running_node(scratch))
             url = node.url
-        crew = Crew(RabbitTransport(url))
+        crew = Crew(await settings.transport_to(url))
         if node:
             crew.duties.append(node.restart_when_stopped)
         for file, device in settings.seats(sites):
             options = [f"--config={file}"] if file else [f"--trust={run}", f"--path={folder}"]
             options += [f"--device={device}", f"--log-level={settings.log_level}"]
+            options += [f"--blob-store={settings.blob_store or ''}"]
             worker = WorkerProcess(url, options)
             crew.duties.append(worker.keep_running)
             crew.warm.append(worker.warm)
