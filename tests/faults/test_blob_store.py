@@ -163,7 +163,7 @@ async def test_a_killed_coordinator_resumes_through_the_store(tmp_path, url, fol
     job = BallastJob(tmp_path, 10, rounds=6)
     fleet.worker(url, FEDQ_BLOB_STORE=str(folder))
     first = fleet.run(job, "--broker", url, "--blob-store", folder)
-    await until(lambda: job.history and list(folder.glob("*/*.update")) or len(job.history) > 2)
+    await until(lambda: job.history)
     first.kill()
 
     await fleet.run(job, "--broker", url, "--blob-store", folder).succeeds()

@@ -1,13 +1,10 @@
 """The workload as a fedq strategy: FedAvg, with adding 1 in place of training."""
 
-from fedq.strategies import Client, Server, Strategy, Tensors
+from fedq.strategies import Client, Tensors
+from fedq_common.strategies.fed_avg_w import FedAvgW
 
 
-class AddOne(Strategy):
-    uploads = "weights"
-
+class AddOne(FedAvgW):
     def local_update(self, client: Client) -> Tensors:
         return {name: weight + 1 for name, weight in client.start.items()}
 
-    def server_update(self, server: Server, combined: Tensors) -> Tensors:
-        return combined
