@@ -10,6 +10,7 @@ from pathlib import Path
 
 import structlog
 
+from fedq_common.blob_files import remove
 from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import RunFailed
 from fedq_common.strategies import strategy_named
@@ -114,7 +115,7 @@ class Engine:
 
         def delete(blobs: set[Blob]) -> None:
             for blob in blobs:
-                self.run.blobs.path(blob).unlink(missing_ok=True)
+                remove(self.run.blobs.path(blob))
 
         async with self._at_rest:
             before, self._kept_blobs = self._kept_blobs, self._wanted_blobs()

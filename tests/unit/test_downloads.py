@@ -1,4 +1,7 @@
+import asyncio
 import hashlib
+
+import pytest
 
 from fedq_protos.forms import RecipeForm
 from fedq_protos.names import Blob, Code
@@ -9,22 +12,27 @@ from fedq_worker.orders import Setup
 
 
 class Disk:
-    """A worker's blobs, each of 100 bytes and known here by a letter."""
+    """A worker's blobs, all of one size and known here by a letter."""
 
-    def __init__(self, folder, limit):
+    def __init__(self, folder, limit, size=100):
+        self.size, self.most_at_once = size, 0
         setup = Setup(device="cpu", cache_bytes=limit, scratch=str(folder), log_level="info")
         self.folder, self.downloads, self.letters = setup.blobs, Downloads(setup, None), {}
 
     def blob(self, letter):
-        blob = Blob(sha256=hashlib.sha256(letter.encode()).hexdigest(), size=100)
+        blob = Blob(sha256=hashlib.sha256(letter.encode()).hexdigest(), size=self.size)
         self.letters[blob.sha256] = letter
         return blob
 
     async def fetched_for(self, weights, data):
-        fetched = []
+        fetched, under_way = [], set()
 
         async def fetch(blob, path):
             fetched.append(self.letters[blob.sha256])
+            under_way.add(path)
+            await asyncio.sleep(0)
+            self.most_at_once = max(self.most_at_once, len(under_way))
+            under_way.remove(path)
             path.touch()
 
         casting = Casting(inputs={"x": "float32"}, floats="float32")
@@ -66,3 +74,12 @@ async def test_a_blob_that_was_cleaned_away_is_fetched_again(tmp_path):
     (disk.folder / disk.blob("a").sha256).unlink()
 
     assert await disk.fetched_for("W", "a") == "a"
+
+
+@pytest.mark.parametrize(("size", "at_once"), [(100, 2), (2**20, 1)])
+async def test_only_small_blobs_are_fetched_side_by_side(tmp_path, size, at_once):
+    disk = Disk(tmp_path, limit=10**7, size=size)
+
+    await disk.fetched_for("W", "a")
+
+    assert (disk.held, disk.most_at_once) == ("Wa", at_once)

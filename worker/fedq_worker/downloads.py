@@ -15,7 +15,9 @@ from fedq_worker.orders import Setup
 Role = tuple[str, ...]
 Fetcher = Callable[[Blob, Path], Awaitable[None]]
 
-# A group has a shard for each client, and each fetch is a round trip.
+# A group has a shard for each client, and each fetch is a round trip. Large blobs come in turn:
+# sharing a slow link, each of them could seem to have stalled.
+_SMALL_BYTES = 2**16
 _FETCHES_AT_ONCE = 16
 
 
@@ -53,7 +55,10 @@ class Downloads:
         needed = _roles(task)
         await self._hold(needed)
         missing = [blob for blob in dict.fromkeys(needed.values()) if not self._has(blob)]
-        await for_each(missing, partial(self._download, fetch=fetch), at_once=_FETCHES_AT_ONCE)
+        small = [blob for blob in missing if blob.size <= _SMALL_BYTES]
+        await for_each(small, partial(self._download, fetch=fetch), at_once=_FETCHES_AT_ONCE)
+        for blob in (blob for blob in missing if blob.size > _SMALL_BYTES):
+            await self._download(blob, fetch)
 
     async def keep_states(self, task: Task, trained: Trained) -> None:
         """If the result counts, the client's next task names the state that was just uploaded."""

@@ -7,4 +7,3 @@ from fedq_common.strategies.fed_avg_w import FedAvgW
 class AddOne(FedAvgW):
     def local_update(self, client: Client) -> Tensors:
         return {name: weight + 1 for name, weight in client.start.items()}
-
