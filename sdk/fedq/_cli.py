@@ -23,8 +23,8 @@ app.add_typer(_cli_service.commands)
 
 
 def _check_device(device: str) -> str:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device):
-        raise typer.BadParameter("choose auto, cpu, cuda or cuda:N")
+    if not re.fullmatch(r"auto|all|cuda|(cpu|cuda:\d+)(,(cpu|cuda:\d+))*", device):
+        raise typer.BadParameter("choose auto, cpu, cuda, cuda:N, all or a list like cuda:0,cuda:2")
     return device
 
 
@@ -34,7 +34,10 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
-_DEVICE_HELP = "auto, cpu, cuda or cuda:N. auto takes a GPU if there is one."
+_DEVICE_HELP = (
+    "auto, cpu, cuda or cuda:N. auto takes a GPU if there is one. "
+    "all, or a list like cuda:0,cuda:2, starts a worker on each."
+)
 
 
 @app.callback()
@@ -157,6 +160,15 @@ def worker(
         ),
     ] = None,
     device: Annotated[str, typer.Option(callback=_check_device, help=_DEVICE_HELP)] = "auto",
+    lanes: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=8,
+            metavar="N",
+            help="Clients to train side by side on a GPU. Default: as many as fit, up to 8.",
+        ),
+    ] = None,
     cache_mb: Annotated[
         int, typer.Option(min=0, help="MiB of data and models to keep in memory, and on disk.")
     ] = 4096,
@@ -175,9 +187,12 @@ def worker(
         site = load_site(config, allow or [])
         if not (url := broker or (site.broker and site.broker.get_secret_value())):
             raise InvalidInput("give --broker URL, set FEDQ_BROKER, or put `broker` in --config")
+        if device == "all" or "," in device:
+            return await start_several(url)
         folders = [*(path or []), *([config.parent] if config else []), Path.cwd()]
         settings = WorkerSettings(
             device=device,
+            lanes=lanes,
             site=site,
             trusts=lambda run: run == trust,
             import_folders=tuple(str(folder.absolute()) for folder in folders),
@@ -185,7 +200,23 @@ def worker(
             grace_seconds=grace,
             log_level=log_level.value,
         )
-        await serve_until_stopped(url, settings, lifeline=lifeline)
+        return await serve_until_stopped(url, settings, lifeline=lifeline)
+
+    async def start_several(url: str) -> None:
+        with quick_imports():
+            from fedq._worker_processes import serve_on_each
+            from fedq_worker.trainer.devices import choose_device, devices_for, require_lanes
+
+        for each in (devices := devices_for(device)):
+            require_lanes(choose_device(each), lanes)
+        given = [
+            *[("config", config), ("lanes", lanes), ("cache-mb", cache_mb), ("grace", grace)],
+            *[("log-level", log_level.value), ("trust", trust)],
+            *(("allow", name) for name in allow or []),
+            *(("path", folder) for folder in path or []),
+        ]
+        options = [f"--{name}={value}" for name, value in given if value is not None]
+        await serve_on_each(devices, url, options)
 
     execute(start(), log_level)
 

@@ -1,10 +1,11 @@
-"""A worker as a process: its signals, and its tie to the run that started it."""
+"""A worker as a process: its signals, and its tie to the command that started it."""
 
 import asyncio
 import os.path
 import signal
 import socket
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
@@ -38,13 +39,24 @@ def load_site(path: Path | None, allow: Sequence[str] = ()) -> Site:
 async def serve_until_stopped(url: str, settings: WorkerSettings, *, lifeline: bool) -> None:
     """The first SIGTERM or Ctrl-C starts the grace period, and the second ends it."""
     worker = Worker(RabbitTransport(url), settings)
+    asked = Counter[str]()
+
+    def drain(source: str) -> None:
+        # A service manager signals the parent too, and its word is no second signal.
+        if asked[source] == max(asked.values(), default=0):
+            worker.drain()
+        asked[source] += 1
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, worker.drain)
-    await (race(worker.serve(), _hold_lifeline(worker)) if lifeline else worker.serve())
+        asyncio.get_running_loop().add_signal_handler(number, drain, "signal")
+    if lifeline:
+        await race(worker.serve(), _hold_lifeline(worker, lambda: drain("parent")))
+    else:
+        await worker.serve()
 
 
-async def _hold_lifeline(worker: Worker) -> None:
-    """Standard input is a socket to `fedq run`, which closes however that process ends."""
+async def _hold_lifeline(worker: Worker, drain: Callable[[], None]) -> None:
+    """Standard input is a socket to the parent, which closes however that process ends."""
     inbound, outbound = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
 
     async def announce() -> None:
@@ -54,6 +66,7 @@ async def _hold_lifeline(worker: Worker) -> None:
 
     async def wait_for_end() -> None:
         with suppress(ConnectionError):
-            await inbound.read()
+            while await inbound.read(1):
+                drain()
 
     await race(announce(), wait_for_end())

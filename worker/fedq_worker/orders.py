@@ -28,6 +28,7 @@ class StoreAddress(Message):
 
 class Setup(Message):
     device: str
+    lanes: int | None = None  # None for as many as fit
     # A private site's. Its ledgers are kept by the trainer, since accounting needs torch.
     store: StoreAddress | None = None
     policy: Policy = Policy()

@@ -52,6 +52,8 @@ class WorkerSettings:
     log_level: str = "info"
     # Train in a thread of this process. Only one such worker may share torch's global state.
     in_process: bool = False
+    # Clients that train side by side on a GPU. None for as many as fit.
+    lanes: int | None = None
 
 
 class Worker:
@@ -82,6 +84,7 @@ class Worker:
         ):
             self._setup = Setup(
                 device=settings.device,
+                lanes=settings.lanes,
                 store=StoreAddress.of(settings.site) if self._store else None,
                 policy=settings.site.policy,
                 datasets=settings.site.datasets,

@@ -7,6 +7,8 @@ import asyncio
 import socket
 import sys
 from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -21,6 +23,7 @@ from fedq_common.transport.interface import Gone
 from fedq_common.transport.memory import MemoryTransport
 from fedq_coordinator.service.front import refusal_of
 from fedq_coordinator.service.service import ServiceSettings, serve
+from fedq_worker.trainer.devices import devices_for
 from fedq_worker.worker import Worker, WorkerSettings
 
 _LOG_LEVEL = "error"
@@ -49,19 +52,17 @@ async def _host(settings: HostSettings) -> None:
 
 
 def _crew(settings: HostSettings) -> list[WorkerSettings]:
+    devices = cycle(devices_for(settings.device))
     pool = WorkerSettings(
-        settings.device,
-        trusts=lambda run: True,
-        log_level=_LOG_LEVEL,
-        in_process=settings.workers == 1,
+        trusts=lambda run: True, log_level=_LOG_LEVEL, in_process=settings.workers == 1
     )
-    crew = [pool] * settings.workers
+    crew = [replace(pool, device=next(devices)) for _ in range(settings.workers)]
     for file in map(Path, settings.site_files):
         if not (site := load_site(file)).is_private:
             raise InvalidInput(f"{file} does not name a private site")
         folders = (str(file.parent),)
         crew.append(
-            WorkerSettings(settings.device, site, import_folders=folders, log_level=_LOG_LEVEL)
+            WorkerSettings(next(devices), site, import_folders=folders, log_level=_LOG_LEVEL)
         )
     return crew
 

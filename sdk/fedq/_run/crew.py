@@ -1,35 +1,28 @@
 """The broker and the workers that `fedq run` starts for a job, and takes away after it."""
 
 import asyncio
-import os
-import socket
-import sys
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from itertools import cycle
 from pathlib import Path
-from typing import Any, NoReturn
-
-import structlog
+from typing import Any
 
 from fedq._broker.node import running_node
 from fedq._worker import load_site
+from fedq._worker_processes import WorkerProcess
 from fedq_common.concurrency import race
-from fedq_common.errors import InvalidInput, RunFailed
+from fedq_common.errors import InvalidInput
 from fedq_common.files import scratch_folder
 from fedq_common.transport.interface import LinkLost, Transport
 from fedq_common.transport.memory import MemoryTransport
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_common.transport.reconnect import unreachable
 from fedq_protos.names import POOL
-from fedq_worker.trainer.devices import choose_device
+from fedq_worker.trainer.devices import devices_for, names_several
 from fedq_worker.worker import Worker, WorkerSettings
 
-log = structlog.get_logger()
-
 LOCAL = "local"
-_STOP_SECONDS = 10
-_START_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
@@ -43,9 +36,18 @@ class CrewSettings:
     def posts(self, sites: list[str]) -> list[Path | None]:
         """For each worker to start for a job on these sites, its site's file. The pool has none."""
         if sites != [POOL]:
-            return [*self.site_files] * (1 if self.workers is None else self.workers)
-        usual = {None: 1, LOCAL: 2}.get(self.broker, 0)
-        return [None] * (usual if self.workers is None else self.workers)
+            return [file for file in self.site_files for _ in range(self._count(usual=1))]
+        return [None] * self._count(usual={None: 1, LOCAL: 2}.get(self.broker, 0))
+
+    def _count(self, *, usual: int) -> int:
+        if self.workers is not None:
+            return self.workers
+        return len(devices_for(self.device)) if names_several(self.device) else usual
+
+    def seats(self, sites: list[str]) -> list[tuple[Path | None, str]]:
+        """Each post with its device. The workers take the devices in turn."""
+        posts = self.posts(sites)
+        return list(zip(posts, cycle(devices_for(self.device)))) if posts else []
 
     def lasting_transport(self) -> Transport | None:
         """To a broker that is there before this command and after it."""
@@ -54,11 +56,10 @@ class CrewSettings:
     async def check(self, sites: list[str], *, resuming: bool) -> None:
         """A resumed run waits for its broker, which may be recovering from the same fault."""
         self._check_sites(sites)
-        if self.posts(sites):
-            choose_device(self.device)
-        elif self.broker in (None, LOCAL):
+        starts_workers = bool(self.seats(sites))
+        if not starts_workers and self.broker in (None, LOCAL):
             raise InvalidInput("--workers 0 needs a --broker URL, through which others can join")
-        elif self.device != "auto":
+        if not starts_workers and self.device != "auto":
             raise InvalidInput(
                 "--device is for workers that this command starts; add --workers N, "
                 "or give the option to `fedq worker`"
@@ -107,7 +108,7 @@ async def assemble(
 ) -> AsyncIterator[Crew]:
     """The pool's workers trust the run and import from `folder`. A site's follow its own file."""
     if settings.broker is None:
-        yield _embedded(settings, settings.posts(sites))
+        yield _embedded(settings, settings.seats(sites))
         return
     async with AsyncExitStack() as resources:
         url, node = settings.broker, None
@@ -118,21 +119,22 @@ async def assemble(
         crew = Crew(RabbitTransport(url))
         if node:
             crew.duties.append(node.restart_when_stopped)
-        for file in settings.posts(sites):
+        for file, device in settings.seats(sites):
             options = [f"--config={file}"] if file else [f"--trust={run}", f"--path={folder}"]
-            worker = _WorkerProcess(url, settings, options)
+            options += [f"--device={device}", f"--log-level={settings.log_level}"]
+            worker = WorkerProcess(url, options)
             crew.duties.append(worker.keep_running)
             crew.warm.append(worker.warm)
         yield crew
 
 
-def _embedded(settings: CrewSettings, posts: list[Path | None]) -> Crew:
+def _embedded(settings: CrewSettings, seats: list[tuple[Path | None, str]]) -> Crew:
     crew = Crew(MemoryTransport())
-    for file in posts:
+    for file, device in seats:
         each = WorkerSettings(
-            device=settings.device,
+            device=device,
             log_level=settings.log_level,
-            in_process=settings.workers is None and len(posts) == 1,
+            in_process=settings.workers is None and len(seats) == 1,
         )
         if file:
             each = replace(
@@ -144,42 +146,3 @@ def _embedded(settings: CrewSettings, posts: list[Path | None]) -> Crew:
         crew.duties.append(worker.serve)
         crew.warm.append(worker.warm)
     return crew
-
-
-class _WorkerProcess:
-    def __init__(self, url: str, settings: CrewSettings, options: list[str]) -> None:
-        self.warm = asyncio.Event()
-        self._command = [
-            *(sys.executable, "-P", "-m", "fedq", "worker", "--lifeline"),
-            *(f"--device={settings.device}", f"--log-level={settings.log_level}"),
-            *options,
-        ]
-        # Not an argument, which every user of the machine could read.
-        self._environment = os.environ | {"FEDQ_BROKER": url}
-
-    async def keep_running(self) -> NoReturn:
-        failed_starts = 0
-        while failed_starts < _START_ATTEMPTS:
-            failed_starts = 0 if await self._run_once() else failed_starts + 1
-            log.warning("a worker stopped; starting another")
-        raise RunFailed("workers keep stopping as they start; their output above says why")
-
-    async def _run_once(self) -> bool:
-        """Whether the worker got as far as being warm."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *self._command, stdin=theirs.fileno(), env=self._environment, start_new_session=True
-            )
-        inbound, lifeline = await asyncio.open_unix_connection(sock=ours)
-        try:
-            if started := bool(await inbound.read(1)):
-                self.warm.set()
-            await process.wait()
-            return started
-        finally:
-            lifeline.close()
-            with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
-            with suppress(ProcessLookupError):
-                process.kill()

@@ -25,6 +25,37 @@ def choose_device(choice: str) -> torch.device:
     return torch.device("cuda", index)
 
 
+def names_several(choice: str) -> bool:
+    return choice == "all" or "," in choice
+
+
+def devices_for(choice: str) -> list[str]:
+    """Those over which a command spreads its workers."""
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if choice == "all" and not gpus:
+        raise InvalidInput(
+            f"--device all starts a worker on each CUDA GPU, but torch {torch.__version__} "
+            "finds none here; use --device cpu or --device auto"
+        )
+    if choice == "all":
+        return gpus
+    chosen = [str(choose_device(each)) for each in choice.split(",")]
+    if choice in ("auto", "cuda") and chosen != ["cpu"] and len(gpus) > 1:
+        # Another kind of GPU would give other bits.
+        return [
+            gpu for gpu in gpus if describe(torch.device(gpu)) == describe(torch.device(gpus[0]))
+        ]
+    return chosen
+
+
+def require_lanes(device: torch.device, lanes: int | None) -> None:
+    if device.type != "cuda" and (lanes or 1) > 1:
+        raise InvalidInput(
+            f"--lanes {lanes} needs a GPU, and this worker trains on the CPU; "
+            "there, start more workers instead"
+        )
+
+
 def open_device(choice: str) -> torch.device:
     # cuBLAS reads this as it starts, and is not repeatable without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")

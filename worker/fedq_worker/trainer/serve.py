@@ -89,6 +89,7 @@ def serve(worker: socket.socket, *, own_process: bool) -> None:
         sys.path[:0] = setup.import_folders
         try:
             device = devices.open_device(setup.device)
+            devices.require_lanes(device, setup.lanes)
         except InvalidInput as error:
             return line.send(Unusable(reason=str(error)))
         executor = Executor(setup, device, line.pulse)

@@ -1,0 +1,88 @@
+"""Workers in child processes: started, replaced when they stop, and drained together."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+import structlog
+
+from fedq_common.concurrency import task_group
+from fedq_common.errors import RunFailed
+
+log = structlog.get_logger()
+
+_STOP_SECONDS = 10
+_START_ATTEMPTS = 3
+
+
+class WorkerProcess:
+    """`fedq worker` with these options, tied to this process by a socket, its lifeline."""
+
+    def __init__(self, url: str, options: Sequence[str]) -> None:
+        self.warm = asyncio.Event()
+        self._command = [sys.executable, "-P", "-m", "fedq", "worker", "--lifeline", *options]
+        # Not an argument, which every user of the machine could read.
+        self._environment = os.environ | {"FEDQ_BROKER": url}
+        self._lifeline: asyncio.StreamWriter | None = None
+        self._drains = 0
+
+    def drain(self) -> None:
+        """As a SIGTERM does, but safe while the worker is still starting."""
+        self._drains += 1
+        if self._lifeline:
+            self._lifeline.write(b"\n")
+
+    async def keep_running(self) -> None:
+        """Returns only after `drain`."""
+        failed_starts = 0
+        while failed_starts < _START_ATTEMPTS:
+            failed_starts = 0 if await self._run_once() else failed_starts + 1
+            if self._drains:
+                return
+            log.warning("a worker stopped; starting another")
+        raise RunFailed("workers keep stopping as they start; their output above says why")
+
+    async def _run_once(self) -> bool:
+        """Whether the worker got as far as being warm."""
+        ours, theirs = socket.socketpair()
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *self._command, stdin=theirs.fileno(), env=self._environment, start_new_session=True
+            )
+        inbound, self._lifeline = await asyncio.open_unix_connection(sock=ours)
+        self._lifeline.write(b"\n" * self._drains)
+        started = False
+        try:
+            with suppress(ConnectionError):  # It ended with a drain unread.
+                started = bool(await inbound.read(1))
+            if started:
+                self.warm.set()
+            await process.wait()
+            return started
+        finally:
+            self._lifeline.close()
+            self._lifeline = None
+            with suppress(TimeoutError):
+                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+            with suppress(ProcessLookupError):
+                process.kill()
+
+
+async def serve_on_each(devices: Sequence[str], url: str, options: Sequence[str]) -> None:
+    """A worker on each device, until a signal has drained them all."""
+    workers = [WorkerProcess(url, [f"--device={device}", *options]) for device in devices]
+
+    def drain() -> None:
+        for worker in workers:
+            worker.drain()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, drain)
+    log.info("starting a worker on each device", devices=list(devices))
+    async with task_group() as group:
+        for worker in workers:
+            group.create_task(worker.keep_running())
