@@ -156,7 +156,11 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
         site=site,
         run=run.id,
         round=number,
-        needs=[work.kind, *(ability for ability, used in optional.items() if used)],
+        needs=[
+            work.kind,
+            *(ability for ability, used in optional.items() if used),
+            *run.plan.blueprint.arithmetic.needs(),
+        ],
         seed=job.seed,
         threads=job.train.threads,
         stall_timeout=job.round.stall_timeout,

@@ -20,7 +20,7 @@ from fedq_protos.names import POOL, SiteName, importable
 from fedq_protos.privacy import PrivacySettings
 from fedq_protos.settings import LISTED, Settings, as_table, named, unknown
 from fedq_protos.sources import FilePath, Importable, Source
-from fedq_protos.tasks import Compression, Named
+from fedq_protos.tasks import Arithmetic, Compression, Named, Precision, leaving_out_unused
 
 LOSSES = ("cross_entropy", "nll", "bce", "l2", "next_token")
 
@@ -158,6 +158,14 @@ class TrainSettings(Settings):
     schedule: Schedule = Constant()
     keep_optimizer_state: bool | None = None
     threads: PositiveInt = 1
+    precision: Precision = "fp32"
+    channels_last: bool = False
+
+    _dump = leaving_out_unused("precision", "channels_last")
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return Arithmetic(precision=self.precision, channels_last=self.channels_last)
 
     @property
     def named_optimizer(self) -> Named:
@@ -279,6 +287,13 @@ class Job(Settings):
         tables = self.model_dump()
         tables["data"]["clients"] = self.data.clients if self.data.population else count
         return Job.model_validate(tables)
+
+    @model_validator(mode="after")
+    def _arithmetic_suits_privacy(self) -> Self:
+        by_record = self.privacy and (self.privacy.unit == "record" or self.privacy.noises_metrics)
+        if by_record and (reason := self.train.arithmetic.privacy_objection()):
+            raise ValueError(reason)
+        return self
 
     @model_validator(mode="after")
     def _tables_agree(self) -> Self:

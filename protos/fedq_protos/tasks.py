@@ -1,8 +1,17 @@
 """What a coordinator asks of a worker. A task is a function of the blobs it names."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    BaseModel,
+    Field,
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from fedq_protos.forms import Form
 from fedq_protos.names import POOL, Blob, Code, Identifier, SiteName
@@ -12,6 +21,20 @@ from fedq_protos.wire import Message
 
 # How a model takes its inputs: model(a, b), model(a=a, b=b) or model({"a": a, "b": b}).
 CallStyle = Literal["positional", "keywords", "dict"]
+Precision = Literal["fp32", "bf16"]
+
+
+def leaving_out_unused(*names: str) -> Any:
+    """A serializer for fields that came late, so that dumps and their hashes stay as they were."""
+
+    def dump(self: BaseModel, handler: SerializerFunctionWrapHandler) -> Any:
+        fields = handler(self)
+        for name in names:
+            if getattr(self, name) == type(self).model_fields[name].default:
+                fields.pop(name, None)
+        return fields
+
+    return model_serializer(mode="wrap")(dump)
 
 
 class Named(Message):
@@ -32,6 +55,24 @@ class Casting(Message):
     output_shape: list[int] | None = None
 
 
+class Arithmetic(Message):
+    """How the model computes. Its weights keep their dtype and, on the wire, their layout."""
+
+    precision: Precision = "fp32"
+    channels_last: bool = False
+
+    def needs(self) -> list[str]:
+        return ["bf16"] * (self.precision == "bf16") + ["channels_last"] * self.channels_last
+
+    def keys_in_use(self) -> list[str]:
+        return [f"train.{key}" for key in self.model_dump(exclude_defaults=True)]
+
+    def privacy_objection(self) -> str | None:
+        keys = " and ".join(self.keys_in_use())
+        why = "DP-SGD and noised scores run the model record by record, in its own dtype and layout"
+        return f"{why}; remove {keys}" if keys else None
+
+
 class Blueprint(Message):
     """How to build the model, feed it and score it."""
 
@@ -43,6 +84,9 @@ class Blueprint(Message):
     # The entry of a dict or tuple that the loss takes.
     output: str | int | None = None
     casting: Casting
+    arithmetic: Arithmetic = Arithmetic()
+
+    _dump = leaving_out_unused("arithmetic")
 
     def blobs(self) -> list[Blob]:
         return [*self.form.blobs(), *filter(None, [self.frozen, self.personal])]

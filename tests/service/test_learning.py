@@ -140,6 +140,19 @@ def test_checkpoints_follow_every_nth_step_or_epoch_and_the_last(fed, store, int
         learner.get_model(99)
 
 
+def test_a_learner_in_bf16_predicts_in_it_and_refuses_privacy(embedded):
+    model = zoo.mlp()
+    data, x = embedded.RemoteDataset(records()), records().tensors[0]
+    learner = embedded.RemoteLearner(model, data, **QUIET, train={"precision": "bf16"})
+    with pytest.raises(fedq.InvalidInput, match=r"remove train\.precision"):
+        learner.fit(1, eps=3.0)
+    learner.fit(1)
+    learner.get_model()
+
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        assert learner.predict(x, batch_size=30).equal(model(x).float())
+
+
 def test_test_and_predict_use_every_given_record_in_eval_mode(fed, store):
     _, ref = store(fed, "noisy")
     train, held_out = fed.RemoteDataset(records()), records(21, seed=7)

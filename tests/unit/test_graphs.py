@@ -12,8 +12,7 @@ import torch
 from structlog.testing import capture_logs
 from torch import nn
 from torch.testing import assert_close
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from fedq_common.objectives import objective
 from fedq_common.optimizers import load_state, make_optimizer
@@ -26,32 +25,9 @@ from fedq_worker.trainer.stepper import Stepper, StepRule
 from support import zoo
 from support.jobs import Job, examples
 from support.marks import needs_gpu
+from support.mock_gpu import OperatorTape
 
 on_each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-
-
-class OperatorTape(TorchDispatchMode):
-    def __init__(self, step):
-        super().__init__()
-        self.calls = []
-        with self:
-            step()
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator is torch.ops.aten._local_scalar_dense.default:
-            raise RuntimeError("called a synchronizing operation")
-        result = operator(*args, **(kwargs or {}))
-        if operator.namespace == "aten" and not operator.is_view:
-            call = tree_map_only(torch.Tensor, lambda t: t.data, (args, kwargs or {}, result))
-            self.calls.append((operator, *call))
-        return result
-
-    def __call__(self):
-        for operator, args, kwargs, recorded in self.calls:
-            fresh = operator(*args, **kwargs)
-            for old, new in zip(tree_leaves(recorded), tree_leaves(fresh), strict=True):
-                if isinstance(old, torch.Tensor):
-                    old.copy_(new)
 
 
 def convolutional():

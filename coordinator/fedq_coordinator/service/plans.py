@@ -68,6 +68,7 @@ def check_plan(plan: Plan, served: list[str]) -> None:
         "its clients": len(plan.clients) == plan.job.data.population
         and all(map(_CLIENT.fullmatch, plan.clients))
         and any(shard.rows for shard in plan.clients.values()),
+        "its arithmetic": plan.blueprint.arithmetic == plan.job.train.arithmetic,
         "its splits": plan.held_out.keys() <= set(HELD_OUT),
         "its sites": {shard.site for shard in shards} <= set(plan.sites),
     }

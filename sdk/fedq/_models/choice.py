@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
+from fedq._models.arithmetic import check_graph
 from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._models.capturing import capture
 from fedq._models.obstacles import obstacles, parameter_hooks
@@ -24,9 +25,11 @@ from fedq_common.forms.program import program_bytes
 from fedq_common.models import parts_of
 from fedq_protos.forms import CodeForm, Form, FormName, GraphForm, RecipeForm, Terms
 from fedq_protos.names import Blob
+from fedq_protos.tasks import Arithmetic
 
 __all__ = ["Shipment", "choose_form", "library_recipes"]
 
+_PLAIN = Arithmetic()
 _WAY_OUT = (
     "Remove one of these causes. Any model can travel as a factory that the sites install and "
     'list in policy.allow, or as code where they add "code" to policy.models.'
@@ -52,6 +55,7 @@ def choose_form(
     sites: Mapping[str, Terms],
     seed: int,
     only: FormName | None = None,
+    arithmetic: Arithmetic = _PLAIN,
 ) -> Shipment:
     """With no `sites`, the workers trust the job. `example` has a batch of two rows or more."""
     parts_of(model)  # Refuses a state dict that could not follow any form.
@@ -70,6 +74,8 @@ def choose_form(
                     trip.check_own_factory(shipment.form)
                 else:
                     trip.check(*shipment)
+                if kind == "graph":
+                    check_graph(trip, *shipment, arithmetic)
             except ModelFails:
                 raise
             except Exception as error:

@@ -67,10 +67,15 @@ class RoundTrip:
                         raise ModelFails(error) from error
         return expected
 
-    def check(self, form: Form, contents: Mapping[Blob, bytes]) -> None:
-        expected = self.try_original()
+    def shipped(self, form: Form, contents: Mapping[Blob, bytes]) -> nn.Module:
+        """As a worker would have it."""
         shipped = self._load(form, contents)
         self._take_weights(shipped)
+        return shipped
+
+    def check(self, form: Form, contents: Mapping[Blob, bytes]) -> None:
+        expected = self.try_original()
+        shipped = self.shipped(form, contents)
         for trial, observations in expected:
             try:
                 found = observe(shipped, trial)

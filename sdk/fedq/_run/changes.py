@@ -46,7 +46,7 @@ def _hash_of_data(path: Path, split: str) -> str:
 
 
 def changes(plan: Plan, job: Job, hashes: dict[str, str]) -> Iterator[str]:
-    before, after = _flat(plan.job.model_dump()), _flat(job.model_dump())
+    before, after = _keys(plan.job), _keys(job)
     if not job.data.population:  # The stored job has the count that its data turned out to have.
         after["data.clients"] = before["data.clients"]
     for key in before | after:
@@ -62,6 +62,10 @@ def changes(plan: Plan, job: Job, hashes: dict[str, str]) -> Iterator[str]:
             yield f"{key.replace('strategy.args', 'strategy')} was {_shown(was)}, now {_shown(now)}"
         elif plan.sources.get(key) != hashes.get(key):
             yield f"{key}: the content behind {_shown(now)} has changed"
+
+
+def _keys(job: Job) -> dict[str, Any]:
+    return _flat(job.model_dump()) | _flat({"train": job.train.arithmetic.model_dump()})
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from fedq._models.arithmetic import check_arithmetic
 from fedq._models.choice import Shipment, choose_form
 from fedq._run.fit import Fit
 from fedq._run.personal import personal_names
@@ -58,6 +59,7 @@ class Prepared:
             loss=loss_of(job),
             output=job.model.output,
             casting=self.casting,
+            arithmetic=job.train.arithmetic,
         )
         plan = Plan(
             job=job,
@@ -118,6 +120,7 @@ def check_model(job: Job, model: nn.Module, stock: Stock, fit: Fit) -> tuple[Par
     for name, value in (parts.parameters | parts.frozen).items():
         if not value.isfinite().all():
             raise InvalidInput(f"the initial tensor {name!r} holds NaN or infinity")
+    check_arithmetic(model, fit.example, job.train.arithmetic)
     return parts, personal_names(job.personal, model, parts) if job.personal else set()
 
 
@@ -137,7 +140,13 @@ def prepare(
         if is_checked and (reason := unlisted(job.train.loss, its.allow)):
             raise InvalidInput(f"site {site} refuses the job: {reason}")
     shipment = choose_form(
-        model, fit.example, factory=factory, sites=terms, seed=job.seed, only=job.model.form
+        model,
+        fit.example,
+        factory=factory,
+        sites=terms,
+        seed=job.seed,
+        only=job.model.form,
+        arithmetic=job.train.arithmetic,
     )
     if job.privacy and (reason := form_objection(shipment.form)):
         raise InvalidInput(reason)

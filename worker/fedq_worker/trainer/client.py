@@ -1,6 +1,6 @@
 """One client's round on a replica: what a strategy's local half is handed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from functools import partial
 
 import numpy as np
@@ -11,32 +11,52 @@ from fedq_common.compression import approximate, with_error_feedback
 from fedq_common.data.partitions import Rows
 from fedq_common.packing import pack_all
 from fedq_common.seeds import derive_seed
-from fedq_common.strategies import strategy_named
+from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, prefixed, under
 from fedq_protos.tasks import Assignment, Train
+from fedq_worker.trainer.lanes import Lane
+from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.stepper import Stepper, StepRule
 from fedq_worker.trainer.workbench import Setting
 
 
 class LocalClient:
     def __init__(
-        self, setting: Setting, work: Train, assignment: Assignment, pulse: Callable[[], None]
+        self,
+        setting: Setting,
+        work: Train,
+        strategy: Strategy,
+        assignment: Assignment,
+        lane: Lane,
+        pulse: Callable[[], None],
     ) -> None:
-        self._setting, self._work, self._assignment, self._pulse = setting, work, assignment, pulse
-        self._strategy = strategy_named(work.strategy)
-        self._replica = setting.model.replica
-        kept = setting.load_client(assignment.state)
+        self._setting, self._work, self._strategy = setting, work, strategy
+        self._assignment, self._lane, self._pulse = assignment, lane, pulse
+        kept, self._first = setting.for_client(assignment.state)
         self._optimizer_state, self._residual = under("optimizer", kept), under("residual", kept)
+        self._is_loaded = False
         self.id, self.steps = assignment.client, assignment.steps
-        self.start = {k: v for k, v in setting.weights.items() if k in self._replica.parameters}
+        self.start = {k: v for k, v in setting.weights.items() if k in lane.replica.parameters}
         self.state = under("strategy", kept)
         self.shared = setting.shared
-        self.loss_sum = torch.zeros((), dtype=torch.float64, device=self._replica.device)
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=lane.replica.device)
         self.loss_deviation = 0.0
+
+    def _load(self) -> None:
+        """Left until the replica is used, since it copies the whole model."""
+        if not self._is_loaded:
+            self._lane.replica.load(self._first)
+            self._is_loaded = True
+
+    @property
+    def _replica(self) -> Replica:
+        self._load()
+        return self._lane.replica
 
     @property
     def weights(self) -> Tensors:
-        return {name: self._replica.parameters[name].detach() for name in self.start}
+        live = self._replica.parameters
+        return {name: live[name].detach().contiguous() for name in self.start}
 
     @property
     def change(self) -> Tensors:
@@ -47,7 +67,10 @@ class LocalClient:
 
     def sum_gradients(self, *, train: bool = False, anchors: Tensors | None = None) -> Tensors:
         sums = self._take_steps(anchors or {}, sums_gradients=True, descends=train).gradient_sums
-        return {name: sums[name].to(start.dtype, copy=True) for name, start in self.start.items()}
+        return {
+            name: sums[name].to(start.dtype, copy=True).contiguous()
+            for name, start in self.start.items()
+        }
 
     def upload(self) -> Tensors:
         """Run the strategy's local half, then the job's compression. Buffers pass by both."""
@@ -59,23 +82,26 @@ class LocalClient:
             update = with_error_feedback(partial(approximate, compression), update, residual)
         if compression or self._strategy.compresses:
             update = pack_all(update)
-        buffers = self._replica.buffers()
-        return update | {name: buffers[name] for name in buffers if name in self._setting.weights}
+        return update | self._now(self._setting.weights.keys() - self.start)
 
     def state_to_keep(self) -> Tensors:
-        live = self._replica.parameters | self._replica.buffers() if self._setting.personal else {}
         return (
             prefixed("optimizer", self._optimizer_state if self._work.keep_optimizer_state else {})
             | prefixed("strategy", self.state)
             | prefixed("residual", self._residual)
-            | prefixed("personal", {name: live[name] for name in self._setting.personal})
+            | prefixed("personal", self._now(self._setting.personal))
         )
+
+    def _now(self, names: Collection[str]) -> Tensors:
+        live = self._replica.tensors() if names and self._is_loaded else self._first
+        return {name: live[name] for name in sorted(names)}
 
     def _take_steps(self, anchors: Tensors, *, sums_gradients: bool, descends: bool) -> Stepper:
         work = self._work
         stepper = self._stepper(
             StepRule(work.optimizer, self._strategy, frozenset(anchors), sums_gradients, descends)
         )
+        self._load()
         stepper.begin(work.lr, self._optimizer_state, anchors)
         self._step_through(stepper)
         self.loss_sum = stepper.loss_sum.clone()
@@ -84,24 +110,24 @@ class LocalClient:
         return stepper
 
     def _stepper(self, rule: StepRule) -> Stepper:
-        return self._setting.model.stepper(rule)
+        return self._lane.stepper(rule)
 
     def _step_through(self, stepper: Stepper) -> None:
         assignment = self._assignment
         feed = self._setting.feed(assignment.shard)
         full_batch = min(assignment.batch_size, assignment.shard.rows)
-        planned = feed.batches(list(self._plan()))
+        planned = feed.batches(list(self._plan(seeded=feed.may_draw)))
         for step, (examples, rows) in enumerate(planned, assignment.first_step):
             seed = self._seed("dropout", step)
-            stepper.step(examples, rows, seed=seed, short=len(rows) < full_batch)
+            stepper.step(examples, rows, seed=seed, short=rows.numel() < full_batch)
             self._pulse()
 
-    def _plan(self) -> Iterator[tuple[int, Rows]]:
+    def _plan(self, *, seeded: bool) -> Iterator[tuple[int, Rows]]:
         epoch = None
         for batch in batches(self._assignment):
             if batch.epoch != epoch:
                 epoch, order = batch.epoch, self._order(batch.epoch)
-            yield self._seed("transforms", batch.step), order[batch.rows]
+            yield self._seed("transforms", batch.step) if seeded else 0, order[batch.rows]
 
     def _order(self, epoch: int) -> Rows:
         rows = self._assignment.shard.rows

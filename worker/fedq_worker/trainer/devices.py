@@ -59,6 +59,8 @@ def require_lanes(device: torch.device, lanes: int | None) -> None:
 def open_device(choice: str) -> torch.device:
     # cuBLAS reads this as it starts, and is not repeatable without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    # With the default of 8 queues, two of the lanes' and the transfers' streams would share one.
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
     device = choose_device(choice)
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
@@ -79,10 +81,30 @@ def describe(device: torch.device) -> str:
 
 
 def free_bytes(device: torch.device) -> int:
+    """Counts what graphs hold between their steps too, so it is an upper bound."""
     if device.type != "cuda":
         return psutil.virtual_memory().available
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
+
+
+def unreserved_bytes(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else free_bytes(device)
+
+
+def held_bytes(device: torch.device) -> int:
+    """What tensors and graphs hold on a GPU, once its work is done. Slow."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.synchronize(device)
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved(device)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    """Only torch's own allocator raises OutOfMemoryError."""
+    signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
 
 
 def seed_device(device: torch.device, seed: int) -> None:

@@ -1,9 +1,7 @@
 """From a task to its outcome."""
 
 import shutil
-import time
 import warnings
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 
@@ -11,34 +9,31 @@ import numpy as np
 import structlog
 import torch
 
-from fedq_common.batches import examples_in
 from fedq_common.code import Unavailable
+from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
-from fedq_common.fold import Fold, weighted
 from fedq_common.models import seed_globals
 from fedq_common.patches import apply_patch
 from fedq_common.seeds import derive_seed
 from fedq_common.tensors import Tensors, load_tensors, save_tensors, slices
 from fedq_protos.reports import (
     PREDICTIONS_UPLOAD,
-    UPDATE_UPLOAD,
     ClientOutcome,
     Outcome,
     Predicted,
     Scored,
     Trained,
     Upload,
-    state_upload,
 )
 from fedq_protos.shards import AtSite
 from fedq_protos.surveys import Survey
-from fedq_protos.tasks import Assignment, Evaluate, Patch, Predict, Task, Train
+from fedq_protos.tasks import Evaluate, Patch, Predict, Task, Train
 from fedq_worker.orders import Setup
 from fedq_worker.trainer import inference
-from fedq_worker.trainer.client import LocalClient
-from fedq_worker.trainer.devices import seed_device
+from fedq_worker.trainer.devices import is_out_of_memory, recover, seed_device
 from fedq_worker.trainer.feeds import pick
-from fedq_worker.trainer.private.client import PrivateClient, require_private_model, score_privately
+from fedq_worker.trainer.group import Group
+from fedq_worker.trainer.private.client import require_private_model, score_privately
 from fedq_worker.trainer.private.discretion import keeping_errors_here
 from fedq_worker.trainer.private.guard import Guard
 from fedq_worker.trainer.replica import Replica
@@ -48,6 +43,7 @@ log = structlog.get_logger()
 
 ABILITIES = frozenset(
     {"train", "evaluate", "predict", "survey", "compression", "personal", "shared", "privacy"}
+    | {"bf16", "channels_last"}
 )
 
 
@@ -70,6 +66,8 @@ class Executor:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
         if isinstance(task, Survey):
             return self._guard.answer(task)
+        if task.is_private and (reason := task.blueprint.arithmetic.privacy_objection()):
+            raise InvalidInput(reason)
         if isinstance(task.work, Predict):  # New records may have come since the last time.
             self._bench.close_site_data(task.run)
         try:
@@ -87,16 +85,22 @@ class Executor:
         try:
             return self._perform(task)
         except RuntimeError as error:
-            if lenient or "does not have a deterministic implementation" not in str(error):
+            if is_out_of_memory(error) and self._bench.give_up_lanes(task.run):
+                log.warning("out of memory, so this run goes on with one lane")
+            elif not lenient and "does not have a deterministic implementation" in str(error):
+                self._do_without_determinism(task, str(error).partition(" does not have")[0])
+            else:
                 raise
-            operator = str(error).partition(" does not have")[0]
         finally:  # An embedded trainer shares the setting with its host.
             torch.use_deterministic_algorithms(True, warn_only=True)
+        recover(self._device)
+        return self._compute(task)
+
+    def _do_without_determinism(self, task: Task, operator: str) -> None:
         log.warning("an operator is not deterministic, so results may vary", operator=operator)
         warnings.filterwarnings("ignore", ".* does not have a deterministic implementation")
         self._runs_without_determinism.add(task.run)
         self.forget()
-        return self._compute(task)
 
     def _perform(self, task: Task) -> Outcome:
         shutil.rmtree(self._setup.outbox, ignore_errors=True)
@@ -116,7 +120,7 @@ class Executor:
     def _in_order(self, task: Task, work: Evaluate | Predict) -> tuple[Replica, Iterator[Tensors]]:
         """The model with the task's weights, and every example of its shard."""
         setting = Setting(self._bench, task, work.shard)
-        setting.load_client(work.state)
+        replica = setting.loaded_replica(work.state)
         rows = np.arange(work.shard.rows)
         parts = enumerate(slices(len(rows), work.batch_size))
         plan = [(derive_seed(task.seed, "held out", index), rows[part]) for index, part in parts]
@@ -128,14 +132,14 @@ class Executor:
                 yield pick(*batch)
                 self._pulse()
 
-        return setting.model.replica, batches()
+        return replica, batches()
 
     def _evaluate(self, task: Task, work: Evaluate) -> Scored:
         if work.privacy is None:
             return inference.evaluate(*self._in_order(task, work))
         setting = Setting(self._bench, task, work.shard)
-        setting.load_client(work.state)
-        return score_privately(setting, work.shard, work.privacy, self._pulse)
+        replica = setting.loaded_replica(work.state)
+        return score_privately(setting, replica, work.shard, work.privacy, self._pulse)
 
     def _predict(self, task: Task, work: Predict) -> Predicted:
         outputs, source = inference.predict(*self._in_order(task, work)), work.shard.source
@@ -163,47 +167,10 @@ class Executor:
             idle = ClientOutcome(client=first.client, examples=0, loss_sum=0)
             return Trained(clients=[idle], update=None, seconds=0)
 
-        setting, started = Setting(self._bench, task, first.shard), time.perf_counter()
+        setting = Setting(self._bench, task, first.shard)
         if work.privacy:
             require_private_model(task, setting.model.replica)
-        kind = PrivateClient if work.privacy else LocalClient
-        losses, deviations, states, sums = [], [], [], defaultdict[str, Fold](Fold)
-        for assignment in work.clients:
-            client = kind(setting, work, assignment, self._pulse)
-            self._seed(derive_seed(task.seed, "strategy", client.id, assignment.first_step))
-            update = client.upload()
-            losses.append(client.loss_sum)
-            deviations.append(client.loss_deviation)
-            states.append(self._save_state(client, assignment))
-            if len(work.clients) > 1:
-                for name, value in update.items():
-                    sums[name].add(assignment.position, weighted(value, examples_in(assignment)))
-        # Read only now, so that a GPU never waits for the host between two clients.
-        loss_sums = torch.stack(losses).tolist()
-        seconds = time.perf_counter() - started
-        if work.privacy and isinstance(first.shard.source, AtSite):
-            seconds = 0  # It would count the records that were sampled.
-        outcomes = [
-            ClientOutcome(
-                client=done.client,
-                examples=examples_in(done),
-                loss_sum=loss,
-                loss_deviation=deviation,
-                state=state,
-            )
-            for done, loss, deviation, state in zip(
-                work.clients, loss_sums, deviations, states, strict=True
-            )
-        ]
-        if sums:
-            update = {name: fold.total() for name, fold in sums.items()}
-        return Trained(clients=outcomes, update=self._save(update, UPDATE_UPLOAD), seconds=seconds)
-
-    def _save_state(self, client: LocalClient, assignment: Assignment) -> Upload | None:
-        state = client.state_to_keep()
-        # Even an emptied state must replace the one before.
-        wanted = state or assignment.state
-        return self._save(state, state_upload(assignment.position)) if wanted else None
+        return Group(setting, work, self._pulse, self._save).train()
 
     def _save(self, tensors: Tensors, upload: str) -> Upload:
         save_tensors(tensors, path := self._setup.outbox / upload)

@@ -5,11 +5,11 @@ frozen. Each capture is therefore compared with eager steps before it is trusted
 """
 
 import random
+import time
 import warnings
-from collections.abc import Callable, Hashable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import structlog
@@ -19,10 +19,11 @@ from torch import Tensor
 from fedq_common.columns import TARGET
 from fedq_common.errors import one_line
 from fedq_common.tensors import Tensors, prefixed, under
-from fedq_worker.trainer.devices import seed_device
+from fedq_worker.trainer.devices import held_bytes, seed_device
 from fedq_worker.trainer.feeds import pick
 from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.stepper import Stepper, StepRule, why_not_fused
+from fedq_worker.trainer.streams import cuda_streams
 
 log = structlog.get_logger()
 
@@ -32,9 +33,6 @@ _WARM_UP_STEPS = 3
 _CHECKED_STEPS = 4
 # Each graph keeps its own activations, so clients with many batch sizes must not add up.
 _MAX_GRAPHS = 4
-_STREAM_POOL = 32
-
-_streams_in_use = WeakKeyDictionary[torch.cuda.CUDAGraph, int]()
 
 
 def stepper_for(replica: Replica, rule: StepRule) -> Stepper:
@@ -51,32 +49,43 @@ def _say_why_eager(reason: str) -> None:
 
 
 def record_cuda_graph(step: Step) -> Step:
-    """Run `step` a few times, then return a function that replays its kernels."""
-    stream, graph = _unshared_stream(), torch.cuda.CUDAGraph()
-    _streams_in_use[graph] = stream.cuda_stream
-    stream.wait_stream(torch.cuda.current_stream())
+    """Run `step` a few times, then return a function that replays its kernels.
+
+    The graph draws from the random generator state that is current now, which is its lane's.
+    """
+    lane, graph = torch.cuda.current_stream(), torch.cuda.CUDAGraph()
+    stream = cuda_streams(lane.device).capturing
+    stream.wait_stream(lane)
     try:
         with torch.cuda.stream(stream):
             for _ in range(_WARM_UP_STEPS):
                 step()
             _refuse_host_reads(step)
             try:
-                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                with (
+                    _own_cublas_workspaces(),
+                    torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"),
+                ):
                     step()
             except Exception:
                 _leave_capture_mode(stream)
                 raise
     finally:
-        torch.cuda.current_stream().wait_stream(stream)
+        lane.wait_stream(stream)
     return graph.replay
 
 
-def _unshared_stream() -> torch.cuda.Stream:
-    """Torch recycles streams, and a dying graph frees its stream's cuBLAS workspace."""
-    for _ in range(_STREAM_POOL):
-        if (stream := torch.cuda.Stream()).cuda_stream not in _streams_in_use.values():
-            return stream
-    raise RuntimeError("every CUDA stream already has a graph")
+@contextmanager
+def _own_cublas_workspaces() -> Iterator[None]:
+    """Torch keeps them by stream, so graphs that replay side by side would write to the same one.
+
+    Those made during a capture lie in that graph's own memory. Inductor's graphs do the same.
+    """
+    torch._C._cuda_clearCublasWorkspaces()
+    try:
+        yield
+    finally:
+        torch._C._cuda_clearCublasWorkspaces()
 
 
 def _refuse_host_reads(step: Step) -> None:
@@ -115,7 +124,6 @@ class CapturingStepper(Stepper):
         super().__init__(replica, rule, fused=True)
         self._record = record
         self._graphs: dict[Hashable, _Graph] = {}
-        self.why_eager: str | None = None
         self.replayed_steps = 0
 
     def step(self, examples: Tensors, rows: Tensor, *, seed: int, short: bool) -> None:
@@ -134,18 +142,25 @@ class CapturingStepper(Stepper):
         graph.replay()
 
     def _graph_for(self, examples: Tensors, rows: Tensor) -> _Graph | None:
-        shapes = (len(rows), *((k, v.dtype, v.shape[1:]) for k, v in examples.items()))
+        shapes = (rows.shape, *[(k, v.dtype, v.shape[1:]) for k, v in examples.items()])
         if shapes not in self._graphs and len(self._graphs) < _MAX_GRAPHS:
-            start, attributes = self._snapshot(), self.replica.attributes()
-            try:
-                self._graphs[shapes] = self._capture(examples, rows, start)
-            except _Uncapturable as why:
-                self.why_eager = str(why)
-                self._graphs.clear()
-                _say_why_eager(self.why_eager)
-            self._restore(start)
-            self.replica.set_attributes(attributes)
+            before, started = held_bytes(self.replica.device), time.perf_counter()
+            self._add_graph(shapes, examples, rows)
+            self.is_captured = bool(self._graphs)
+            self.captured_bytes += max(0, held_bytes(self.replica.device) - before)
+            self.capture_seconds += time.perf_counter() - started
         return self._graphs.get(shapes)
+
+    def _add_graph(self, shapes: Hashable, examples: Tensors, rows: Tensor) -> None:
+        start, attributes = self._snapshot(), self.replica.attributes()
+        try:
+            self._graphs[shapes] = self._capture(examples, rows, start)
+        except _Uncapturable as why:
+            self.why_eager = str(why)
+            self._graphs.clear()
+            _say_why_eager(self.why_eager)
+        self._restore(start)
+        self.replica.set_attributes(attributes)
 
     def _capture(self, examples: Tensors, rows: Tensor, start: Tensors) -> _Graph:
         trials = [(rows + shift) % len(examples[TARGET]) for shift in range(_CHECKED_STEPS)]

@@ -19,9 +19,11 @@ def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
     loss_sum = torch.zeros((), dtype=torch.float64, device=replica.device)
     terms, correct, predictions = (torch.zeros_like(loss_sum) for _ in range(3))
     for batch in batches:
-        output = replica.output(batch)
+        with replica.autocasting():
+            output = replica.output(batch)
+            loss = replica.objective.loss(output, batch)
         terms += (count := replica.objective.terms(output, batch))
-        loss_sum += replica.objective.loss(output, batch).reshape(()).double() * count
+        loss_sum += loss.reshape(()).double() * count
         if (hits := replica.objective.hits(output, batch)) is not None:
             correct += hits.nansum(dtype=torch.float64)
             predictions += (~hits.isnan()).sum()
@@ -33,7 +35,10 @@ def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
 def predict(replica: Replica, batches: Iterable[Tensors]) -> Iterator[Tensor]:
     replica.model.eval()
     for batch in batches:
-        scores = scores_in(replica.output(batch), replica.objective.entry).cpu()
+        with replica.autocasting():
+            scores = scores_in(replica.output(batch), replica.objective.entry).cpu()
+        if replica.arithmetic.precision == "bf16" and scores.dtype == torch.bfloat16:
+            scores = scores.float()
         # A model that ends in squeeze() drops the axis of a batch of one.
         is_alone = all(len(column) == 1 for column in batch.values())
         yield scores[None] if is_alone and scores.shape[:1] != (1,) else scores

@@ -1,20 +1,24 @@
 """The user's model on a device, reused from one client to the next with nothing carried over."""
 
+from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
+from fedq_common.arithmetic import autocasting, lay_out_input, lay_out_model
 from fedq_common.code import Unavailable
-from fedq_common.columns import TARGET, call_for
+from fedq_common.columns import TARGET, call_for, input_columns
 from fedq_common.models import parts_of, seed_globals
 from fedq_common.objectives import Objective
 from fedq_common.tensors import Spec, Tensors, mismatches
-from fedq_protos.tasks import CallStyle
+from fedq_protos.tasks import Arithmetic, CallStyle
 from fedq_worker.trainer.devices import seed_device
+
+_PLAIN = Arithmetic()
 
 
 class Replica:
@@ -24,9 +28,11 @@ class Replica:
         objective: Objective,
         device: torch.device,
         call: CallStyle = "positional",
+        arithmetic: Arithmetic = _PLAIN,
     ) -> None:
         self.call = call
-        self.model = model.to(device)
+        self.arithmetic = arithmetic
+        self.model = lay_out_model(arithmetic, model.to(device))
         self.objective = objective
         self.device = device
         self._parts = parts_of(self.model)
@@ -35,6 +41,10 @@ class Replica:
         self._unsaved_buffers = {
             name: buffer.clone() for name, buffer in model.named_buffers() if name not in saved
         }
+        # Walking the tree of modules for each client would cost more than launching its steps.
+        self._modules = list(self.model.modules())
+        self._buffer_homes = _homes(self.model, self._parts.buffers)
+        self._has_plain_modes = all(map(_has_plain_mode, self._modules))
         self._first_attributes = self.attributes()
 
     @property
@@ -45,26 +55,48 @@ class Replica:
 
     def buffers(self) -> Tensors:
         # Looked up afresh, since a forward pass may assign a new tensor to a buffer.
-        live = self.model.state_dict() if self._parts.buffers else {}
+        if self._buffer_homes is not None:
+            return {name: home[key].detach() for name, home, key in self._buffer_homes}
+        live = self.model.state_dict()
         return {name: live[name] for name in self._parts.buffers}
+
+    def tensors(self) -> Tensors:
+        """All that a client may change."""
+        return self.parameters | self.buffers()
+
+    def shares_tensors_with(self, other: "Replica") -> bool:
+        ours, theirs = ({t.data_ptr() for t in its.tensors().values()} for its in (self, other))
+        return bool(ours & theirs - {0})
 
     def attributes(self) -> list[dict[str, Any]]:
         """Each module's plain numbers, such as a count of calls."""
         return [
             {key: value for key, value in vars(module).items() if type(value) in (int, float, bool)}
-            for module in self.model.modules()
+            for module in self._modules
         ]
 
     def set_attributes(self, attributes: list[dict[str, Any]]) -> None:
-        for module, values in zip(self.model.modules(), attributes, strict=True):
+        for module, values in zip(self._modules, attributes, strict=True):
             vars(module).update(values)
 
+    def enter_train_mode(self) -> None:
+        if not self._has_plain_modes:
+            self.model.train()
+            return
+        for module in self._modules:
+            vars(module)["training"] = True
+
     def load_frozen(self, tensors: Tensors) -> None:
-        _copy_exactly(tensors, into=self._parts.frozen)
+        _require_alike(tensors, self._parts.frozen)
+        _copy(tensors, into=self._parts.frozen)
+
+    def check(self, weights: Tensors) -> None:
+        """Whether `load` can take these."""
+        _require_alike(weights, self.tensors())
 
     def load(self, weights: Tensors) -> None:
         """Make this the model as the factory built it, but for these parameters and buffers."""
-        _copy_exactly(weights, into=self.parameters | self.buffers())
+        _copy(weights, into=self.tensors())
         self.set_attributes(self._first_attributes)
         for name, first in self._unsaved_buffers.items():
             if (buffer := self.model.get_buffer(name)).shape == first.shape:
@@ -74,12 +106,19 @@ class Replica:
         seed_globals(seed)
         seed_device(self.device, seed)
 
+    def autocasting(self) -> AbstractContextManager[Any]:
+        return autocasting(self.arithmetic, self.device)
+
     def output(self, batch: Tensors) -> Any:
+        """Call it while `autocasting`."""
+        if self.arithmetic.channels_last:
+            batch = {k: lay_out_input(self.arithmetic, batch[k]) for k in input_columns(batch)}
         args, kwargs = call_for(batch, self.call)
         return self.model(*args, **kwargs)
 
     def loss(self, batch: Tensors) -> Tensor:
-        with self._tolerating_one_example() if len(batch[TARGET]) == 1 else ExitStack():
+        is_alone = len(batch[TARGET]) == 1
+        with self._tolerating_one_example() if is_alone else nullcontext(), self.autocasting():
             return self.objective.loss(self.output(batch), batch)
 
     @contextmanager
@@ -99,10 +138,35 @@ class Replica:
             yield
 
 
-@torch.no_grad()
-def _copy_exactly(source: Tensors, into: Tensors) -> None:
-    sent, built = ({name: Spec.of(t) for name, t in each.items()} for each in (source, into))
-    for problem in mismatches(sent, built).values():
+def _has_plain_mode(module: nn.Module) -> bool:
+    """Whether `train` only sets the flag. A model may override it, to freeze a layer, say."""
+    own = vars(module)
+    return type(module).train is nn.Module.train and "train" not in own and "training" in own
+
+
+def _homes(model: nn.Module, buffers: Tensors) -> list[tuple[str, Any, str]] | None:
+    """Where each is kept. None if a hook gives the state dict other names or values."""
+    modules, homes = dict(model.named_modules()), []
+    for name, buffer in buffers.items():
+        path, _, key = name.rpartition(".")
+        home = modules[path]._buffers if path in modules else None
+        if not isinstance(home, dict) or home.get(key) is not buffer:
+            return None
+        homes.append((name, home, key))
+    return homes
+
+
+def _require_alike(sent: Tensors, built: Tensors) -> None:
+    specs = ({name: Spec.of(t) for name, t in each.items()} for each in (sent, built))
+    for problem in mismatches(*specs).values():
         raise Unavailable(f"the factory builds another model on this worker: {problem}")
+
+
+@torch.no_grad()
+def _copy(source: Tensors, into: Tensors) -> None:
+    # A GPU copies a list in one launch only if all of it has one dtype and one layout.
+    kinds = defaultdict[object, list[str]](list)
     for name, tensor in into.items():
-        tensor.copy_(source[name])
+        kinds[tensor.dtype, tensor.is_contiguous()].append(name)
+    for names in kinds.values():
+        torch._foreach_copy_([into[name] for name in names], [source[name] for name in names])

@@ -36,8 +36,19 @@ def why_not_fused(replica: Replica, optimizer: Named) -> str | None:
     return None
 
 
+def _zero(tensors: Tensors) -> None:
+    if tensors:
+        torch._foreach_zero_([*tensors.values()])
+
+
 class Stepper:
     """Runs each step eagerly. With `fused`, no step needs a value from the host."""
+
+    # What becomes of a stepper that tries to capture its step.
+    is_captured = False
+    why_eager: str | None = None
+    captured_bytes = 0
+    capture_seconds = 0.0
 
     def __init__(self, replica: Replica, rule: StepRule, *, fused: bool) -> None:
         self.replica, self.rule = replica, rule
@@ -63,11 +74,11 @@ class Stepper:
 
     def begin(self, lr: float, optimizer_state: Tensors, anchors: Tensors) -> None:
         """Start on a client, whose weights are already in the replica."""
-        self.replica.model.train()
-        for total in (self.loss_sum, *self.gradient_sums.values()):
-            total.zero_()
-        for name, anchor in self._anchors.items():
-            anchor.copy_(anchors[name])
+        self.replica.enter_train_mode()
+        self.loss_sum.zero_()
+        _zero(self.gradient_sums)
+        if self._anchors:
+            torch._foreach_copy_([*self._anchors.values()], [anchors[k] for k in self._anchors])
         if self._fused:
             self._optimizer.param_groups[0]["lr"].fill_(lr)
         else:
@@ -79,7 +90,10 @@ class Stepper:
         return optimizers.state_of(self._optimizer, self.replica.parameters)
 
     def load_optimizer_state(self, saved: Tensors) -> None:
-        optimizers.load_state(self._optimizer, self.replica.parameters, saved)
+        if saved:
+            optimizers.load_state(self._optimizer, self.replica.parameters, saved)
+        else:
+            _zero(self.optimizer_state())
 
     def step(self, examples: Tensors, rows: Tensor, *, seed: int, short: bool) -> None:
         """Train on these rows of the client's data. `short` marks an epoch's leftover batch."""

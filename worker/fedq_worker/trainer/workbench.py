@@ -3,62 +3,68 @@
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import structlog
 import torch
 from cachetools import LRUCache
+from safetensors.torch import load_file
 
 from fedq_common.casting import cast
 from fedq_common.columns import call_for
 from fedq_common.forms.loading import load_model
 from fedq_common.models import materialise
 from fedq_common.objectives import objective
-from fedq_common.tensors import Tensors, load_tensors, under
+from fedq_common.tensors import Spec, Tensors, under
 from fedq_protos.names import Blob
-from fedq_protos.shards import AtSite, Shard
+from fedq_protos.shards import AtSite, Shard, Uploaded
 from fedq_protos.tasks import Task, Train
 from fedq_worker.orders import Setup
 from fedq_worker.trainer.devices import free_bytes
 from fedq_worker.trainer.feeds import Feed, Streamed, pick
-from fedq_worker.trainer.graphs import stepper_for
+from fedq_worker.trainer.lanes import Lanes
 from fedq_worker.trainer.library import Library
 from fedq_worker.trainer.private.coercion import cast_regardless
 from fedq_worker.trainer.replica import Replica
-from fedq_worker.trainer.stepper import Stepper, StepRule
+from fedq_worker.trainer.streams import streams_of
 
 log = structlog.get_logger()
 
 Value = TypeVar("Value")
 
-# A strategy may alternate between two kinds of step, and each stepper holds an optimizer.
-_STEPPERS_PER_MODEL = 2
-
-
-class Model:
-    def __init__(self, replica: Replica) -> None:
-        self.replica = replica
-        self._steppers: list[Stepper] = []
-
-    def stepper(self, rule: StepRule) -> Stepper:
-        for stepper in self._steppers:
-            if stepper.rule == rule:
-                return stepper
-        self._steppers = [stepper_for(self.replica, rule), *self._steppers][:_STEPPERS_PER_MODEL]
-        return self._steppers[0]
+# Runs may take turns on a worker. The models of any more give back their lanes and graphs.
+_MODELS_IN_TRAINING = 4
 
 
 class Workbench:
     def __init__(self, setup: Setup, device: torch.device) -> None:
         self.library = Library(setup)
+        self.streams = streams_of(device)
         self._setup = setup
         self._device = device
         self._held: LRUCache[tuple[Hashable, ...], tuple[Any, int]] = LRUCache(
             setup.cache_bytes, getsizeof=lambda entry: entry[1]
         )
+        self._in_use = WeakKeyDictionary[Lanes, None]()  # The one last used comes last.
+        self._weights: Tensors = {}
+        self._crowded_runs: set[str] = set()
 
     def clear(self) -> None:
         self._held.clear()
+        self._in_use.clear()
+        self._weights = {}
+
+    def uses_lanes(self, task: Task) -> bool:
+        return not task.is_private and task.run not in self._crowded_runs
+
+    def give_up_lanes(self, run: str) -> bool:
+        """For the rest of this run, which ran out of memory. False if lanes were not the cause."""
+        if not any(model.has_spread for model in self._in_use):
+            return False
+        self._crowded_runs.add(run)
+        self.clear()
+        return True
 
     def close_site_data(self, run: str) -> None:
         """The run's next task reads the site's files as they are then."""
@@ -74,47 +80,89 @@ class Workbench:
             else task.is_limited
         )
 
-    def tensors(self, blob: Blob | None) -> Tensors:
-        return load_tensors(self._setup.path(blob), self._device) if blob else {}
+    def tensors(self, blob: Blob | None, *, into: Tensors | None = None) -> Tensors:
+        """On the CPU, the memory of `into` is used again where it fits, which saves page faults."""
+        mapped = load_file(self._setup.path(blob)) if blob else {}
+        if not mapped or self._device.type != "cpu":
+            return mapped and self.streams.send(mapped)
+        # Copied, because kernels round differently on the unaligned memory of a mapped file.
+        copies = {}
+        for name, source in mapped.items():
+            spare = into.pop(name, None) if into else None
+            if spare is None or Spec.of(spare) != Spec.of(source):
+                spare = torch.empty_like(source)
+            copies[name] = spare.detach().copy_(source)
+        return copies
 
-    def feed(self, task: Task, shard: Shard) -> Feed:
-        blueprint, is_limited = task.blueprint, self.is_limited(task, shard)
+    def weights(self, task: Task) -> Tensors:
+        """Valid until the next task's are read."""
+        spare, self._weights = self._weights, {}
+        weights = self.tensors(task.weights, into=spare)
+        if self._device.type == "cpu":
+            self._weights = dict(weights)
+        return weights
 
-        def load() -> tuple[Feed, int | None]:
-            casting = partial(
-                cast_regardless if is_limited else cast,
-                casting=blueprint.casting,
-                loss=blueprint.loss,
-            )
-            streamed = Streamed(self.library.portion(task, shard), casting, self._device)
-            # Half is left for the model and its activations.
-            held = streamed.held(min(self._setup.cache_bytes, free_bytes(self._device) // 2))
-            log.info("data loaded" if held else "data streamed", rows=shard.rows)
-            return (held, held.nbytes) if held else (streamed, None)
+    def feeds(self, task: Task) -> Callable[[Shard], Feed]:
+        how = task.blueprint.model_dump_json(include={"casting", "loss"})
 
-        # A site's files may change between runs, where a blob never does.
-        run = task.run if isinstance(shard.source, AtSite) else None
-        how = blueprint.model_dump_json(include={"casting", "loss"})
-        return self._cached((run, shard.model_dump_json(), how, is_limited), load)
+        def feed(shard: Shard) -> Feed:
+            source, is_limited = shard.source, self.is_limited(task, shard)
+            # A site's files may change between runs, where a blob never does.
+            run = task.run if isinstance(source, AtSite) else None
+            name = source.blob.sha256 if isinstance(source, Uploaded) else source.model_dump_json()
+            load = partial(self._load_feed, task, shard, is_limited=is_limited)
+            return self._cached((run, name, shard.rows, how, is_limited), load)
 
-    def model(self, task: Task, shard: Shard) -> Model:
+        return feed
+
+    def _load_feed(self, task: Task, shard: Shard, *, is_limited: bool) -> tuple[Feed, int | None]:
+        casting = partial(
+            cast_regardless if is_limited else cast,
+            casting=task.blueprint.casting,
+            loss=task.blueprint.loss,
+        )
+        streamed = Streamed(self.library.portion(task, shard), casting, self._device, self.streams)
+        # Half is left for the model and its activations.
+        held = streamed.held(min(self._setup.cache_bytes, free_bytes(self._device) // 2))
+        log.info("data loaded" if held else "data streamed", rows=shard.rows)
+        return (held, held.nbytes) if held else (streamed, None)
+
+    def model(self, task: Task, shard: Shard) -> Lanes:
+        def build() -> tuple[Lanes, int]:
+            first, asked = self.replica(task, shard), self._setup.lanes
+            # One that is too large for the cache would capture every lane anew for each task.
+            is_kept = first.nbytes <= self._setup.cache_bytes
+            lanes = Lanes(first, self.streams, asked or (None if is_kept else 1))
+            log.info("model built", form=task.blueprint.form.kind)
+            return lanes, lanes.replica.nbytes
+
+        model = self._cached((task.blueprint.model_dump_json(), task.seed), build)
+        self._in_use.pop(model, None)
+        self._in_use[model] = None
+        for oldest in list(self._in_use)[:-_MODELS_IN_TRAINING]:
+            del self._in_use[oldest]
+            oldest.rest()
+        return model
+
+    def replica(self, task: Task, shard: Shard) -> Replica:
+        """A new one."""
         blueprint = task.blueprint
 
-        def build() -> tuple[Model, int]:
-            def run_once() -> None:
-                (first,) = self.feed(task, shard).batches([(0, np.zeros(2, np.intp))])
-                args, kwargs = call_for(pick(*first), blueprint.casting.call)
-                module(*args, **kwargs)
+        def run_once() -> None:
+            (first,) = self.feeds(task)(shard).batches([(0, np.zeros(2, np.intp))])
+            args, kwargs = call_for(pick(*first), blueprint.casting.call)
+            module(*args, **kwargs)
 
-            module = load_model(blueprint.form, self._setup.path, task.seed).to(self._device)
-            materialise(module, run_once)
-            scoring = objective(blueprint.loss, blueprint.output)
-            replica = Replica(module, scoring, self._device, blueprint.casting.call)
-            replica.load_frozen(self.tensors(blueprint.frozen))
-            log.info("model built", form=blueprint.form.kind)
-            return Model(replica), replica.nbytes
-
-        return self._cached((blueprint.model_dump_json(), task.seed), build)
+        module = load_model(blueprint.form, self._setup.path, task.seed).to(self._device)
+        materialise(module, run_once)
+        scoring = objective(blueprint.loss, blueprint.output)
+        replica = Replica(
+            module, scoring, self._device, blueprint.casting.call, blueprint.arithmetic
+        )
+        replica.load_frozen(
+            load_file(self._setup.path(blueprint.frozen)) if blueprint.frozen else {}
+        )
+        return replica
 
     def _cached(
         self, key: tuple[Hashable, ...], make: Callable[[], tuple[Value, int | None]]
@@ -134,16 +182,26 @@ class Setting:
         self._bench = bench
         self.seed = task.seed
         self.is_limited = bench.is_limited(task, shard)
-        self.feed = partial(bench.feed, task)
+        self.uses_lanes = bench.uses_lanes(task)
+        self.streams = bench.streams
+        self.feed = bench.feeds(task)
         self.model = bench.model(task, shard)
-        self.weights = bench.tensors(task.weights)
+        self.new_replica = partial(bench.replica, task, shard)
+        self.weights = bench.weights(task)
         self.personal = bench.tensors(task.blueprint.personal)
         self.shared = bench.tensors(task.work.shared if isinstance(task.work, Train) else None)
+        self.model.replica.check(self.weights | self.personal)
 
-    def load_client(self, state: Blob | None) -> Tensors:
-        """Put the weights and the client's own layers in the replica. Returns all it has kept."""
+    def for_client(self, state: Blob | None) -> tuple[Tensors, Tensors]:
+        """All that it has kept, and what its replica must hold: the weights and its own layers."""
+        if not state:
+            return {}, self.weights | self.personal
         kept = self._bench.tensors(state)
-        self.model.replica.load(
-            self.weights | (under("personal", kept) if state else self.personal)
-        )
-        return kept
+        first = self.weights | (own := under("personal", kept))
+        if own or self.personal:
+            self.model.replica.check(first)
+        return kept, first
+
+    def loaded_replica(self, state: Blob | None) -> Replica:
+        self.model.replica.load(self.for_client(state)[1])
+        return self.model.replica

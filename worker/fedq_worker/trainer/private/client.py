@@ -11,6 +11,7 @@ from fedq_common.data.partitions import Rows
 from fedq_common.privacy.accounting import sampling_rate
 from fedq_common.privacy.objections import form_objection, model_objection
 from fedq_common.privacy.randomness import poisson_sample
+from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, slices
 from fedq_protos.privacy import ScoreNoise, StepNoise
 from fedq_protos.reports import Scored
@@ -18,6 +19,7 @@ from fedq_protos.shards import Shard
 from fedq_protos.tasks import Assignment, Task, Train
 from fedq_worker.trainer.client import LocalClient
 from fedq_worker.trainer.feeds import Feed, pick
+from fedq_worker.trainer.lanes import Lane
 from fedq_worker.trainer.private.discretion import Refused
 from fedq_worker.trainer.private.gradients import PrivateGradients, piece_size
 from fedq_worker.trainer.private.metrics import noised_scores
@@ -64,9 +66,13 @@ class PrivateStepper(Stepper):
 
 
 def score_privately(
-    setting: Setting, shard: Shard, privacy: ScoreNoise, pulse: Callable[[], None], rate: float = 1
+    setting: Setting,
+    replica: Replica,
+    shard: Shard,
+    privacy: ScoreNoise,
+    pulse: Callable[[], None],
+    rate: float = 1,
 ) -> Scored:
-    replica = setting.model.replica
     rows = np.arange(shard.rows) if rate == 1 else poisson_sample(shard.rows, rate)
     batches = _read(setting.feed(shard), _cut(rows, piece_size(replica.device)))
     records = Records(replica, pulse, tolerant=setting.is_limited)
@@ -76,9 +82,15 @@ def score_privately(
 
 class PrivateClient(LocalClient):
     def __init__(
-        self, setting: Setting, work: Train, assignment: Assignment, pulse: Callable[[], None]
+        self,
+        setting: Setting,
+        work: Train,
+        strategy: Strategy,
+        assignment: Assignment,
+        lane: Lane,
+        pulse: Callable[[], None],
     ) -> None:
-        super().__init__(setting, work, assignment, pulse)
+        super().__init__(setting, work, strategy, assignment, lane, pulse)
         assert work.privacy
         self._privacy = work.privacy
         self._rate = sampling_rate(assignment.batch_size, assignment.shard.rows)
@@ -90,6 +102,7 @@ class PrivateClient(LocalClient):
             # On a sample of its own: the steps' samples are secret, and must not be used twice.
             scored = score_privately(
                 self._setting,
+                self._replica,
                 self._assignment.shard,
                 ScoreNoise(noise=noise, accuracy=False),
                 self._pulse,
