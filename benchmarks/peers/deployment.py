@@ -50,7 +50,7 @@ class Deployment:
 
     def family(self, name: str) -> list[psutil.Process]:
         """The process started under this name, and then its descendants."""
-        if name not in self.processes or self.has_ended(name):
+        if name not in self.processes or self.processes[name].poll() is not None:
             return []
         process = psutil.Process(self.processes[name].pid)
         return [process, *process.children(recursive=True)]
