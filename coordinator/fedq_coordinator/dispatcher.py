@@ -16,11 +16,13 @@ from fedq_common.transport.interface import CoordinatorLink, Letter, LinkLost, T
 from fedq_common.transport.reconnect import Reconnector, until_lost
 from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.board import Board, Patience
+from fedq_coordinator.counting import count_down
+from fedq_coordinator.depot import Depot
 from fedq_coordinator.desk import Desk
 from fedq_coordinator.downlink import Downlink, delete_streams
 from fedq_coordinator.retries import Retries
 from fedq_coordinator.spool import Spool
-from fedq_protos.names import Blob
+from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import (
     Claim,
     Environment,
@@ -41,6 +43,8 @@ from fedq_protos.wire import BadMessage, Message, decode, encode
 log = structlog.get_logger()
 
 _CENSUS_SECONDS = 0.5
+# With many sites each is counted less often, so that counting costs no more.
+_MOST_CENSUSES_A_SECOND = 20
 _QUIET_SECONDS = 10
 _LEAVE_SECONDS = 5
 
@@ -64,6 +68,8 @@ class Dispatcher:
         self.reports_heard = self.stalls = 0
         self._environments: dict[str, Environment] = {}
         self.spool = Spool(folder / "spool")
+        store = transport.blob_store if POOL in sites else None
+        self._depot = Depot(store(inbox)) if store else None
         self.traffic = Counter[str]()
         self.workers = dict.fromkeys(sites, 0)
         self._boards = {site: Board(patience) for site in sites}
@@ -72,20 +78,24 @@ class Dispatcher:
         self._markers = folder / "streams"
         self._markers.mkdir(exist_ok=True)
         self._open: dict[str, Request] = {}
-        self._connect = partial(transport.coordinator_link, self.inbox, sites)
-        self._reconnector = Reconnector(transport.address, self._connect)
+        self._open_blobs = Counter[Blob]()
+        self._backlogged: set[str] = set()  # sites
+        self._connect = partial(transport.coordinator_link, self.inbox)
+        self._reconnector = Reconnector(transport.address, partial(self._connect, sites))
         self._counted_at = self._progressed_at = time.monotonic()
 
     async def perform(self, task: Request) -> Result:
         """Wait for a result whose uploads are whole in the spool, or a failure that is final."""
         self._open[task.id] = task
+        self._open_blobs.update(blobs := task.blobs())
         retries = Retries(self._patience.refusal)
         try:
             while True:
+                self._backlogged.add(task.site)
                 result = await self.desk.result_of(task)
                 failure = result.outcome
                 if not isinstance(failure, Failed):
-                    if await in_thread(self.spool.is_whole, result):
+                    if await self._has_arrived(result):
                         return result
                     await in_thread(self.spool.discard, result)
                     failure = Failed(reason="its upload arrived damaged", cause="crash")
@@ -99,10 +109,16 @@ class Dispatcher:
                     log.warning("task issued again", reason=failure.reason, **task.log_fields())
         finally:
             del self._open[task.id]
+            count_down(self._open_blobs, blobs)
             self._progressed_at = time.monotonic()
 
+    async def _has_arrived(self, result: Result) -> bool:
+        if self._depot and result.shelved:
+            return await self._depot.collect(result, self.spool)
+        return await in_thread(self.spool.is_whole, result)
+
     def open_blobs(self) -> set[Blob]:
-        return {blob for task in self._open.values() for blob in task.blobs()}
+        return set(self._open_blobs)
 
     def busy_workers(self, site: str) -> dict[str, Environment]:
         holders = self._boards[site].holders() if site in self._boards else {}
@@ -138,9 +154,11 @@ class Dispatcher:
         await self._reconnector.forever(self._use)
 
     async def leave(self) -> None:
-        """Remove all that the run has on the broker, if it can be reached."""
+        """Remove all that the run has on the broker and in the blob store, if they answer."""
+        if self._depot:
+            await self._depot.close()
         with suppress(LinkLost, TimeoutError):
-            link = await asyncio.wait_for(self._connect(), _LEAVE_SECONDS)
+            link = await asyncio.wait_for(self._connect([]), _LEAVE_SECONDS)
             try:
                 await asyncio.wait_for(link.delete_inbox(), _LEAVE_SECONDS)
                 await delete_streams(link, list(self._markers.iterdir()))
@@ -151,44 +169,63 @@ class Dispatcher:
         for board in self._boards.values():
             board.start_over()
         async with task_group() as background:
+            if self._depot:
+                await self._depot.open()
+                background.create_task(self._depot.keep_tidy(self._open))
             background.create_task(delete_streams(link, list(self._markers.iterdir())))
             downlink = Downlink(
-                link, background, self._blobs, self._markers, self.traffic, self.open_blobs
+                link,
+                background,
+                self._blobs,
+                self._markers,
+                self.traffic,
+                self.open_blobs,
+                self._depot,
             )
             await race(
                 until_lost(link),
-                self._feed_queue(link, downlink),
+                self._keep_census(link, downlink),
+                self._feed_queues(link, background),
                 self._read_inbox(link, downlink, background),
             )
 
-    async def _feed_queue(self, link: CoordinatorLink, downlink: Downlink) -> NoReturn:
-        next_census = 0.0
+    async def _feed_queues(self, link: CoordinatorLink, background: asyncio.TaskGroup) -> NoReturn:
         while True:
             self.desk.changed.clear()
-            if time.monotonic() >= next_census:
-                await self._review(link)
-                downlink.delete_unneeded()
-                next_census = time.monotonic() + _CENSUS_SECONDS
-            async with task_group() as sending:
-                for site, board in self._boards.items():
-                    for task in board.to_send(self.workers[site], time.monotonic()):
-                        sending.create_task(link.send_task(site, encode(self._open[task])))
-            with suppress(TimeoutError):
-                async with asyncio.timeout(next_census - time.monotonic()):
-                    await self.desk.changed.wait()
+            for site in list(self._backlogged):
+                board = self._boards[site]
+                for task in board.to_send(self.workers[site], time.monotonic()):
+                    # Not awaited: the next task need not wait for this one to reach a disk.
+                    background.create_task(link.send_task(site, encode(self._open[task])))
+                if not board.has_backlog:
+                    self._backlogged.remove(site)
+            await self.desk.changed.wait()
 
-    async def _review(self, link: CoordinatorLink) -> None:
-        for site, board in self._boards.items():
-            census = await link.census(site)
-            self.workers[site], self._counted_at = census.workers, time.monotonic()
-            for task, reason in board.review(census, self._counted_at).items():
-                log.warning("task issued again", reason=reason, **self._open[task].log_fields())
+    async def _keep_census(self, link: CoordinatorLink, downlink: Downlink) -> NoReturn:
+        for site in self._boards:
+            await self._review(link, site)
+        pause = max(_CENSUS_SECONDS / len(self._boards), 1 / _MOST_CENSUSES_A_SECOND)
+        while True:
+            for site in self._boards:
+                await asyncio.sleep(pause)
+                await self._review(link, site)
+                downlink.delete_unneeded()
+
+    async def _review(self, link: CoordinatorLink, site: str) -> None:
+        census, board = await link.census(site), self._boards[site]
+        self.workers[site], self._counted_at = census.workers, time.monotonic()
+        for task, reason in board.review(census, self._counted_at).items():
+            log.warning("task issued again", reason=reason, **self._open[task].log_fields())
+        if board.has_backlog:
+            self._backlogged.add(site)
+            self.desk.changed.set()
 
     async def _read_inbox(
         self, link: CoordinatorLink, downlink: Downlink, background: asyncio.TaskGroup
     ) -> NoReturn:
         async def answer(letter: Letter, report: Report, is_open: bool) -> None:
-            reply: Message = Verdict(proceed=is_open)
+            has_shelf = bool(letter.site == POOL and self._depot and self._depot.is_usable)
+            reply: Message = Verdict(proceed=is_open, has_shelf=has_shelf)
             if isinstance(report, Fetch):
                 task = self._open.get(report.task) if is_open else None
                 reply = (
@@ -229,4 +266,4 @@ def _some(names: list[str]) -> str:
 
 def _subject(task: Request) -> str:
     nouns = {"evaluate": "the evaluation", "predict": "the prediction", "survey": "the survey"}
-    return nouns.get(task.kind) or f"client {', '.join(task.clients)}"
+    return nouns.get(task.kind) or f"client {_some(task.clients)}"
