@@ -45,7 +45,7 @@ def parse_options() -> argparse.Namespace:
     )
     add = parser.add_argument
     add("--memory", action="store_true", help="the table of fedq's memory against its clients")
-    add("--rows", nargs="+", choices=CLIENTS, help="models of 0.4, 45 and 531 MB; default: all")
+    add("--rows", nargs="+", choices=CLIENTS, help="models of 0.4, 47 and 531 MB; default: all")
     add("--systems", nargs="+", choices=SYSTEMS, help="default: all, or fedq with --memory")
     add("--rounds", type=int, help="for every trial; default: more for the quick ones")
     add(
