@@ -57,7 +57,7 @@ class Bench:
                 tiny.FEATURES, *names, program=program, FEDQ_BROKER=self._broker.url
             )
             async with _until_done([stand_ins]) as workers:
-                costs = await self._measure(workers, job, self._rounds)
+                costs = await self._measure(workers, job)
             yield Row(f"{count} sites", costs, count)
 
     async def sleep(self, most: int) -> AsyncIterator[Row]:

@@ -62,9 +62,12 @@ async def measure(
     history = _History(job.parent / "out" / "history.jsonl")
 
     async def reading_after(number: int) -> tuple[int, float, float]:
-        await until(lambda: history.has(number) or run.has_ended(), _PATIENCE_SECONDS)
-        if run.has_ended():
-            raise SystemExit(f"the run ended early:\n{run.stderr[-3000:]}")
+        def is_reached() -> bool:
+            for ended in (each for each in (run, *workers) if each.has_ended()):
+                raise SystemExit(f"a process ended early:\n{ended.stderr[-3000:]}")
+            return history.has(number)
+
+        await until(is_reached, _PATIENCE_SECONDS)
         return len(history.records), _cpu_seconds(run.process), _cpu_seconds(erlang)
 
     first, coordinator_before, broker_before = await reading_after(1)

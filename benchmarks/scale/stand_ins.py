@@ -1,7 +1,7 @@
 """One worker for each of many private sites, in one process without torch.
 
-Each has its own connections and says all that a real worker says, but it answers a task with the
-weights that it was given.
+Each has its own connections and says all that a real worker says, but in place of training it
+adds 1 to each weight.
 
 python stand_ins.py FEATURES SITE...    with the broker's URL in FEDQ_BROKER
 """
@@ -11,15 +11,20 @@ import os
 import secrets
 import sys
 import tempfile
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import structlog
+from safetensors.numpy import load, save
 
+from fedq_common.blob_files import write_whole
 from fedq_common.concurrency import race, task_group
 from fedq_common.logs import configure_logs
 from fedq_common.transport.interface import WorkerLink
 from fedq_common.transport.rabbit import RabbitTransport
+from fedq_common.transport.reconnect import Reconnector, until_lost
 from fedq_protos.data import Layout
 from fedq_protos.forms import Terms
 from fedq_protos.reports import UPDATE_UPLOAD, ClientOutcome, Environment, Trained, Upload
@@ -35,29 +40,39 @@ ENVIRONMENT = Environment(fedq="stand-in", torch="none", device="cpu", abilities
 
 
 class StandIn:
-    def __init__(self, link: WorkerLink, outbox: Path, features: int) -> None:
-        self._id, self._link, self._outbox = secrets.token_hex(6), link, outbox
+    def __init__(self, outbox: Path, features: int, all_connected: asyncio.Event) -> None:
+        self._id, self._outbox = secrets.token_hex(6), outbox
+        self.connected, self._all_connected = asyncio.Event(), all_connected
         self._columns = {
             "x": Column(dtype="float32", shape=[features]),
             "y": Column(dtype="int64", shape=[]),
         }
 
-    async def serve(self) -> None:
+    async def serve(self, link: WorkerLink) -> None:
+        """Until the link is lost, which also happens to one who reads a queue as it is born."""
+
+        async def same_link() -> WorkerLink:
+            return link
+
+        self.connected.set()
+        await self._all_connected.wait()
+        await race(until_lost(link), self._work(link, same_link))
+
+    async def _work(self, link: WorkerLink, relink: Callable[[], Awaitable[WorkerLink]]) -> None:
         while True:
-            delivery = await self._link.next_task()
+            delivery = await link.next_task()
             task = decode(delivery.body, Task, Survey)
-            errand = Errand(task, self._id, self._link, self._current_link)
+            errand = Errand(task, self._id, link, relink)
             with suppress(Dropped):
                 await errand.claim(ENVIRONMENT, redelivered=delivery.redelivered)
                 log.info("task started", **task.log_fields())
                 await race(self._perform(task, errand), errand.keep_alive())
             await delivery.ack()
 
-    async def _current_link(self) -> WorkerLink:
-        return self._link
-
     async def _perform(self, task: Task | Survey, errand: Errand) -> None:
-        outcome = self._survey(task) if isinstance(task, Survey) else await self._echo(task, errand)
+        outcome = (
+            self._survey(task) if isinstance(task, Survey) else await self._train(task, errand)
+        )
         await errand.report(outcome, self._outbox)
 
     def _survey(self, survey: Survey) -> Surveyed:
@@ -70,25 +85,28 @@ class StandIn:
             ),
         )
 
-    async def _echo(self, task: Task, errand: Errand) -> Trained:
-        await errand.fetch(task.weights, self._outbox / UPDATE_UPLOAD)
+    async def _train(self, task: Task, errand: Errand) -> Trained:
+        await errand.fetch(task.weights, fetched := self._outbox / "weights")
+        moved = {name: value + 1 for name, value in load(fetched.read_bytes()).items()}
+        update = write_whole(save(moved), self._outbox / UPDATE_UPLOAD)
         return Trained(
             clients=[ClientOutcome(client=task.clients[0], examples=ROWS, loss_sum=0)],
-            update=Upload(id=UPDATE_UPLOAD, blob=task.weights),
+            update=Upload(id=UPDATE_UPLOAD, blob=update),
             seconds=0,
         )
 
 
 async def serve(url: str, features: int, sites: list[str], folder: Path) -> None:
-    transport = RabbitTransport(url)
-    stand_ins = []
-    for site in sites:
-        (outbox := folder / site).mkdir()
-        stand_ins.append(StandIn(await transport.worker_link(site), outbox, features))
-    log.info("ready")
+    transport, all_connected = RabbitTransport(url), asyncio.Event()
     async with task_group() as serving:
-        for stand_in in stand_ins:
-            serving.create_task(stand_in.serve())
+        for site in sites:
+            (outbox := folder / site).mkdir()
+            stand_in = StandIn(outbox, features, all_connected)
+            reconnector = Reconnector(transport.address, partial(transport.worker_link, site))
+            serving.create_task(reconnector.forever(stand_in.serve))
+            await stand_in.connected.wait()
+        all_connected.set()
+        log.info("ready")
 
 
 if __name__ == "__main__":

@@ -33,6 +33,8 @@ _INBOX: dict[str, Any] = {
 _PREFETCH = 8
 _DECLARING_CHANNELS = 8
 _QUEUE_POLL_SECONDS = 0.5
+# Each look at a missing queue costs the broker a channel and an error in its log.
+_LONGEST_POLL_SECONDS = 2
 _STUCK_SECONDS = 7
 
 
@@ -151,11 +153,13 @@ class _WorkerLink(RabbitLink):
         await self._await_answers(self._session.small)
 
     async def next_task(self) -> Delivery:
+        pause = _QUEUE_POLL_SECONDS
         while self._tasks is None:
             try:
                 _, self._tasks = await self._consume(f"tasks.{self._site}", prefetch=1)
             except Gone:  # No coordinator has declared the site yet.
-                await asyncio.sleep(_QUEUE_POLL_SECONDS)
+                await asyncio.sleep(pause)
+                pause = min(1.2 * pause, _LONGEST_POLL_SECONDS)
         try:
             message = await self._tasks.next()
         except Gone as error:
