@@ -80,6 +80,8 @@ class Dispatcher:
         self._open: dict[str, Request] = {}
         self._open_blobs = Counter[Blob]()
         self._backlogged: set[str] = set()  # sites
+        # Tasks that have lost an upload. Their next try may come long after the depot's rest.
+        self._off_shelf: set[str] = set()
         self._connect = partial(transport.coordinator_link, self.inbox)
         self._reconnector = Reconnector(transport.address, partial(self._connect, sites))
         self._counted_at = self._progressed_at = time.monotonic()
@@ -97,6 +99,7 @@ class Dispatcher:
                 if not isinstance(failure, Failed):
                     if await self._has_arrived(result):
                         return result
+                    self._off_shelf.add(task.id)
                     await in_thread(self.spool.discard, result)
                     failure = Failed(reason="its upload arrived damaged", cause="crash")
                 self.stalls += failure.hung
@@ -109,6 +112,7 @@ class Dispatcher:
                     log.warning("task issued again", reason=failure.reason, **task.log_fields())
         finally:
             del self._open[task.id]
+            self._off_shelf.discard(task.id)
             count_down(self._open_blobs, blobs)
             self._progressed_at = time.monotonic()
 
@@ -224,7 +228,8 @@ class Dispatcher:
         self, link: CoordinatorLink, downlink: Downlink, background: asyncio.TaskGroup
     ) -> NoReturn:
         async def answer(letter: Letter, report: Report, is_open: bool) -> None:
-            has_shelf = bool(letter.site == POOL and self._depot and self._depot.is_usable)
+            may_shelve = letter.site == POOL and report.task not in self._off_shelf
+            has_shelf = bool(may_shelve and self._depot and self._depot.is_usable)
             reply: Message = Verdict(proceed=is_open, has_shelf=has_shelf)
             if isinstance(report, Fetch):
                 task = self._open.get(report.task) if is_open else None

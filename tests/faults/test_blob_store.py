@@ -126,6 +126,22 @@ async def test_a_store_that_fails_costs_only_time(job, url, folder, monkeypatch,
     assert any("the blob store failed" in each["event"] for each in warnings)
 
 
+async def test_a_task_loses_its_update_to_the_store_only_once(job, url, folder, monkeypatch):
+    get = FolderShelf.get
+
+    async def unreadable_updates(shelf, name, size, file):
+        if name.endswith(".update"):
+            raise OSError(errno.EACCES, os.strerror(errno.EACCES))
+        await get(shelf, name, size, file)
+
+    monkeypatch.setattr(FolderShelf, "get", unreadable_updates)
+    monkeypatch.setattr(depot, "_REST_SECONDS", 0)  # As if each task took longer than the rest.
+
+    await train(job, url, folder, folder)
+
+    assert job.is_exact()
+
+
 async def test_a_slow_store_is_waited_for(job, url, folder, published, monkeypatch):
     put, asked_again = FolderShelf.put, asyncio.Event()
 
