@@ -8,6 +8,8 @@ import torch
 from structlog.testing import capture_logs
 
 from fedq._run import crew
+from fedq_common.strategies import BUILT_IN
+from fedq_common.strategies.fed_avg_u import FedAvgU
 from fedq_worker.trainer import lanes, workbench
 from fedq_worker.trainer.executor import Executor
 from fedq_worker.trainer.graphs import CapturingStepper
@@ -52,7 +54,10 @@ async def eagerly(job, monkeypatch, device="cpu"):
 
 @pytest.fixture
 def streams(monkeypatch):
-    streams, perform = WatchedStreams(), Executor.perform
+    streams, perform, read = WatchedStreams(), Executor.perform, workbench.Workbench.tensors
+
+    def sent(bench, blob, into=None):
+        return streams.send(read(bench, blob))
 
     def watched(executor, task):
         if len(task.clients) == 1:
@@ -61,6 +66,7 @@ def streams(monkeypatch):
             return perform(executor, task)
 
     monkeypatch.setattr(Executor, "perform", watched)
+    monkeypatch.setattr(workbench.Workbench, "tensors", sent)
     monkeypatch.setattr(workbench, "streams_of", lambda device: streams)
     monkeypatch.setattr(lanes, "stepper_for", partial(CapturingStepper, record=OperatorTape))
     return streams
@@ -83,6 +89,22 @@ async def test_lanes_overlap_without_a_race_and_change_no_bit(tmp_path, monkeypa
     assert lanes_taken(streams) == [0, 1, 2, 0, 1, 2, 0, 1] * 2
     assert [beside for _, beside in streams.turns[8:]] == [0, 1, 2, 2, 2, 2, 2, 2]
     assert job.bits == await eagerly(job, monkeypatch)
+
+
+class Smoothing(FedAvgU):
+    def local_update(self, client):
+        for name, change in super().local_update(client).items():
+            client.state.setdefault(name, change).lerp_(change, 0.5)
+        return client.state
+
+
+async def test_a_strategy_may_upload_the_very_tensors_of_its_state(tmp_path, monkeypatch, streams):
+    monkeypatch.setitem(BUILT_IN, "smoothing", Smoothing)
+    streams.lanes = 2
+
+    await job_in(tmp_path, 4, SIZES[:4], strategy="smoothing").run()
+
+    assert streams.races == []
 
 
 async def test_the_watch_sees_a_lane_that_does_not_wait(tmp_path, monkeypatch, streams):

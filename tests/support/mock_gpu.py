@@ -3,6 +3,8 @@
 import weakref
 from collections import Counter, defaultdict
 from contextlib import contextmanager
+from functools import reduce
+from operator import or_
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -65,7 +67,7 @@ class WatchedStreams(Streams, TorchDispatchMode):
         finally:
             # With the other lanes whose latest work may still be running.
             seen = self._clocks[index]
-            others = set(self._clocks) - {index, "main"}
+            others = set(self._clocks) - {index, "main", "sending"}
             self.turns.append((index, sum(self._clocks[o][o] > seen[o] for o in others)))
             self.current = "main"
 
@@ -77,6 +79,14 @@ class WatchedStreams(Streams, TorchDispatchMode):
         for tensor in keeping:
             self._memory(tensor).kept_by.add(self.current)
 
+    def send(self, tensors):
+        receiver, self.current = self.current, "sending"
+        # Through NumPy, since the host's memory belongs to no stream.
+        sent = {name: torch.tensor(each.numpy()).clone() for name, each in tensors.items()}
+        arrived, self.current = self.mark(), receiver
+        self.follow(arrived, sent.values())
+        return sent
+
     def fetch(self, tensors):
         copies = {name: each.detach().contiguous().clone() for name, each in tensors.items()}
         return lambda: copies
@@ -87,11 +97,7 @@ class WatchedStreams(Streams, TorchDispatchMode):
             return result
         self._clocks[self.current][self.current] += 1
         while freed := self._freed[self.current]:
-            memory = freed.pop()
-            uses = {
-                stream: at for stream, at in memory.used.items() if stream not in memory.kept_by
-            }
-            self._require_after(Counter(uses), "reuse of freed memory")
+            self._require_after(freed.pop(), "reuse of freed memory")
         formal = operator._schema.arguments
         given = dict(zip((each.name for each in formal), args, strict=False)) | (kwargs or {})
         for each in formal:
@@ -122,4 +128,7 @@ class WatchedStreams(Streams, TorchDispatchMode):
 
     def _free(self, key):
         memory = self._memories.pop(key)
-        self._freed[memory.owner].append(memory)
+        # The allocator waits for the streams that kept it, and so for all that they have followed.
+        awaited = reduce(or_, (self._clocks[stream] for stream in memory.kept_by), Counter())
+        uses = {stream: at for stream, at in memory.used.items() if at > awaited[stream]}
+        self._freed[memory.owner].append(Counter(uses))

@@ -33,6 +33,7 @@ class LocalClient:
         self._setting, self._work, self._strategy = setting, work, strategy
         self._assignment, self._lane, self._pulse = assignment, lane, pulse
         kept, self._first = setting.for_client(assignment.state)
+        self.received = list(kept.values())
         self._optimizer_state, self._residual = under("optimizer", kept), under("residual", kept)
         self._is_loaded = False
         self.id, self.steps = assignment.client, assignment.steps

@@ -93,6 +93,8 @@ class Group:
             # Even an emptied state must replace the one before.
             if (state := client.state_to_keep()) or assignment.state:
                 self._leaving[lane.index] = assignment.position, setting.streams.fetch(state)
+        if client.received:  # The update may hold these very tensors, for the main stream to read.
+            setting.streams.follow(setting.streams.mark(), keeping=client.received)
         self._losses.append(client.loss_sum)
         self._deviations.append(client.loss_deviation)
         return update
