@@ -1,5 +1,6 @@
 """Clients side by side. On the CPU, stand-ins check the logic and the order of work on streams."""
 
+import random
 from dataclasses import replace
 from functools import partial
 
@@ -105,6 +106,21 @@ async def test_a_strategy_may_upload_the_very_tensors_of_its_state(tmp_path, mon
     await job_in(tmp_path, 4, SIZES[:4], strategy="smoothing").run()
 
     assert streams.races == []
+
+
+class Shrinking(FedAvgU):
+    def local_update(self, client):
+        return {name: each * random.random() for name, each in super().local_update(client).items()}
+
+
+async def test_a_capture_changes_none_of_a_strategys_draws(tmp_path, monkeypatch, streams):
+    monkeypatch.setitem(BUILT_IN, "shrinking", Shrinking)
+    bits = []
+    for streams.lanes in (1, 2):
+        job = job_in(tmp_path / str(streams.lanes), 2, rounds=1, sizes=(16, 16))
+        bits.append((await job.change(strategy="shrinking").run()).bits)
+
+    assert bits[0] == bits[1]
 
 
 async def test_the_watch_sees_a_lane_that_does_not_wait(tmp_path, monkeypatch, streams):

@@ -14,20 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from fedq_common.forms.code_form import load_script
+from fedq_common.models import keeping_globals
 
 _GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
 
 
 @contextmanager
 def keeping_random_state() -> Iterator[None]:
-    python, numpy = random.getstate(), np.random.get_state()
     gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
-    try:
-        with torch.random.fork_rng(gpus, device_type="cuda"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+    with keeping_globals(), torch.random.fork_rng(gpus, device_type="cuda"):
+        yield
 
 
 @contextmanager

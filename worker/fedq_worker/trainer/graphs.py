@@ -18,6 +18,7 @@ from torch import Tensor
 
 from fedq_common.columns import TARGET
 from fedq_common.errors import one_line
+from fedq_common.models import keeping_globals
 from fedq_common.tensors import Tensors, prefixed, under
 from fedq_worker.trainer.devices import held_bytes, seed_device
 from fedq_worker.trainer.feeds import pick
@@ -154,7 +155,9 @@ class CapturingStepper(Stepper):
     def _add_graph(self, shapes: Hashable, examples: Tensors, rows: Tensor) -> None:
         start, attributes = self._snapshot(), self.replica.attributes()
         try:
-            self._graphs[shapes] = self._capture(examples, rows, start)
+            # Only a lane's first client captures, and its strategy may draw after the steps.
+            with keeping_globals():
+                self._graphs[shapes] = self._capture(examples, rows, start)
         except _Uncapturable as why:
             self.why_eager = str(why)
             self._graphs.clear()
