@@ -22,7 +22,7 @@ class Patience:
 
 @dataclass
 class _Sent:
-    sent_at: float
+    waiting_since: float  # for a worker that is not busy with an earlier task
     # Since when neither the queue nor the inbox can have held it or its claim.
     missing_since: float | None = None
     holders: dict[str, float] = field(default_factory=dict)  # worker: when last heard
@@ -99,8 +99,11 @@ class Board:
 
     def review(self, census: Census, now: float) -> dict[str, str]:
         """Return to the backlog every task that seems lost, and say why each does."""
-        lost = {}
+        lost, busy_ahead = {}, 0
         for task, sent in self._sent.items():
+            if busy_ahead and busy_ahead >= census.workers:
+                sent.waiting_since = now
+            busy_ahead += len(sent.holders)
             if census.queued or census.unread:
                 sent.missing_since = None
             elif sent.missing_since is None:  # It may have left just now, however rare the census.
@@ -121,7 +124,8 @@ class Board:
         if sent.missing_since is not None and now - sent.missing_since > self._patience.claim:
             return "it left the queue, but no worker started it"
         limit = self._patience.queue * 2 ** min(self._requeues.get(task, 0), 10)
-        return "no worker has reached it" if census.workers and now - sent.sent_at > limit else None
+        is_overdue = census.workers and now - sent.waiting_since > limit
+        return "no worker has reached it" if is_overdue else None
 
     def start_over(self) -> None:
         """The broker may have lost everything, and that is no task's fault."""

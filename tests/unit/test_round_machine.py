@@ -108,6 +108,17 @@ def test_the_queue_holds_two_tasks_for_each_worker_and_at_least_one():
     assert [board.to_send(count, 0) for count in (0, 0, 2)] == [["a"], [], ["b", "c", "d"]]
 
 
+@pytest.mark.parametrize(("held", "lost"), [("a", []), ("b", ["a"])])
+def test_a_task_may_wait_for_ever_behind_an_earlier_one_but_not_a_later(held, lost):
+    board = Board(Patience())
+    for task in "ab":
+        board.add(task)
+    board.to_send(1, now=0)
+    board.hear(held, "w1", now=3600)
+
+    assert list(board.review(Census(workers=1, queued=1, unread=0), now=3600)) == lost
+
+
 def test_a_task_behind_a_long_queue_is_not_taken_for_lost_and_its_clock_has_not_started():
     board = Board(Patience())
     board.add("a")
