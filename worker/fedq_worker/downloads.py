@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from pathlib import Path
 
+from fedq_common.blob_files import remove
 from fedq_common.concurrency import for_each, in_thread
 from fedq_common.files import blob_of
 from fedq_protos.names import Blob
@@ -99,7 +100,7 @@ class Downloads:
 
     def _delete(self, blobs: set[Blob]) -> None:
         for blob in blobs:
-            self._setup.path(blob).unlink(missing_ok=True)
+            remove(self._setup.path(blob))
 
     def _release(self, role: Role) -> Blob:
         blob = self._held.pop(role)
