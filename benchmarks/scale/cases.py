@@ -18,7 +18,7 @@ from support.processes import Broker, Command, Fleet
 HERE = Path(__file__).parent
 ROWS = 4
 POOL_WORKERS = 2
-SLEEP_SECONDS = 0.5
+SLEEP_SECONDS = (0.5, 2)
 SLEEPERS_PER_WORKER = 4
 
 
@@ -61,24 +61,26 @@ class Bench:
             yield Row(f"{count} sites", costs, count)
 
     async def sleep(self, most: int) -> AsyncIterator[Row]:
-        model = f'factory = "tiny:Sleeper"\nargs = {{ seconds = {SLEEP_SECONDS} }}'
-        clients = SLEEPERS_PER_WORKER * most
-        case = f"{clients} clients that sleep {SLEEP_SECONDS} s"
-        async with self._workers(1) as workers:
-            alone = await self._measure(workers, self._pool_job(clients, model), rounds=1)
-        yield Row(f"{case}, 1 worker", alone)
-        async with self._workers(most) as workers:
-            many = await self._measure(workers, self._pool_job(clients, model))
-        gain = many.clients / many.seconds / (alone.clients / alone.seconds)
-        remark = f"{most} workers give {gain:.1f} times the throughput of one."
-        yield Row(f"{case}, {most} workers", many, remark=remark)
+        """Each worker has as many clients in both cases, so the lone one ends as soon."""
+        alone = {}
+        for count in (1, most):
+            clients = SLEEPERS_PER_WORKER * count
+            async with self._workers(count) as workers:
+                for seconds in SLEEP_SECONDS:
+                    model = f'factory = "tiny:Sleeper"\nargs = {{ seconds = {seconds} }}'
+                    costs = await self._measure(workers, self._pool_job(clients, model))
+                    rate = costs.clients / costs.seconds
+                    gain = rate / alone.setdefault(seconds, rate)
+                    remark = f"At {seconds} s, {count} workers do {gain:.1f} times the work of one."
+                    case = f"{clients} clients that sleep {seconds} s, workers: {count}"
+                    yield Row(case, costs, remark=remark if count > 1 else None)
 
     def _workers(self, count: int):
         options = "--allow=tiny:linear", "--allow=tiny:Sleeper", f"--path={HERE}"
         return _until_done([self._fleet.worker(self._broker.url, *options) for _ in range(count)])
 
-    async def _measure(self, workers: list[Command], job: Path, rounds: int | None = None) -> Costs:
-        return await measure(self._fleet, self._broker, workers, job, rounds or self._rounds)
+    async def _measure(self, workers: list[Command], job: Path) -> Costs:
+        return await measure(self._fleet, self._broker, workers, job, self._rounds)
 
     def _pool_job(
         self, clients: int, model: str = 'factory = "tiny:linear"', round_settings: str = ""
