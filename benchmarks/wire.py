@@ -4,8 +4,9 @@
     python benchmarks/wire.py --memory
 
 Each client is a process that adds 1 to every weight, and the server averages. With --memory, fedq
-runs alone, with 2 and with 16 clients on 2 workers. Each trial has a network of its own with only
-loopback, and fails unless its final weights are the first plus the number of rounds.
+runs alone, with 2 and with 16 clients on 2 workers, and its CPU time a GB is shown too. Each trial
+has a network of its own with only loopback, and fails unless its final weights are the first plus
+the number of rounds.
 
 Needs Linux and the `benchmarks` extra. The first run installs the peers from PyPI, and RabbitMQ,
 into the user's cache.

@@ -77,6 +77,14 @@ def _resident_bytes(process: psutil.Process) -> int:
     return 0
 
 
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:2])
+    return total
+
+
 def observe(trial: Trial, folder: Path) -> Measurement:
     driver, deployment = SYSTEMS[trial.system], Deployment(trial, folder)
     memory, history = MemoryLog(driver, deployment), history_file(folder)
@@ -88,15 +96,21 @@ def observe(trial: Trial, folder: Path) -> Measurement:
 
         deployment.wait_until(is_done, f"round {number}")
 
+    def spent() -> dict[str, float]:
+        return {group: _cpu_seconds(each) for group, each in driver.watched(deployment).items()}
+
     driver.launch(deployment)
     wait_for_round(1)
     first_sample, first_cpu = memory.sample(search=True), CpuSeconds.so_far()
+    before = spent()
     for number in range(2, trial.rounds + 1):
         wait_for_round(number)
     last_sample, last_cpu = memory.sample(), CpuSeconds.so_far()
+    a_round = {group: (now - before[group]) / (trial.rounds - 1) for group, now in spent().items()}
     deployment.wait_until(lambda: driver.has_saved(deployment), "the final weights")
     return Measurement(
         round_seconds=[json.loads(line)["seconds"] for line in history.read_text().splitlines()],
+        cpu_seconds_a_round=a_round,
         others_cpu_share=last_cpu.others_share_since(first_cpu),
         **memory.summary(slice(first_sample, last_sample + 1)),
     )

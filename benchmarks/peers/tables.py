@@ -25,20 +25,21 @@ def comparison(figures: Figures, models: list[str]) -> str:
 
 
 def memory(figures: Figures) -> str:
-    rows = []
-    for trial in figures.measured:
+    rows, costs = [], []
+    for trial, result in figures.measured.items():
         if (peak := figures.model_sizes(trial)) is not None:
             later = figures.model_sizes(trial, after_round_1=True)
             broker = figures.model_sizes(trial, "broker")
-            rows.append(
-                [
-                    f"{SYSTEMS[trial.system].title}, {workload_of(trial, figures)}",
-                    *(f"{sizes:.1f}" for sizes in (peak, later, broker)),
-                    _verdict(peak <= MEMORY_TARGET),
-                ]
-            )
+            name = f"{SYSTEMS[trial.system].title}, {workload_of(trial, figures)}"
+            sizes = [f"{each:.1f}" for each in (peak, later, broker)]
+            rows.append([name, *sizes, _verdict(peak <= MEMORY_TARGET)])
+            # The weights go out once, and each client's come back.
+            gigabytes = (1 + trial.clients) * figures.model_bytes[trial.model] / 1e9
+            spent = result.cpu_seconds_a_round
+            costs.append([name, *(f"{spent[of] / gigabytes:.1f}" for of in ("server", "broker"))])
     columns = ["Coordinator", "After round 1", "Broker", f"Coordinator at most {MEMORY_TARGET}"]
-    return _table(["Peak above idle, in model sizes", *columns], rows)
+    peaks = _table(["Peak above idle, in model sizes", *columns], rows)
+    return f"{peaks}\n\n{_table(['CPU seconds a GB', 'Coordinator', 'Broker'], costs)}"
 
 
 def workload_of(trial: Trial, figures: Figures) -> str:

@@ -29,6 +29,8 @@ class Measurement(BaseModel):
     round_seconds: list[float]
     server: Memory
     broker: Memory | None = None
+    # Of the server and the broker, after round 1. Processes that have ended are missed.
+    cpu_seconds_a_round: dict[str, float]
     # Of the whole machine's CPU time after round 1. The kernel's threads count as others.
     others_cpu_share: float
 
