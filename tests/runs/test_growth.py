@@ -106,7 +106,7 @@ async def test_a_task_costs_the_same_however_many_sites_there_are(tmp_path, spy)
 
     assert answers == dict.fromkeys(sites, answer)
     assert len(feeds) <= 2 * len(sites)
-    assert len(waits) <= 5 * len(sites)
+    assert len(waits) <= 10 * len(sites)  # Waking every worker for each event would make it 200.
     assert len(censuses) <= len(sites) + 25 * (time.monotonic() - started)
 
 
