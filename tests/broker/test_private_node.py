@@ -4,6 +4,8 @@ import socket
 import aio_pika
 import psutil
 
+from fedq._broker import node
+from fedq._broker.install import Installation
 from support.processes import is_running, until
 
 
@@ -60,3 +62,13 @@ async def test_a_server_on_path_is_used_and_its_failure_is_shown(tmp_path, fleet
 
     assert await command.status() == 1
     assert command.stderr == "Error: RabbitMQ stopped. Its last output:\nno disk\n"
+
+
+def test_a_node_never_draws_one_port_for_two_purposes(tmp_path, monkeypatch):
+    monkeypatch.setattr(node, "_PORTS", [1, 2, 3])
+    monkeypatch.setattr(node, "_is_free", lambda port: True)
+    unstarted = node.Node(tmp_path, Installation(tmp_path, tmp_path), port=2, lock=0)
+
+    for _ in range(20):
+        drawn = unstarted._environment()
+        assert {drawn["RABBITMQ_DIST_PORT"], drawn["ERL_EPMD_PORT"]} == {"1", "3"}

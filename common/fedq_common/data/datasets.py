@@ -1,6 +1,5 @@
 """Examples from a user's torch Dataset."""
 
-import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -19,7 +18,7 @@ from fedq_common.data.arrays import Array, Spill
 from fedq_common.data.items import Columns, check_alike, columns_of, stacked
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput
-from fedq_common.models import seed_globals
+from fedq_common.models import keeping_globals, seed_globals
 from fedq_common.seeds import derive_seed
 from fedq_common.tensors import Tensors
 from fedq_protos.names import Code
@@ -140,15 +139,13 @@ def _unchanged(batch: Any) -> Any:
 @contextmanager
 def _own_randomness(seed: int) -> Iterator[None]:
     """Run as a loader subprocess would: on one thread, and without disturbing the caller."""
-    python, numpy, threads = random.getstate(), np.random.get_state(), torch.get_num_threads()
-    with torch.random.fork_rng(devices=[]):
+    threads = torch.get_num_threads()
+    with keeping_globals():
         seed_globals(seed)
         torch.set_num_threads(1)
         try:
             yield
         finally:
-            random.setstate(python)
-            np.random.set_state(numpy)
             torch.set_num_threads(threads)
 
 

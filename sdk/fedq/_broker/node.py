@@ -29,6 +29,8 @@ _USER = "fedq"
 _START_SECONDS = 120
 # Long enough for the node of a killed owner to have stopped.
 _LOCK_SECONDS = 8
+# Below the range of outgoing connections, one of which could take a port between runs.
+_PORTS = range(15000, 30000)
 
 
 def _is_free(port: int) -> bool:
@@ -37,9 +39,9 @@ def _is_free(port: int) -> bool:
     return False
 
 
-def _free_port() -> int:
-    # Below the range of outgoing connections, one of which could take the port between runs.
-    return next(filter(_is_free, random.SystemRandom().sample(range(15000, 30000), 1000)))
+def _free_port(*spoken_for: int) -> int:
+    ports = random.SystemRandom().sample(_PORTS, len(_PORTS))
+    return next(port for port in ports if port not in spoken_for and _is_free(port))
 
 
 class _Identity(BaseModel):
@@ -80,7 +82,7 @@ class Node:
             draft.write_text(text)
 
     def _environment(self) -> dict[str, str]:
-        folder = self._folder
+        folder, erlang_port = self._folder, _free_port(self.port)
         return {
             "PATH": f"{self._installation.epmd.parent}{os.pathsep}{os.environ.get('PATH', '')}",
             "HOME": str(folder),
@@ -94,8 +96,8 @@ class Node:
             "RABBITMQ_MNESIA_BASE": str(folder / "data"),
             "RABBITMQ_LOG_BASE": str(folder / "log"),
             "RABBITMQ_PID_FILE": str(folder / "rabbitmq.pid"),
-            "RABBITMQ_DIST_PORT": str(_free_port()),
-            "ERL_EPMD_PORT": str(_free_port()),
+            "RABBITMQ_DIST_PORT": str(erlang_port),
+            "ERL_EPMD_PORT": str(_free_port(self.port, erlang_port)),
             "ERL_EPMD_ADDRESS": _LOOPBACK,
             "ERL_CRASH_DUMP": os.devnull,
             # Idle schedulers must not spin: the node shares its cores with the training.
