@@ -133,12 +133,13 @@ async def test_when_everyone_raises_the_run_shows_it_and_the_next_is_undisturbed
     assert "fedq_worker" not in message
 
     trainer = worker.descendants()
-    job.tell(0, "out-of-memory")
+    job.out = tmp_path / "next"  # Or a late result of the first run would count for this one.
+    for client, order in enumerate(["out-of-memory", "", ""]):
+        job.tell(client, order)
     with pytest.raises(RunFailed, match="OutOfMemoryError: CUDA out of memory"):
         await job.run(broker=url)
 
-    for client in range(3):
-        job.tell(client, "")
+    job.tell(0, "")
     assert (await job.run(broker=url)).bits == await job.unbroken()
     assert worker.descendants() == trainer
 
