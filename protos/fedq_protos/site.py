@@ -6,6 +6,7 @@ from typing import Annotated, Self
 
 from pydantic import (
     AfterValidator,
+    BeforeValidator,
     Field,
     PositiveFloat,
     SecretStr,
@@ -25,6 +26,13 @@ DatasetName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
 
 def _folder_or_url(place: str, info: ValidationInfo) -> str:
     return place if "://" in place else beside_the_file(place, info)
+
+
+def _comma_separated(given: object) -> object:
+    urls = given if isinstance(given, list) else [given]
+    if given is not None and not all(isinstance(each, str) for each in urls):
+        raise ValueError("should be a URL in quotes, or a list of them")  # and shows no password
+    return ",".join(given) if isinstance(given, list) else given
 
 
 class SiteDataset(Source):
@@ -73,7 +81,7 @@ class SiteDataset(Source):
 
 class Site(Settings):
     name: SiteName = POOL
-    broker: Secret | None = None
+    broker: Annotated[Secret | None, BeforeValidator(_comma_separated)] = None
     state: Annotated[str, AfterValidator(_folder_or_url)] = Field("state", validate_default=True)
     state_options: dict[str, Secret] = Field(default_factory=dict)
     datasets: dict[DatasetName, SiteDataset] = Field(default_factory=dict)

@@ -7,12 +7,14 @@ from typing import Annotated
 
 import typer
 
-from fedq import __version__, _cli_service
+from fedq import __version__, _cli_operate, _cli_service
 from fedq._cli_base import BlobStorePlace, Level, Overrides, execute
+from fedq._cli_settings import CommandsWithSettings
 from fedq_common.errors import InvalidInput
 from fedq_common.startup import quick_imports
 
 app = typer.Typer(
+    cls=CommandsWithSettings,
     no_args_is_help=True,
     add_completion=False,
     # Its tracebacks can show local variables, and one of those is the broker's URL.
@@ -20,6 +22,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.add_typer(_cli_service.commands)
+app.add_typer(_cli_operate.commands)
 
 
 def _check_device(device: str) -> str:
@@ -53,7 +56,6 @@ Broker = Annotated[
     str | None,
     typer.Option(
         metavar="local|URL",
-        envvar="FEDQ_BROKER",
         help="A RabbitMQ URL, or local for a private one. Default: all in one process.",
     ),
 ]
@@ -143,7 +145,7 @@ def predict(
 def worker(
     broker: Annotated[
         str | None,
-        typer.Option(metavar="URL", envvar="FEDQ_BROKER", help="Default: `broker` in --config."),
+        typer.Option(metavar="URL", help="Default: `broker` in --config."),
     ] = None,
     config: Annotated[
         Path | None,
@@ -225,20 +227,3 @@ def worker(
         await serve_on_each(devices, url, options)
 
     execute(start(), log_level)
-
-
-@app.command()
-def broker(
-    port: Annotated[
-        int | None,
-        typer.Option(min=1, max=65535, help="Default: the one last used with DIR, or a free one."),
-    ] = None,
-    folder: Annotated[
-        Path | None,
-        typer.Option("--dir", metavar="DIR", help="Its data. Default: in your user data folder."),
-    ] = None,
-) -> None:
-    """Run a private RabbitMQ node on loopback, and print its URL."""
-    from fedq._broker.node import serve_until_stopped
-
-    execute(serve_until_stopped(folder, port), Level.info)

@@ -22,7 +22,6 @@ BlobStorePlace = Annotated[
     typer.Option(
         "--blob-store",
         metavar="DIR|s3://...",
-        envvar="FEDQ_BLOB_STORE",
         help="Shared with the pool, so that large files need not cross the broker.",
     ),
 ]

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Broker = Annotated[str, typer.Option(metavar="URL", envvar="FEDQ_BROKER", help="A RabbitMQ URL.")]
+Broker = Annotated[str, typer.Option(metavar="URL", help="A RabbitMQ URL.")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for a service that is silent.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Watch = Annotated[bool, typer.Option("--watch", help="Follow the run to its end.")]
@@ -31,9 +31,7 @@ _TIMEOUT = 30
 @commands.command()
 def coordinator(
     broker: Broker,
-    state: Annotated[
-        Path, typer.Option(metavar="DIR", envvar="FEDQ_STATE", help="Where it keeps everything.")
-    ],
+    state: Annotated[Path, typer.Option(metavar="DIR", help="Where it keeps everything.")],
     admins: Annotated[
         list[str] | None,
         typer.Option("--admin", metavar="USER", help="A broker user with everybody's rights."),
@@ -197,9 +195,7 @@ def budget(
     refund: Annotated[
         str | None, typer.Option(metavar="RUN", help="Free what a run has reserved at the site.")
     ] = None,
-    broker: Annotated[
-        str | None, typer.Option(metavar="URL", envvar="FEDQ_BROKER", help="A RabbitMQ URL.")
-    ] = None,
+    broker: Annotated[str | None, typer.Option(metavar="URL", help="A RabbitMQ URL.")] = None,
     timeout: Timeout = _TIMEOUT,
 ) -> None:
     """Show the privacy spent and left: of a run's folder, a site, or the service's datasets."""

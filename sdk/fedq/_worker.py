@@ -10,10 +10,13 @@ from contextlib import suppress
 from itertools import filterfalse
 from pathlib import Path
 
+from pydantic import SecretStr
+
 from fedq._toml import read_tables, validated
 from fedq_common.blob_store import open_blob_store
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
+from fedq_common.transport.address import with_files_beside
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_protos.names import importable
 from fedq_protos.site import Site
@@ -34,7 +37,10 @@ def load_site(path: Path | None, allow: Sequence[str] = ()) -> Site:
             raise InvalidInput(
                 f"{path}: datasets.{name}: {missing} does not exist or is out of reach"
             )
-    return site.model_copy(update={"policy": site.policy.model_copy(update={"allow": allowed})})
+    changes: dict[str, object] = {"policy": site.policy.model_copy(update={"allow": allowed})}
+    if path and site.broker:
+        changes["broker"] = SecretStr(with_files_beside(site.broker.get_secret_value(), path))
+    return site.model_copy(update=changes)
 
 
 async def serve_until_stopped(

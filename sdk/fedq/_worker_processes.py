@@ -1,7 +1,6 @@
 """Workers in child processes: started, replaced when they stop, and drained together."""
 
 import asyncio
-import os
 import signal
 import socket
 import sys
@@ -12,6 +11,7 @@ import structlog
 
 from fedq_common.concurrency import task_group
 from fedq_common.errors import RunFailed
+from fedq_common.startup import environment_for_children
 
 log = structlog.get_logger()
 
@@ -26,7 +26,7 @@ class WorkerProcess:
         self.warm = asyncio.Event()
         self._command = [sys.executable, "-P", "-m", "fedq", "worker", "--lifeline", *options]
         # Not an argument, which every user of the machine could read.
-        self._environment = os.environ | {"FEDQ_BROKER": url}
+        self._environment = environment_for_children() | {"FEDQ_BROKER": url}
         self._lifeline: asyncio.StreamWriter | None = None
         self._drains = 0
 

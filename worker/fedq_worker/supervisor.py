@@ -1,7 +1,6 @@
 """Keeping a warm trainer, and replacing it after a crash or a hang."""
 
 import asyncio
-import os
 import signal
 import socket
 import sys
@@ -14,6 +13,7 @@ import structlog
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, RunFailed
+from fedq_common.startup import environment_for_children
 from fedq_protos.reports import Environment, Failed, Outcome
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Patch, Task
@@ -53,7 +53,7 @@ class _Process:
             self._process = await asyncio.create_subprocess_exec(
                 *(sys.executable, "-P", "-m", "fedq_worker.trainer", str(line.fileno()), *sys.path),
                 stdin=asyncio.subprocess.DEVNULL,
-                env={name: value for name, value in os.environ.items() if name != "FEDQ_BROKER"},
+                env=environment_for_children(),
                 pass_fds=[line.fileno()],
                 start_new_session=True,
             )

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import aio_pika
@@ -10,7 +10,7 @@ from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMe
 from aiormq import exceptions
 from yarl import URL
 
-from fedq_common.errors import InvalidInput, one_line
+from fedq_common.errors import one_line
 from fedq_common.transport.interface import AccessRefused, Gone, InboxFull, LinkLost
 
 Value = TypeVar("Value")
@@ -21,23 +21,6 @@ _CLOSE_SECONDS = 3
 CALL_SECONDS = 20
 _RECEIPT_SECONDS = 0.05
 _SMALL_BYTES = 2**20
-
-
-def parse_url(text: str) -> URL:
-    """Never repeats `text` in an error, since it may hold a password."""
-    with suppress(ValueError):
-        url = URL(text)
-        # An @ further on means that a reserved character cut the password short.
-        if url.scheme in ("amqp", "amqps") and url.host and "@" not in url.path_qs + url.fragment:
-            return url
-    raise InvalidInput(
-        "the broker must be a URL like amqp://user:password@host:5672/vhost, "
-        "with any of / ? # @ in the password percent-encoded"
-    )
-
-
-def without_secrets(url: URL) -> str:
-    return str(url.with_password(None).with_query(None))
 
 
 class Session:

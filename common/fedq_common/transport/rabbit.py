@@ -12,7 +12,8 @@ from yarl import URL
 
 from fedq_common.blob_store.interface import BlobStore
 from fedq_common.concurrency import race, task_group
-from fedq_common.transport.amqp import Consumer, Receipts, parse_url, without_secrets
+from fedq_common.transport.address import parse_urls, without_secrets
+from fedq_common.transport.amqp import Consumer, Receipts
 from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, Letter, LinkLost
 from fedq_common.transport.rabbit_calls import RabbitCallerLink, RabbitServiceLink
 from fedq_common.transport.rabbit_link import RabbitLink
@@ -205,7 +206,7 @@ AnyLink = TypeVar("AnyLink", bound=RabbitLink)
 
 class RabbitTransport:
     def __init__(self, url: str, blob_store: BlobStore | None = None) -> None:
-        self._url, self.blob_store = parse_url(url), blob_store
+        self._url, self.blob_store = parse_urls(url)[0], blob_store
         self.address = without_secrets(self._url)
 
     async def coordinator_link(self, inbox: str, sites: list[str]) -> _CoordinatorLink:

@@ -27,6 +27,7 @@ from fedq._api.references import (
 )
 from fedq._api.run import Metric, Run, list_all, look, metric_of, raise_if_unfinished
 from fedq._api.transfer import transferring
+from fedq._settings_file import broker_in
 from fedq_common.errors import InvalidInput, NotAllowed
 from fedq_common.files import scratch_folder
 from fedq_coordinator.blobs import BlobFolder
@@ -42,7 +43,7 @@ _HOST_START_SECONDS = 300
 
 
 def connect(
-    url: str | None = None,
+    url: str | os.PathLike[str] | None = None,
     *,
     timeout: float = 30.0,
     state: str | os.PathLike[str] | None = None,
@@ -52,6 +53,8 @@ def connect(
 ) -> "Connection":
     """Connect to the service behind a broker's URL, or with none start one of your own.
 
+    In place of the URL, give the .toml file that `fedq user add` wrote.
+
     A call raises Unreachable once the service has been silent for `timeout` seconds. The other
     arguments are for an embedded service: a folder in which it outlasts the connection, the
     number and device of its pool's workers, and the site.toml files of sites to serve.
@@ -59,6 +62,8 @@ def connect(
     if url is not None:
         if state is not None or workers is not None or device is not None or sites:
             raise InvalidInput("state, workers, device and sites are for a connection with no URL")
+        if not isinstance(url, str) or (url.endswith(".toml") and "@" not in url):
+            url = broker_in(Path(url))
         return Connection(Line.to_broker(url, timeout), timeout)
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device := str(device or "auto")):
         raise InvalidInput(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")

@@ -5,7 +5,6 @@ There its logs, thread count, random state and determinism settings cannot touch
 
 import asyncio
 import itertools
-import os
 import socket
 import struct
 import subprocess
@@ -14,6 +13,7 @@ from contextlib import suppress
 
 from fedq._api.line import error_in
 from fedq_common.errors import FedqError
+from fedq_common.startup import environment_for_children
 from fedq_protos.service import Refusal
 from fedq_protos.wire import Message, decode
 
@@ -50,7 +50,7 @@ class HostLink:
             self._process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "fedq._api.host", settings.model_dump_json()],
                 stdin=theirs.fileno(),
-                env={name: value for name, value in os.environ.items() if name != "FEDQ_BROKER"},
+                env=environment_for_children(),
                 start_new_session=True,  # Ctrl-C in a notebook must not end its runs.
             )
         self._tickets = itertools.count(LAST_WORDS + 1)
