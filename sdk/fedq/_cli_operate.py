@@ -5,9 +5,12 @@ from typing import Annotated
 
 import typer
 
+from fedq import _cli_access
 from fedq._cli_base import Level, execute
 
 commands = typer.Typer()
+commands.add_typer(_cli_access.sites, name="site")
+commands.add_typer(_cli_access.users, name="user")
 
 
 @commands.command()
@@ -20,8 +23,11 @@ def broker(
         Path | None,
         typer.Option("--dir", metavar="DIR", help="Its data. Default: in your user data folder."),
     ] = None,
+    http_api: Annotated[
+        bool, typer.Option(help="For `fedq site` and `fedq user`, at the port + 10000.")
+    ] = True,
 ) -> None:
     """Run a private RabbitMQ node on loopback, and print its URL."""
     from fedq._broker.node import serve_until_stopped
 
-    execute(serve_until_stopped(folder, port), Level.info)
+    execute(serve_until_stopped(folder, port, management=http_api), Level.info)

@@ -10,7 +10,7 @@ from support.processes import is_running, until
 
 
 async def test_a_node_keeps_to_loopback_its_url_and_its_owner(fleet):
-    broker = await fleet.broker()
+    broker = await fleet.broker(http_api=True)
     url, family = broker.url, broker.command.descendants()
     listening = [
         connection.laddr.ip
@@ -18,7 +18,7 @@ async def test_a_node_keeps_to_loopback_its_url_and_its_owner(fleet):
         for connection in process.net_connections()
         if connection.status == psutil.CONN_LISTEN
     ]
-    assert len(listening) >= 3
+    assert len(listening) >= 4
     assert set(listening) <= {"127.0.0.1", "::1"}
 
     broker.command.kill()

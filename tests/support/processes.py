@@ -106,7 +106,8 @@ class Command:
 class Broker:
     """`fedq broker`, to be killed and started again at will."""
 
-    def __init__(self, folder, settings="", advanced=None):
+    def __init__(self, folder, settings="", advanced=None, http_api=False):
+        self._options = ["--http-api" if http_api else "--no-http-api"]
         self.folder = folder / "node"
         (self.folder / "conf.d").mkdir(parents=True)
         (self.folder / "conf.d" / "test.conf").write_text(settings)
@@ -114,7 +115,8 @@ class Broker:
             (self.folder / "advanced.config").write_text(advanced)
 
     async def start(self):
-        self.command = Command("broker", "--dir", self.folder, folder=self.folder.parent)
+        options = "--dir", self.folder, *self._options
+        self.command = Command("broker", *options, folder=self.folder.parent)
         await until(lambda: self.command.stdout.endswith("\n") or self.command.has_ended(), 280)
         self.url = self.command.stdout.strip()
         assert self.url, self.command.stderr

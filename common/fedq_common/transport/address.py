@@ -20,6 +20,8 @@ _FILES = ("cafile", "certfile", "keyfile")
 TLS_KEYS = (*_FILES, "cadata")
 _USUAL_PORTS = {"amqp": 5672, "amqps": 5671}
 _LONGEST_HEARTBEAT = 65535
+# RabbitMQ's own habit: AMQP on 5672 or 5671, and its HTTP API on 15672 or 15671.
+MANAGEMENT_OFFSET = 10000
 
 
 def parse_urls(text: str) -> list[URL]:

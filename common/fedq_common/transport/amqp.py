@@ -1,8 +1,10 @@
 """Three aio-pika connections that live and die together, and fail in only a few known ways."""
 
 import asyncio
+import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any, TypeVar
 
 import aio_pika
@@ -10,8 +12,10 @@ from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMe
 from aiormq import exceptions
 from yarl import URL
 
-from fedq_common.errors import one_line
-from fedq_common.transport.interface import AccessRefused, Gone, InboxFull, LinkLost
+from fedq_common.errors import InvalidInput, one_line
+from fedq_common.transport.address import tls_context
+from fedq_common.transport.diagnosis import diagnose
+from fedq_common.transport.interface import AccessRefused, AlreadyServed, Gone, InboxFull, LinkLost
 
 Value = TypeVar("Value")
 
@@ -31,30 +35,29 @@ class Session:
     def __init__(self) -> None:
         self._connections: list[AbstractConnection] = []
         self._calls: set[asyncio.Future[Any]] = set()
-        self._lost: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._lost: asyncio.Future[LinkLost] = asyncio.get_running_loop().create_future()
 
     async def connect(self, url: URL) -> None:
-        url = url.with_query({"heartbeat": _HEARTBEAT_SECONDS, **url.query})
-        self.consuming = await self._connect(url)
-        self.publishing = await self._connect(url)
+        try:
+            # Read for each link, so that a renewed certificate needs no restart.
+            tls = await asyncio.to_thread(tls_context, url) if url.scheme == "amqps" else None
+        except InvalidInput as error:
+            raise AccessRefused(str(error)) from error
+        url = url.with_query(heartbeat=url.query.get("heartbeat", _HEARTBEAT_SECONDS))
+        self.consuming = await self._connect(url, tls)
+        self.publishing = await self._connect(url, tls)
         self.small = await self.channel(self.publishing)
-        self.bulk = await self.channel(await self._connect(url))
+        self.bulk = await self.channel(await self._connect(url, tls))
 
-    async def _connect(self, url: URL) -> AbstractConnection:
-        connection = aio_pika.Connection(url)
+    async def _connect(self, url: URL, tls: ssl.SSLContext | None) -> AbstractConnection:
+        connection = aio_pika.Connection(url, ssl_context=tls)
         self._connections.append(connection)
         try:
             await connection.connect(timeout=_CONNECT_SECONDS)
-        except (exceptions.ProbableAuthenticationError, exceptions.AuthenticationError) as error:
-            raise AccessRefused("it refused the user name or password") from error
-        except exceptions.InvalidFrameError as error:
-            if "Connection.OpenOk" in str(error):
-                raise AccessRefused("it has no such virtual host for this user") from error
-            raise LinkLost("what answers there is not an AMQP broker") from error
         except TimeoutError as error:
             raise LinkLost(f"no answer in {_CONNECT_SECONDS} s") from error
-        except (OSError, EOFError, exceptions.AMQPError) as error:
-            raise LinkLost(str(error) or one_line(error)) from error
+        except (OSError, EOFError, StopAsyncIteration, exceptions.AMQPError) as error:
+            raise diagnose(error) from error
         connection.close_callbacks.add(self._on_close)
         return connection
 
@@ -75,19 +78,30 @@ class Session:
         return await self.call(open_channel())
 
     def _on_close(self, _sender: object, error: BaseException | None) -> None:
-        self.lose(one_line(error) if isinstance(error, Exception) else "the connection was closed")
+        if isinstance(error, Exception):
+            self._lose_to(error)
+        else:
+            self.lose("the connection was closed")
 
-    def lose(self, reason: str) -> LinkLost:
+    def _lose_to(self, error: BaseException) -> LinkLost:
+        if not isinstance(error, exceptions.ChannelAccessRefused):
+            return self.lose(one_line(error))
+        if (detail := str(error).removeprefix("ACCESS_REFUSED - ")).endswith("in exclusive use"):
+            return self.lose("another service is running there", AlreadyServed)
+        return self.lose(f"these credentials are not for this purpose: {detail}", AccessRefused)
+
+    def lose(self, reason: str, kind: type[LinkLost] = LinkLost) -> LinkLost:
+        """The first loss is the one that everybody hears of."""
         if not self._lost.done():
-            self._lost.set_result(reason)
-        return LinkLost(self._lost.result())
+            self._lost.set_result(kind(reason))
+        return copy(self._lost.result())
 
-    async def wait_lost(self) -> str:
-        return await asyncio.shield(self._lost)
+    async def wait_lost(self) -> LinkLost:
+        return copy(await asyncio.shield(self._lost))
 
     def require_live(self) -> None:
         if self._lost.done():
-            raise LinkLost(self._lost.result())
+            raise copy(self._lost.result())
 
     @contextmanager
     def on_loss(self, callback: Callable[[object], None]) -> Iterator[None]:
@@ -116,12 +130,10 @@ class Session:
             raise Gone(str(error)) from error
         except exceptions.DeliveryError as error:
             raise InboxFull from error
-        except exceptions.ChannelAccessRefused as error:
-            raise AccessRefused(str(self.lose(str(error)))) from error
         except (Exception, asyncio.CancelledError) as error:
             # aiormq ends the calls on a dying connection with whatever ended it, even a bare
             # Exception or a cancellation.
-            raise self.lose(one_line(error)) from error
+            raise self._lose_to(error) from error
 
     async def wait(self, future: asyncio.Future[Value]) -> Value:
         """Await a future that only a live session can resolve."""
@@ -159,13 +171,21 @@ class Consumer:
         self._session = session
         self._arrived: asyncio.Queue[AbstractIncomingMessage | None] = asyncio.Queue()
 
-    async def start(self, queue: AbstractQueue, prefetch: int, **arguments: str) -> None:
+    async def start(
+        self,
+        queue: AbstractQueue,
+        prefetch: int,
+        *,
+        exclusive: bool = False,
+        offset: str | None = None,
+    ) -> None:
         call, channel = self._session.call, queue.channel
         await call(channel.set_qos(prefetch_count=prefetch))
         underlay = await call(channel.get_underlay_channel())
         underlay.on_consumer_cancel_callbacks.add(self._on_end)
         channel.close_callbacks.add(self._on_end)
-        await call(queue.consume(self._arrived.put, arguments=dict(arguments)))
+        arguments: dict[str, Any] = {"x-stream-offset": offset} if offset else {}
+        await call(queue.consume(self._arrived.put, exclusive=exclusive, arguments=arguments))
 
     async def _on_end(self, *_: object) -> None:
         self._arrived.put_nowait(None)

@@ -15,7 +15,7 @@ class LinkLost(Exception):
 
 
 class AccessRefused(LinkLost):
-    """The broker answered, and turned down the user, the password or the virtual host."""
+    """The broker answered, and it and we do not accept each other. Only a person can mend that."""
 
 
 class AlreadyServed(LinkLost):
@@ -57,7 +57,7 @@ class IncomingCall(NamedTuple):
 
 
 class Link(Protocol):
-    async def wait_lost(self) -> str:
+    async def wait_lost(self) -> LinkLost:
         """Wait until the link is lost, and say why."""
 
     async def close(self) -> None: ...

@@ -77,9 +77,9 @@ class _Link:
         self._broker = broker
         self._closed = asyncio.Event()
 
-    async def wait_lost(self) -> str:
+    async def wait_lost(self) -> LinkLost:
         await self._closed.wait()
-        return "the link was closed"
+        return LinkLost("the link was closed")
 
     async def close(self) -> None:
         self._closed.set()

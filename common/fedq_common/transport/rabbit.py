@@ -1,10 +1,10 @@
 """The transport on RabbitMQ. docs/formats.md shows the layout of queues and exchanges."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from aio_pika import DeliveryMode, ExchangeType, Message
 from aio_pika.abc import AbstractChannel
@@ -18,15 +18,12 @@ from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, L
 from fedq_common.transport.rabbit_calls import RabbitCallerLink, RabbitServiceLink
 from fedq_common.transport.rabbit_link import RabbitLink
 
-Value = TypeVar("Value")
-
 _TASK_QUEUE: dict[str, Any] = {
     "x-queue-type": "quorum",
     # A task stays unacknowledged while it trains, so that a dead worker's moves on at once.
     "x-consumer-timeout": 7 * 24 * 3600 * 1000,
 }
 _INBOX: dict[str, Any] = {
-    "x-queue-type": "classic",
     "x-expires": 3600 * 1000,
     "x-max-length-bytes": 256 * 2**20,
     "x-overflow": "reject-publish",
@@ -36,7 +33,6 @@ _DECLARING_CHANNELS = 8
 _QUEUE_POLL_SECONDS = 0.5
 # Each look at a missing queue costs the broker a channel and an error in its log.
 _LONGEST_POLL_SECONDS = 2
-_STUCK_SECONDS = 7
 
 
 class _CoordinatorLink(RabbitLink):
@@ -45,12 +41,11 @@ class _CoordinatorLink(RabbitLink):
         self._key, self._inbox, self._sites = inbox, f"inbox.{inbox}", sites
         self._letters = Consumer(self._session)
         self._receipts = Receipts(self._session, batch=_PREFETCH // 2)
-        self._mending = asyncio.Lock()
 
     async def open(self, url: URL) -> None:
         await super().open(url)
         channel = await self._session.channel(self._session.consuming)
-        inbox = await self._call(channel.declare_queue(self._inbox, durable=True, arguments=_INBOX))
+        inbox = await self._declare_classic(channel, self._inbox, _INBOX)
         # A channel does one thing at a time, and each new queue waits for the broker's disk.
         async with task_group() as declaring:
             for first in range(min(len(self._sites), _DECLARING_CHANNELS)):
@@ -77,24 +72,13 @@ class _CoordinatorLink(RabbitLink):
     async def send_task(self, site: str, body: bytes) -> None:
         queue = f"tasks.{site}"
         try:
+            # A quorum queue whose node was killed just after its birth never confirms anything.
             await race(
                 self._publish(self._session.small, "", queue, _persistent(body)),
                 self._delete_when_stuck(queue),
             )
         except (Gone, InboxFull) as error:
             raise self._session.lose(f"the queue {queue} did not take a task") from error
-
-    async def _delete_when_stuck(self, queue: str) -> NoReturn:
-        """A quorum queue whose node was killed just after its birth never confirms anything again.
-        Nothing in it is lost for good: the next link declares it anew, and tasks are issued again.
-        """
-        await asyncio.sleep(_STUCK_SECONDS)
-        async with self._mending:
-            # Under an alarm this waits too, so the queue is blamed only if the connection works.
-            channel = await self._session.passing_channel(self._session.publishing)
-            await asyncio.sleep(1)
-            await self._manage(channel.queue_delete(queue))
-            raise self._session.lose(f"the queue {queue} was stuck and has been deleted")
 
     async def census(self, site: str) -> Census:
         workers, queued = await self._count(f"tasks.{site}")
@@ -105,13 +89,6 @@ class _CoordinatorLink(RabbitLink):
         found = await self._manage(self._session.small.declare_queue(queue, passive=True))
         counts = found.declaration_result
         return counts.consumer_count or 0, counts.message_count or 0
-
-    async def _manage(self, operation: Awaitable[Value]) -> Value:
-        """One missing queue closes the channel, and fails every call that is on it."""
-        try:
-            return await self._call(operation)
-        except Gone as error:
-            raise self._session.lose(str(error)) from error
 
     async def receive(self) -> Letter:
         try:
@@ -168,13 +145,13 @@ class _WorkerLink(RabbitLink):
         return Delivery(message.body, bool(message.redelivered), lambda: self._call(message.ack()))
 
     async def _consume(
-        self, name: str, prefetch: int, **arguments: str
+        self, name: str, prefetch: int, offset: str | None = None
     ) -> tuple[AbstractChannel, Consumer]:
         channel = await self._session.passing_channel(self._session.consuming)
         consumer = Consumer(self._session)
         try:
             queue = await self._call(channel.get_queue(name, ensure=False))
-            await consumer.start(queue, prefetch, **arguments)
+            await consumer.start(queue, prefetch, offset=offset)
         except BaseException:
             await self._close_channel(channel)
             raise
@@ -191,7 +168,7 @@ class _WorkerLink(RabbitLink):
         return await self._ask(self._session.small, f"up.{self._site}", inbox, body, timeout)
 
     async def read_stream(self, name: str) -> AsyncGenerator[bytes, None]:
-        channel, entries = await self._consume(name, _PREFETCH, **{"x-stream-offset": "first"})
+        channel, entries = await self._consume(name, _PREFETCH, offset="first")
         try:
             while True:
                 message = await entries.next()
@@ -206,30 +183,45 @@ AnyLink = TypeVar("AnyLink", bound=RabbitLink)
 
 class RabbitTransport:
     def __init__(self, url: str, blob_store: BlobStore | None = None) -> None:
-        self._url, self.blob_store = parse_urls(url)[0], blob_store
-        self.address = without_secrets(self._url)
+        """`url` may list several nodes of one cluster."""
+        self._nodes, self.blob_store = parse_urls(url), blob_store
+        self.address = without_secrets(*self._nodes)
 
     async def coordinator_link(self, inbox: str, sites: list[str]) -> _CoordinatorLink:
-        return await self._open(_CoordinatorLink(inbox, sites))
+        return await self._open(partial(_CoordinatorLink, inbox, sites))
 
     async def worker_link(self, site: str) -> _WorkerLink:
-        return await self._open(_WorkerLink(site))
+        return await self._open(partial(_WorkerLink, site))
 
     async def service_link(self) -> RabbitServiceLink:
-        return await self._open(RabbitServiceLink())
+        return await self._open(RabbitServiceLink)
 
     async def caller_link(self) -> RabbitCallerLink:
-        return await self._open(RabbitCallerLink())
+        return await self._open(RabbitCallerLink)
 
-    async def _open(self, link: AnyLink) -> AnyLink:
-        try:
-            await link.open(self._url)
-        except BaseException as error:
-            await link.close()
-            if isinstance(error, Gone):
-                raise LinkLost(str(error)) from error
-            raise
-        return link
+    async def _open(self, new_link: Callable[[], AnyLink]) -> AnyLink:
+        """To the first node that works. One that fails goes to the back of the line."""
+        failures: list[LinkLost] = []
+        for node in list(self._nodes):
+            try:
+                return await _opened(new_link(), node)
+            except LinkLost as error:
+                failures.append(error)
+                self._nodes.remove(node)
+                self._nodes.append(node)
+        # A node that is down says less than one that has answered.
+        raise max(failures, key=lambda error: type(error) is not LinkLost)
+
+
+async def _opened(link: AnyLink, url: URL) -> AnyLink:
+    try:
+        await link.open(url)
+    except BaseException as error:
+        await link.close()
+        if isinstance(error, Gone):
+            raise LinkLost(str(error)) from error
+        raise
+    return link
 
 
 def _persistent(body: bytes) -> Message:

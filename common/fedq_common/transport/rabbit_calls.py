@@ -1,20 +1,17 @@
-"""Calls to the service on RabbitMQ: one exchange, one queue, and a lock on serving it."""
+"""Calls to the service on RabbitMQ: one exchange, and one queue with one consumer."""
 
 from typing import Any
 
 from aio_pika import ExchangeType
-from aiormq.exceptions import ChannelLockedResource
 from yarl import URL
 
 from fedq_common.transport.amqp import Consumer
-from fedq_common.transport.interface import AlreadyServed, Gone, IncomingCall
+from fedq_common.transport.interface import Gone, IncomingCall
 from fedq_common.transport.rabbit_link import RabbitLink
 
 EXCHANGE = "service"
 _CALLS = "service.calls"
-_LOCK = "service.lock"
 _QUEUE: dict[str, Any] = {
-    "x-queue-type": "classic",
     "x-max-length-bytes": 256 * 2**20,
     "x-overflow": "reject-publish",
 }
@@ -25,27 +22,13 @@ _SMALL_BYTES = 2**16
 class RabbitServiceLink(RabbitLink):
     async def open(self, url: URL) -> None:
         await super().open(url)
-        await self._take_lock()
         channel = await self._session.channel(self._session.consuming)
-        queue = await self._call(channel.declare_queue(_CALLS, durable=True, arguments=_QUEUE))
+        queue = await self._declare_classic(channel, _CALLS, _QUEUE)
         exchange = channel.declare_exchange(EXCHANGE, ExchangeType.FANOUT, durable=True)
         await self._call(queue.bind(await self._call(exchange)))
         self._incoming = Consumer(self._session)
-        await self._incoming.start(queue, _PREFETCH)
-
-    async def _take_lock(self) -> None:
-        """An exclusive queue, which the broker frees when its connection ends."""
-        channel = await self._session.passing_channel(self._session.consuming)
-
-        async def is_free() -> bool:
-            try:
-                await channel.declare_queue(_LOCK, exclusive=True)
-            except ChannelLockedResource:
-                return False
-            return True
-
-        if not await self._call(is_free()):
-            raise AlreadyServed("another service is running there")
+        # Not an exclusive queue as the lock: a cluster keeps that locked while its node is down.
+        await self._incoming.start(queue, _PREFETCH, exclusive=True)
 
     async def next_call(self) -> IncomingCall:
         try:

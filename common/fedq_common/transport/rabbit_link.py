@@ -2,18 +2,24 @@
 
 import asyncio
 import secrets
+from collections.abc import Awaitable
 from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
 
 from aio_pika import Message
-from aio_pika.abc import AbstractChannel, AbstractIncomingMessage
+from aio_pika.abc import AbstractChannel, AbstractIncomingMessage, AbstractQueue
 from yarl import URL
 
+from fedq_common.concurrency import race
 from fedq_common.transport.amqp import CALL_SECONDS, Session
-from fedq_common.transport.interface import Gone
+from fedq_common.transport.interface import Gone, LinkLost
+
+Value = TypeVar("Value")
 
 _REPLY_TO = "amq.rabbitmq.reply-to"
 # Long enough for a window of chunks to cross a link of 1 Mbit/s.
 _BULK_SECONDS = 180
+_STUCK_SECONDS = 7
 
 
 class RabbitLink:
@@ -21,8 +27,9 @@ class RabbitLink:
         self._session = Session()
         self._call = self._session.call
         self._answers: dict[str | None, asyncio.Future[bytes]] = {}
+        self._mending = asyncio.Lock()
 
-    async def wait_lost(self) -> str:
+    async def wait_lost(self) -> LinkLost:
         return await self._session.wait_lost()
 
     async def close(self) -> None:
@@ -30,6 +37,31 @@ class RabbitLink:
 
     async def open(self, url: URL) -> None:
         await self._session.connect(url)
+
+    async def _manage(self, operation: Awaitable[Value]) -> Value:
+        """One missing queue closes the channel, and fails every call that is on it."""
+        try:
+            return await self._call(operation)
+        except Gone as error:
+            raise self._session.lose(str(error)) from error
+
+    async def _declare_classic(
+        self, channel: AbstractChannel, name: str, arguments: dict[str, Any]
+    ) -> AbstractQueue:
+        """It lives on one node. While that node is down, a cluster leaves this call unanswered."""
+        arguments = arguments | {"x-queue-type": "classic"}
+        declaring = self._call(channel.declare_queue(name, durable=True, arguments=arguments))
+        return await race(declaring, self._delete_when_stuck(name))
+
+    async def _delete_when_stuck(self, queue: str) -> NoReturn:
+        """Nothing is lost for good: the next link declares it anew, and senders try again."""
+        await asyncio.sleep(_STUCK_SECONDS)
+        async with self._mending:
+            # Under an alarm this waits too, so the queue is blamed only if the connection works.
+            channel = await self._session.passing_channel(self._session.publishing)
+            await asyncio.sleep(1)
+            await self._manage(channel.queue_delete(queue))
+            raise self._session.lose(f"the queue {queue} was stuck and has been deleted")
 
     async def _publish(
         self, channel: AbstractChannel, exchange: str, key: str, message: Message

@@ -16,6 +16,8 @@ AnyLink = TypeVar("AnyLink", bound=Link)
 
 _RETRY_SECONDS = 0.5
 _REMINDER_SECONDS = 60
+# Credentials that once worked may be missing for a moment, while the broker is restored.
+_REFUSAL_SECONDS = 60
 
 
 class Reconnector(Generic[AnyLink]):
@@ -31,6 +33,8 @@ class Reconnector(Generic[AnyLink]):
             link = await self._next_link()
             try:
                 await use(link)
+            except AccessRefused as error:
+                raise InvalidInput(unreachable(self._address, error)) from error
             except LinkLost as error:
                 self.outage = f"the broker at {self._address} was lost: {error}"
                 log.warning("broker lost; reconnecting", broker=self._address, reason=str(error))
@@ -39,15 +43,16 @@ class Reconnector(Generic[AnyLink]):
             await asyncio.sleep(_RETRY_SECONDS)
 
     async def _next_link(self) -> AnyLink:
-        remind_at = 0.0
+        remind_at, give_up_at = 0.0, None
         while True:
             try:
                 link = await self._connect()
             except LinkLost as error:
                 self.outage = unreachable(self._address, error)
-                # Credentials that once worked may be missing only while the broker is restored.
-                if isinstance(error, AccessRefused) and not self._has_connected:
-                    raise InvalidInput(self.outage) from error
+                if isinstance(error, AccessRefused):
+                    give_up_at = give_up_at or time.monotonic() + _REFUSAL_SECONDS
+                    if not self._has_connected or time.monotonic() >= give_up_at:
+                        raise InvalidInput(self.outage) from error
                 if time.monotonic() >= remind_at:
                     log.warning("waiting for the broker", broker=self._address, reason=str(error))
                     remind_at = time.monotonic() + _REMINDER_SECONDS
@@ -59,8 +64,9 @@ class Reconnector(Generic[AnyLink]):
 
 
 def unreachable(address: str, error: LinkLost) -> str:
-    return f"cannot reach the broker at {address}: {error}"
+    verb = "use" if isinstance(error, AccessRefused) else "reach"
+    return f"cannot {verb} the broker at {address}: {error}"
 
 
 async def until_lost(link: Link) -> NoReturn:
-    raise LinkLost(await link.wait_lost())
+    raise await link.wait_lost()

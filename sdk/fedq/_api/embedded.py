@@ -14,6 +14,7 @@ from contextlib import suppress
 from fedq._api.line import error_in
 from fedq_common.errors import FedqError
 from fedq_common.startup import environment_for_children
+from fedq_common.transport.interface import LinkLost
 from fedq_protos.service import Refusal
 from fedq_protos.wire import Message, decode
 
@@ -87,8 +88,8 @@ class HostLink:
             return answer.result()
         raise self._listening.result() if self._listening.done() else TimeoutError
 
-    async def wait_lost(self) -> str:
-        return str(await asyncio.shield(self._listening))
+    async def wait_lost(self) -> LinkLost:
+        return LinkLost(await asyncio.shield(self._listening))
 
     async def close(self) -> None:
         # Not only closed: a process that the caller forked may hold a copy of the socket.

@@ -21,6 +21,7 @@ from fedq._broker.install import Installation, find_rabbitmq
 from fedq_common.concurrency import race
 from fedq_common.errors import FedqError, InvalidInput
 from fedq_common.files import replacing
+from fedq_common.transport.address import MANAGEMENT_OFFSET
 
 log = structlog.get_logger()
 
@@ -29,12 +30,13 @@ _USER = "fedq"
 _START_SECONDS = 120
 # Long enough for the node of a killed owner to have stopped.
 _LOCK_SECONDS = 8
-# Below the range of outgoing connections, one of which could take a port between runs.
-_PORTS = range(15000, 30000)
+# With the HTTP API's above them, still below the range of outgoing connections, one of which
+# could take a port between runs.
+_PORTS = range(12000, 12000 + MANAGEMENT_OFFSET)
 
 
 def _is_free(port: int) -> bool:
-    with suppress(OSError), socket.create_server((_LOOPBACK, port)):
+    with suppress(OSError, OverflowError), socket.create_server((_LOOPBACK, port)):
         return True
     return False
 
@@ -74,6 +76,21 @@ class Node:
             f"listeners.tcp.1 = {_LOOPBACK}:{self.port}\n"
             f"default_user = {_USER}\n"
             f"default_pass = {identity.password}\n",
+        )
+
+    def enable_management(self) -> None:
+        """The HTTP API through which `fedq site` and `fedq user` manage credentials."""
+        if not _is_free(port := self.port + MANAGEMENT_OFFSET):
+            raise InvalidInput(
+                f"port {port}, for the HTTP API, is in use or not allowed; "
+                "choose another --port, or give --no-http-api"
+            )
+        self._write_private("enabled_plugins", "[rabbitmq_management].\n")
+        self._write_private(
+            "fedq.conf",
+            (self._folder / "fedq.conf").read_text()
+            + f"management.tcp.ip = {_LOOPBACK}\n"
+            + f"management.tcp.port = {port}\n",
         )
 
     def _write_private(self, name: str, text: str) -> None:
@@ -159,7 +176,9 @@ class Node:
 
 
 @asynccontextmanager
-async def running_node(folder: Path, port: int | None = None) -> AsyncIterator[Node]:
+async def running_node(
+    folder: Path, port: int | None = None, *, management: bool = False
+) -> AsyncIterator[Node]:
     folder = folder.resolve()
     try:
         folder.mkdir(parents=True, exist_ok=True, mode=0o700)
@@ -169,6 +188,8 @@ async def running_node(folder: Path, port: int | None = None) -> AsyncIterator[N
     with lock:
         await _acquire(lock.fileno(), folder)
         node = Node(folder, await find_rabbitmq(), port, lock.fileno())
+        if management:
+            node.enable_management()
         try:
             await node.start()
             yield node
@@ -184,9 +205,10 @@ async def _acquire(lock: int, folder: Path) -> None:
     raise InvalidInput(f"another broker is using {folder}")
 
 
-async def serve_until_stopped(folder: Path | None, port: int | None) -> None:
+async def serve_until_stopped(folder: Path | None, port: int | None, *, management: bool) -> None:
+    folder = folder or user_data_path("fedq") / "broker"
     with suppress(asyncio.CancelledError):  # A signal is the ordinary way to stop.
-        async with running_node(folder or user_data_path("fedq") / "broker", port) as node:
+        async with running_node(folder, port, management=management) as node:
             print(node.url, flush=True)
             log.info("broker ready; stop it with Ctrl-C", port=node.port)
             await node.fail_when_stopped()

@@ -1,0 +1,42 @@
+"""Why a connection failed, and whether trying again could help."""
+
+import ssl
+
+from aiormq import exceptions
+
+from fedq_common.errors import one_line
+from fedq_common.transport.interface import AccessRefused, LinkLost
+
+
+def diagnose(error: BaseException) -> LinkLost:
+    if reason := tls_refusal(error):
+        return AccessRefused(reason)
+    if isinstance(error, exceptions.ProbableAuthenticationError | exceptions.AuthenticationError):
+        return AccessRefused("it refused the user name or password")
+    if isinstance(error, exceptions.InvalidFrameError):
+        if "Connection.OpenOk" in str(error):
+            return AccessRefused("it has no such virtual host for this user")
+        return LinkLost("what answers there is not an AMQP broker")
+    return LinkLost(str(error) or one_line(error))
+
+
+def tls_refusal(error: BaseException) -> str | None:
+    """If the error, or one that led to it, is a handshake that would fail again."""
+    if error.__cause__:
+        return tls_refusal(error.__cause__)
+    if isinstance(error, ssl.SSLCertVerificationError):
+        why = error.verify_message.rstrip(".")
+        if "mismatch" in why:
+            return f"its certificate is for another host ({why}); use a name that it lists"
+        if "expired" in why or "not yet" in why:
+            return f"its {why}; renew it, or set this machine's clock"
+        return f"its certificate is not trusted ({why}); name its CA with cafile= in the URL"
+    reason = getattr(error, "reason", None) or ""
+    if reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return "that port does not speak TLS; amqps is usually on 5671"
+    if reason.endswith("CERTIFICATE_REQUIRED"):
+        return "it wants a client certificate; add certfile= and keyfile= to the URL"
+    if "_ALERT_" in reason and not reason.endswith("INTERNAL_ERROR"):
+        alert = reason.partition("_ALERT_")[2].replace("_", " ").lower()
+        return f"it turned down the TLS handshake or the client certificate ({alert})"
+    return None

@@ -1,0 +1,1 @@
+"""Who may use the broker, and for what."""
