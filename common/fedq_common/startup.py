@@ -4,6 +4,9 @@ import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
+
+from fedq_common.concurrency import in_thread
 
 VARIABLE_PREFIX = "FEDQ_"
 
@@ -11,6 +14,13 @@ VARIABLE_PREFIX = "FEDQ_"
 def environment_for_children() -> dict[str, str]:
     """Without this process's settings, which may hold a password and are not meant for a child."""
     return {key: text for key, text in os.environ.items() if not key.startswith(VARIABLE_PREFIX)}
+
+
+async def import_aside(*modules: str) -> None:
+    """In a thread, so that health probes are answered in the seconds that torch takes."""
+    with quick_imports():
+        for module in modules:
+            await in_thread(import_module, module)
 
 
 @contextmanager

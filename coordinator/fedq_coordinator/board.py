@@ -26,6 +26,7 @@ class _Sent:
     # Since when neither the queue nor the inbox can have held it or its claim.
     missing_since: float | None = None
     holders: dict[str, float] = field(default_factory=dict)  # worker: when last heard
+    started_at: float = 0
 
 
 class Board:
@@ -43,6 +44,18 @@ class Board:
     @property
     def has_backlog(self) -> bool:
         return bool(self._backlog)
+
+    @property
+    def running(self) -> int:
+        return sum(bool(sent.holders) for sent in self._sent.values())
+
+    @property
+    def waiting(self) -> int:
+        return len(self._backlog) + len(self._sent) - self.running
+
+    def started_at(self, task: str) -> float:
+        """When the worker that holds it began."""
+        return self._sent[task].started_at
 
     def add(self, task: str) -> None:
         self._backlog[task] = None
@@ -81,7 +94,9 @@ class Board:
         if task not in self:
             return False
         self._backlog.pop(task, None)
-        self._sent.setdefault(task, _Sent(now)).holders[worker] = now
+        if not (sent := self._sent.setdefault(task, _Sent(now))).holders:
+            sent.started_at = now
+        sent.holders[worker] = now
         self._last_seen_on[worker] = task
         return True
 

@@ -83,7 +83,7 @@ class Checker:
         """Raises LeftOut."""
         outcome = result.outcome
         if isinstance(outcome, Failed):
-            raise LeftOut(outcome.reason, traceback=outcome.traceback)
+            raise LeftOut(outcome.reason, traceback=outcome.traceback, cause="failed")
         if not isinstance(outcome, Trained) or (
             [each.client for each in outcome.clients] != [each.client for each in assignments]
         ):

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections import Counter
+from collections.abc import Callable
 from typing import NamedTuple
 
 import structlog
@@ -49,8 +49,10 @@ class _Awaited(NamedTuple):
 
 
 class Desk:
-    def __init__(self, boards: dict[str, Board], spool: Spool, traffic: Counter[str]) -> None:
-        self._boards, self._spool, self._traffic = boards, spool, traffic
+    def __init__(
+        self, boards: dict[str, Board], spool: Spool, count_bytes: Callable[[str, int], None]
+    ) -> None:
+        self._boards, self._spool, self._count_bytes = boards, spool, count_bytes
         self._awaited: dict[str, _Awaited] = {}
         self.spooled = spool.recorded()
         self.environments: set[str] = set()
@@ -65,7 +67,7 @@ class Desk:
         if result := self.spooled.pop(task.id, None):
             log.info("result taken from the spool", **task.log_fields())
             for upload in result.uploads():
-                self._traffic[_traffic_kind(upload.id)] += upload.blob.size
+                self._count_bytes(_traffic_kind(upload.id), upload.blob.size)
             return result
         awaited = _Awaited(task, _upload_limits(task), asyncio.get_running_loop().create_future())
         self._awaited[task.id] = awaited
@@ -107,14 +109,14 @@ class Desk:
 
     async def _take_chunk(self, chunk: UploadChunk) -> None:
         if self._admits(chunk, chunk.upload, chunk.position + len(chunk.data)):
-            self._traffic[_traffic_kind(chunk.upload)] += len(chunk.data)
+            self._count_bytes(_traffic_kind(chunk.upload), len(chunk.data))
             await in_thread(self._spool.write, chunk)
 
     def _admits_shelved(self, result: Result) -> bool:
         for upload in (each for each in result.uploads() if each.id in result.shelved):
             if not self._admits(result, upload.id, upload.blob.size):
                 return False
-            self._traffic[_traffic_kind(upload.id)] += upload.blob.size
+            self._count_bytes(_traffic_kind(upload.id), upload.blob.size)
         return True
 
     def _admits(self, report: Report, upload: str, size: int) -> bool:

@@ -20,8 +20,11 @@ from fedq_coordinator.counting import count_down
 from fedq_coordinator.depot import Depot
 from fedq_coordinator.desk import Desk
 from fedq_coordinator.downlink import Downlink, delete_streams
+from fedq_coordinator.monitoring.monitor import Monitor, RetryCause
+from fedq_coordinator.monitoring.witness import Witness
 from fedq_coordinator.retries import Retries
 from fedq_coordinator.spool import Spool
+from fedq_coordinator.wording import some, subject_of
 from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import (
     Claim,
@@ -63,7 +66,10 @@ class Dispatcher:
         folder: Path,
         patience: Patience,
         device: Device = "auto",
+        witness: Witness | None = None,
     ) -> None:
+        self.witness = witness or Witness(Monitor())
+        self._is_connected = False
         self.inbox, self._device = inbox, device
         self.reports_heard = self.stalls = 0
         self._environments: dict[str, Environment] = {}
@@ -72,12 +78,12 @@ class Dispatcher:
         self._depot = Depot(store(inbox)) if store else None
         self.traffic = Counter[str]()
         self.workers = dict.fromkeys(sites, 0)
-        self._boards = {site: Board(patience) for site in sites}
-        self.desk = Desk(self._boards, self.spool, self.traffic)
+        self.boards = {site: Board(patience) for site in sites}
+        self.desk = Desk(self.boards, self.spool, self._count_bytes)
         self._blobs, self._patience = BlobFolder(folder / "blobs"), patience
         self._markers = folder / "streams"
         self._markers.mkdir(exist_ok=True)
-        self._open: dict[str, Request] = {}
+        self.open: dict[str, Request] = {}
         self._open_blobs = Counter[Blob]()
         self._backlogged: set[str] = set()  # sites
         # Tasks that have lost an upload. Their next try may come long after the depot's rest.
@@ -88,7 +94,7 @@ class Dispatcher:
 
     async def perform(self, task: Request) -> Result:
         """Wait for a result whose uploads are whole in the spool, or a failure that is final."""
-        self._open[task.id] = task
+        self.open[task.id] = task
         self._open_blobs.update(blobs := task.blobs())
         retries = Retries(self._patience.refusal)
         try:
@@ -106,15 +112,24 @@ class Dispatcher:
                 workers = self.workers[task.site]
                 if final := retries.final(failure, result.worker, workers, time.monotonic()):
                     return result.model_copy(update={"outcome": final})
-                if failure.cause == "refusal":  # Or the same idle worker would get it at once.
-                    await asyncio.sleep(_CENSUS_SECONDS)
+                if failure.cause == "refusal":
+                    self.witness.retried(task, "refusal", failure.reason)
+                    await asyncio.sleep(_CENSUS_SECONDS)  # Or the same idle worker would get it.
                 else:
-                    log.warning("task issued again", reason=failure.reason, **task.log_fields())
+                    self._tell_of_retry(task, "crash", failure.reason)
         finally:
-            del self._open[task.id]
+            del self.open[task.id]
             self._off_shelf.discard(task.id)
             count_down(self._open_blobs, blobs)
             self._progressed_at = time.monotonic()
+
+    def _tell_of_retry(self, task: Request, cause: RetryCause, reason: str) -> None:
+        log.warning("task issued again", reason=reason, **task.log_fields())
+        self.witness.retried(task, cause, reason)
+
+    def _count_bytes(self, kind: str, size: int) -> None:
+        self.traffic[kind] += size
+        self.witness.moved(kind, size)
 
     async def _has_arrived(self, result: Result) -> bool:
         if self._depot and result.shelved:
@@ -125,13 +140,16 @@ class Dispatcher:
         return set(self._open_blobs)
 
     def busy_workers(self, site: str) -> dict[str, Environment]:
-        holders = self._boards[site].holders() if site in self._boards else {}
+        holders = self.boards[site].holders() if site in self.boards else {}
         return {worker: its for worker, its in self._environments.items() if worker in holders}
 
     def awaits_a_worker(self) -> bool:
         """It has tasks, and none of them is being worked on."""
         sites = self.desk.awaited_sites()
-        return bool(sites) and not any(self._boards[site].holders() for site in sites)
+        return bool(sites) and not any(self.boards[site].holders() for site in sites)
+
+    def why_unconnected(self) -> str | None:
+        return None if self._is_connected else self._reconnector.outage or "connecting"
 
     def obstacle(self) -> str | None:
         """What the run is waiting for, if it is not moving."""
@@ -140,22 +158,23 @@ class Dispatcher:
             return self._reconnector.outage
         if now - self._counted_at > _QUIET_SECONDS:
             return "the broker is not answering; it may have a memory or disk alarm"
-        holders = {site: self._boards[site].holders() for site in sites}
+        holders = {site: self.boards[site].holders() for site in sites}
         if unserved := [site for site in sites if not holders[site] and not self.workers[site]]:
-            return f"no worker is serving site {_some(unserved)}"
+            return f"no worker is serving site {some(unserved)}"
         if now - self._progressed_at < _QUIET_SECONDS:
             return None
         busy = [
-            f"{_subject(self._open[task])} on worker {worker}"
+            f"{subject_of(self.open[task])} on worker {worker}"
             for site in sites
             for worker, task in holders[site].items()
         ]
-        return f"waiting for {_some(busy) or f'a free worker of site {_some(sites)}'}"
+        return f"waiting for {some(busy) or f'a free worker of site {some(sites)}'}"
 
     async def serve(self) -> NoReturn:
         # Results that waited through a restart must not be read before their tasks are open.
         await self.desk.changed.wait()
-        await self._reconnector.forever(self._use)
+        with self.witness.attending(self):
+            await self._reconnector.forever(self._use)
 
     async def leave(self) -> None:
         """Remove all that the run has on the broker and in the blob store, if they answer."""
@@ -170,56 +189,61 @@ class Dispatcher:
                 await link.close()
 
     async def _use(self, link: CoordinatorLink) -> None:
-        for board in self._boards.values():
+        for board in self.boards.values():
             board.start_over()
         async with task_group() as background:
             if self._depot:
                 await self._depot.open()
-                background.create_task(self._depot.keep_tidy(self._open))
+                background.create_task(self._depot.keep_tidy(self.open))
             background.create_task(delete_streams(link, list(self._markers.iterdir())))
             downlink = Downlink(
                 link,
                 background,
                 self._blobs,
                 self._markers,
-                self.traffic,
+                self._count_bytes,
                 self.open_blobs,
                 self._depot,
             )
-            await race(
-                until_lost(link),
-                self._keep_census(link, downlink),
-                self._feed_queues(link, background),
-                self._read_inbox(link, downlink, background),
-            )
+            self._is_connected = True
+            try:
+                await race(
+                    until_lost(link),
+                    self._keep_census(link, downlink),
+                    self._feed_queues(link, background),
+                    self._read_inbox(link, downlink, background),
+                )
+            finally:
+                self._is_connected = False
 
     async def _feed_queues(self, link: CoordinatorLink, background: asyncio.TaskGroup) -> NoReturn:
         while True:
             self.desk.changed.clear()
             for site in list(self._backlogged):
-                board = self._boards[site]
+                board = self.boards[site]
                 for task in board.to_send(self.workers[site], time.monotonic()):
                     # Not awaited: the next task need not wait for this one to reach a disk.
-                    background.create_task(link.send_task(site, encode(self._open[task])))
+                    background.create_task(link.send_task(site, encode(self.open[task])))
                 if not board.has_backlog:
                     self._backlogged.remove(site)
             await self.desk.changed.wait()
 
     async def _keep_census(self, link: CoordinatorLink, downlink: Downlink) -> NoReturn:
-        for site in self._boards:
+        for site in self.boards:
             await self._review(link, site)
-        pause = max(_CENSUS_SECONDS / len(self._boards), 1 / _MOST_CENSUSES_A_SECOND)
+        pause = max(_CENSUS_SECONDS / len(self.boards), 1 / _MOST_CENSUSES_A_SECOND)
         while True:
-            for site in self._boards:
+            for site in self.boards:
                 await asyncio.sleep(pause)
                 await self._review(link, site)
                 downlink.delete_unneeded()
 
     async def _review(self, link: CoordinatorLink, site: str) -> None:
-        census, board = await link.census(site), self._boards[site]
+        census, board = await link.census(site), self.boards[site]
         self.workers[site], self._counted_at = census.workers, time.monotonic()
+        self.witness.counted(site, census.workers)
         for task, reason in board.review(census, self._counted_at).items():
-            log.warning("task issued again", reason=reason, **self._open[task].log_fields())
+            self._tell_of_retry(self.open[task], "lost", reason)
         if board.has_backlog:
             self._backlogged.add(site)
             self.desk.changed.set()
@@ -232,7 +256,7 @@ class Dispatcher:
             has_shelf = bool(may_shelve and self._depot and self._depot.is_usable)
             reply: Message = Verdict(proceed=is_open, has_shelf=has_shelf)
             if isinstance(report, Fetch):
-                task = self._open.get(report.task) if is_open else None
+                task = self.open.get(report.task) if is_open else None
                 reply = (
                     await downlink.locate(task, report) if isinstance(task, Task) else Location()
                 )
@@ -254,7 +278,7 @@ class Dispatcher:
     async def _take(self, report: Report, site: str) -> bool:
         self.reports_heard += 1
         if isinstance(report, Claim):
-            self._environments[report.worker] = report.environment
+            self._hear_claim(report, site)
             if self._device not in ("auto", found := device_kind(report.environment)):
                 reason = f"the device {self._device} was asked for, but site {site} offers {found}"
                 refusal = Failed(reason=reason, cause="refusal")
@@ -264,11 +288,10 @@ class Dispatcher:
                 return False
         return await self.desk.take(report, site)
 
-
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
-
-
-def _subject(task: Request) -> str:
-    nouns = {"evaluate": "the evaluation", "predict": "the prediction", "survey": "the survey"}
-    return nouns.get(task.kind) or f"client {_some(task.clients)}"
+    def _hear_claim(self, claim: Claim, site: str) -> None:
+        self._environments[claim.worker] = claim.environment
+        if site in self.boards:
+            self.witness.heard(site, claim.worker, claim.environment)
+            if claim.redelivered and claim.task in self.boards[site]:
+                reason = "its worker died, lost the broker or handed it back"
+                self.witness.retried(self.open[claim.task], "redelivered", reason)

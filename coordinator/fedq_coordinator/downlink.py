@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -47,12 +46,12 @@ class Downlink:
         background: asyncio.TaskGroup,
         blobs: BlobFolder,
         markers: Path,
-        traffic: Counter[str],
+        count_bytes: Callable[[str, int], None],
         open_blobs: Callable[[], set[Blob]],
         depot: Depot | None,
     ) -> None:
         self._link, self._background = link, background
-        self._blobs, self._markers, self._traffic = blobs, markers, traffic
+        self._blobs, self._markers, self._count_bytes = blobs, markers, count_bytes
         self._open_blobs = open_blobs
         self._streams: dict[Blob, _Stream] = {}
         self._depot = depot
@@ -69,7 +68,7 @@ class Downlink:
             except FileNotFoundError:
                 self._require_released(blob)
                 return Location()
-            self._traffic[kind] += blob.size
+            self._count_bytes(kind, blob.size)
             return Location(data=data)
         wants_shelf = fetch.from_shelf and task.site == POOL and blob.size > SMALLEST_STORED_BYTES
         if wants_shelf and (location := await self._on_shelf(blob, kind)):
@@ -88,7 +87,7 @@ class Downlink:
     async def _on_shelf(self, blob: Blob, kind: str) -> Location | None:
         async def shelve(depot: Depot) -> str | None:
             if name := await depot.put(self._blobs.path(blob)):
-                self._traffic[kind] += blob.size
+                self._count_bytes(kind, blob.size)
             return name
 
         if blob not in self._shelved:
@@ -102,7 +101,7 @@ class Downlink:
 
     async def _publish(self, blob: Blob, name: str, created: asyncio.Event, kind: str) -> None:
         async def send(position: int, data: bytes) -> None:
-            self._traffic[kind] += len(data)
+            self._count_bytes(kind, len(data))
             await self._link.append(name, encode(Chunk(position=position, data=data)))
 
         await in_thread((self._markers / name).touch)

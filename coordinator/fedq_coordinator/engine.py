@@ -20,6 +20,9 @@ from fedq_coordinator.board import Patience
 from fedq_coordinator.buffered import BufferedRounds
 from fedq_coordinator.checks import Checker
 from fedq_coordinator.dispatcher import Dispatcher, inbox_of
+from fedq_coordinator.monitoring.event_file import EventFile
+from fedq_coordinator.monitoring.monitor import Monitor
+from fedq_coordinator.monitoring.witness import witness_of_training
 from fedq_coordinator.outputs import BEST, Outputs
 from fedq_coordinator.plan import Commit, Record
 from fedq_coordinator.rounds import Harvest, Rounds, SynchronousRounds
@@ -42,10 +45,14 @@ class Engine:
         device: Device = "auto",
         checkpoint_due: Callable[[int], bool] = lambda number: False,
         at_rest: asyncio.Lock | None = None,
+        monitor: Monitor | None = None,
     ) -> None:
         """While somebody else holds `at_rest`, the last commit and its blobs stay as they are."""
         self.run = run
         self._checkpoint_due, self._at_rest = checkpoint_due, at_rest or asyncio.Lock()
+        monitor = monitor or Monitor()
+        self._witness = witness_of_training(monitor, run.id, run.plan)
+        self._events = EventFile(monitor.tensorboard / run.id) if monitor.tensorboard else None
         self.dispatcher = Dispatcher(
             transport,
             inbox_of(run.id, run.folder),
@@ -53,6 +60,7 @@ class Engine:
             run.folder,
             patience or Patience(),
             device,
+            self._witness,
         )
         self._kept_blobs: set[Blob] = set()
         self._outputs = Outputs(out, run)
@@ -88,6 +96,7 @@ class Engine:
             await self._sweep_blobs()
             await in_thread(self._outputs.write_history, self.run.history[: self.run.evaluated])
             await in_thread(self._outputs.write_layout)
+            await self._write_events()
             await race(
                 self._loop(),
                 self.dispatcher.serve(),
@@ -137,7 +146,7 @@ class Engine:
                 await self._evaluate()
                 break
             # The next round trains meanwhile, but is committed only if this one's scores allow.
-            collecting = asyncio.create_task(self._rounds.collect())
+            collecting = asyncio.create_task(self._collect())
             try:
                 await self._free_blobs()
                 await self._evaluate()
@@ -147,11 +156,16 @@ class Engine:
                 collecting.cancel()
                 await asyncio.gather(collecting, return_exceptions=True)
 
+    async def _collect(self) -> Harvest:
+        with self._witness.timing("train"):
+            return await self._rounds.collect()
+
     async def _commit(self, harvest: Harvest) -> None:
         run, dispatcher = self.run, self.dispatcher
         workers = sum(dispatcher.workers.values())
         try:
-            head = await in_thread(commits.next_head, run, self._strategy, harvest, workers)
+            with self._witness.timing("merge"):
+                head = await in_thread(commits.next_head, run, self._strategy, harvest, workers)
         except RunFailed:  # Kept, these updates would fail every resumed run in the same way.
             await in_thread(dispatcher.spool.keep_only, self._rounds.tasks_carried_over())
             raise
@@ -167,8 +181,10 @@ class Engine:
                 environments=sorted(environments | run.environments),
             )
         commit = Commit(head=head, record=record, clients=clients)
-        async with self._at_rest:
-            await in_thread(run.commit, commit, environments)
+        with self._witness.timing("commit"):
+            async with self._at_rest:
+                await in_thread(run.commit, commit, environments)
+        self._witness.committed()
         await in_thread(dispatcher.spool.keep_only, self._rounds.tasks_carried_over())
 
     async def _evaluate(self) -> None:
@@ -176,11 +192,17 @@ class Engine:
         run = self.run
         if run.evaluated == run.head.round:
             return
-        scores = await evaluation.score(run, self.dispatcher)
-        record = await in_thread(self._conclude, scores, self._checkpoint_due(run.head.round))
+        with self._witness.timing("evaluate"):
+            scores = await evaluation.score(run, self.dispatcher)
+            record = await in_thread(self._conclude, scores, self._checkpoint_due(run.head.round))
+        await self._write_events()
         log.info(
             "round done", **{k: v for k, v in record.items() if not isinstance(v, list | dict)}
         )
+
+    async def _write_events(self) -> None:
+        if self._events:
+            await in_thread(self._events.keep_up, self.run.history[: self.run.evaluated])
 
     def _conclude(self, scores: Record, checkpoint_is_due: bool) -> Record:
         run, job = self.run, self.run.plan.job

@@ -61,6 +61,7 @@ class Rounds(ABC):
 
     async def _harvest(self, tally: Tally, contributions: list[Contribution]) -> Harvest:
         run, job = self._run, self._run.plan.job
+        self._dispatcher.witness.left_out(run.plan, run.head.round + 1, tally.left_out)
         # A secret sample may hold no example. Its round then adds only noise.
         if failure := tally.failure(may_be_empty=job.protects == "client"):
             raise RunFailed(f"round {run.head.round + 1} failed: {failure}")

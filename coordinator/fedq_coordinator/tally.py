@@ -1,6 +1,10 @@
 """Whether a round goes on, closes or fails, given what its clients have done. No I/O."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+# Its task failed, its result did not pass the checks, or none came in time.
+LeftOutCause = Literal["failed", "invalid", "late"]
 
 
 @dataclass
@@ -10,6 +14,7 @@ class LeftOut(Exception):
     reason: str
     tensor: str | None = None
     traceback: str | None = None
+    cause: LeftOutCause = "invalid"
 
 
 class Tally:
@@ -41,7 +46,7 @@ class Tally:
 
     def expire(self, deadline: float) -> None:
         if not self.is_decided:
-            late = LeftOut(f"no result within the deadline of {deadline:g} s")
+            late = LeftOut(f"no result within the deadline of {deadline:g} s", cause="late")
             self.left_out |= {client: late for client in self.sampled if client in self.pending}
             self.pending.clear()
 

@@ -169,5 +169,6 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
         patch=run.head.patch,
         work=work,
         is_limited=run.plan.is_limited,
+        is_secret=isinstance(work, Train) and job.protects == "client",
         planned=costs.planned_at(run.plan, site),
     )

@@ -211,6 +211,8 @@ class Task(Request):
     work: Work
     # The pool's data has a privacy_limit. A private site knows this of its own.
     is_limited: bool = False
+    # That its clients were drawn is a secret, so it must not show in a worker's metrics.
+    is_secret: bool = False
     # All that the run will release at this site.
     planned: list[Planned] = Field(default_factory=list)
 

@@ -11,9 +11,9 @@ from fedq_common.privacy.ledger import Ledger
 from fedq_coordinator import costs
 from fedq_coordinator.store import DATABASE, open_store
 from fedq_protos.settings import unknown
+from fedq_worker.ledgers import ledger_of
 from fedq_worker.orders import StoreAddress
 from fedq_worker.site_store import connect
-from fedq_worker.trainer.private.guard import ledger_of
 
 
 def budget(path: Path, refund: str | None = None) -> str:

@@ -7,11 +7,13 @@ from typing import Annotated
 
 import typer
 
-from fedq import __version__, _cli_operate, _cli_service
+from fedq import __version__, _cli_monitoring, _cli_operate, _cli_service
 from fedq._cli_base import BlobStorePlace, Level, Overrides, execute
+from fedq._cli_monitoring import Metrics, RunPage, TensorBoard, monitor_settings
 from fedq._cli_settings import CommandsWithSettings
 from fedq_common.errors import InvalidInput
-from fedq_common.startup import quick_imports
+from fedq_common.monitoring.address import parse_address
+from fedq_common.startup import import_aside, quick_imports
 
 app = typer.Typer(
     cls=CommandsWithSettings,
@@ -23,6 +25,7 @@ app = typer.Typer(
 )
 app.add_typer(_cli_service.commands)
 app.add_typer(_cli_operate.commands)
+app.add_typer(_cli_monitoring.commands)
 
 
 def _check_device(device: str) -> str:
@@ -93,6 +96,9 @@ def run(
     sites: SiteFiles = None,
     blob_store: BlobStorePlace = None,
     overrides: Overrides = None,
+    metrics: Metrics = None,
+    status_page: RunPage = None,
+    tensorboard: TensorBoard = None,
     log_level: QuietLevel = None,
 ) -> None:
     """Train a job. The same command again resumes it."""
@@ -100,17 +106,18 @@ def run(
 
     async def start() -> None:
         from fedq._run.job_file import load_job
+        from fedq._run.watching import watched
 
         settings = load_job(job, overrides or [])  # Before the seconds that torch takes to import.
-
-        with quick_imports():
+        async with watched(settings, monitor_settings(metrics, status_page, tensorboard)) as watch:
+            await import_aside("fedq._run.command")
             from fedq._run.command import run_job
             from fedq._run.crew import CrewSettings
 
-        crew = CrewSettings(
-            broker or None, workers, device, level.value, tuple(sites or ()), blob_store
-        )
-        await run_job(settings, job, out or job.parent / "runs" / job.stem, crew)
+            crew = CrewSettings(
+                broker or None, workers, device, level.value, tuple(sites or ()), blob_store
+            )
+            await run_job(settings, job, out or job.parent / "runs" / job.stem, crew, watch)
 
     execute(start(), level)
 
@@ -181,12 +188,15 @@ def worker(
     grace: Annotated[
         float, typer.Option(min=0, help="Seconds to finish a task in after SIGTERM.")
     ] = 25,
+    metrics: Metrics = None,
     log_level: Level = Level.info,
     lifeline: Annotated[bool, typer.Option("--lifeline", hidden=True)] = False,
     trust: Annotated[str | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Train tasks from a broker until stopped."""
-    from fedq._worker import load_site, serve_until_stopped
+    from fedq._worker import load_site, serve_until_stopped, watched
+    from fedq_protos.site import Site
+    from fedq_worker.vitals import HasVitals
     from fedq_worker.worker import WorkerSettings
 
     async def start() -> None:
@@ -195,8 +205,13 @@ def worker(
             raise InvalidInput("give --broker URL, set FEDQ_BROKER, or put `broker` in --config")
         if blob_store and site.is_private:
             raise InvalidInput("--blob-store is for the pool; a private site uses only the broker")
-        if device == "all" or "," in device:
-            return await start_several(url)
+        async with watched(parse_address("--metrics", metrics), site) as workers:
+            if device == "all" or "," in device:
+                await start_several(url, workers)
+            else:
+                await start_one(url, site, workers)
+
+    async def start_one(url: str, site: Site, workers: list[HasVitals]) -> None:
         folders = [*(path or []), *([config.parent] if config else []), Path.cwd()]
         settings = WorkerSettings(
             device=device,
@@ -208,12 +223,12 @@ def worker(
             grace_seconds=grace,
             log_level=log_level.value,
         )
-        return await serve_until_stopped(url, blob_store, settings, lifeline=lifeline)
+        await serve_until_stopped(url, blob_store, settings, workers, lifeline=lifeline)
 
-    async def start_several(url: str) -> None:
-        with quick_imports():
-            from fedq._worker_processes import serve_on_each
-            from fedq_worker.trainer.devices import choose_device, devices_for, require_lanes
+    async def start_several(url: str, workers: list[HasVitals]) -> None:
+        await import_aside("fedq_worker.trainer.devices")
+        from fedq._worker_processes import serve_on_each
+        from fedq_worker.trainer.devices import choose_device, devices_for, require_lanes
 
         for each in (devices := devices_for(device)):
             require_lanes(choose_device(each), lanes)
@@ -224,6 +239,6 @@ def worker(
             *(("path", folder) for folder in path or []),
         ]
         options = [f"--{name}={value}" for name, value in given if value is not None]
-        await serve_on_each(devices, url, options)
+        await serve_on_each(devices, url, options, workers)
 
     execute(start(), log_level)

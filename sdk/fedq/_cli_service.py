@@ -11,7 +11,14 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedq._cli_base import BlobStorePlace, Level, Overrides, execute, exit_statuses
-from fedq_common.startup import quick_imports
+from fedq._cli_monitoring import (
+    SERVICE_PAGE_PORT,
+    Metrics,
+    ServicePage,
+    TensorBoard,
+    monitor_settings,
+)
+from fedq_common.startup import import_aside, quick_imports
 
 if TYPE_CHECKING:
     from fedq._api.line import Line
@@ -41,27 +48,33 @@ def coordinator(
         typer.Option("--site", metavar="NAME", help="A private site that runs may use."),
     ] = None,
     blob_store: BlobStorePlace = None,
+    metrics: Metrics = None,
+    status_page: ServicePage = None,
+    tensorboard: TensorBoard = None,
     log_level: Level = Level.info,
 ) -> None:
     """Serve many users' runs until stopped. Unfinished runs go on at the next start."""
     from fedq._api.line import made
     from fedq_common.blob_store import open_blob_store
     from fedq_common.transport.rabbit import RabbitTransport
+    from fedq_coordinator.monitoring.serving import monitored
     from fedq_protos.job import DataSettings
+    from fedq_protos.names import POOL
 
     async def start() -> None:
         transport = RabbitTransport(broker, await open_blob_store(blob_store))
         private = made(DataSettings, dataset="any", sites=sorted(set(sites or []))).sites
-
-        with quick_imports():
+        watching = monitor_settings(metrics, status_page, tensorboard, SERVICE_PAGE_PORT)
+        async with monitored(watching, [POOL, *private]) as monitor:
+            await import_aside("fedq_coordinator.service.service")
             import torch
 
             from fedq_coordinator.service.service import ServiceSettings, serve
 
-        torch.set_num_threads(1)  # Sums round differently on more.
-        settings = ServiceSettings(state.absolute(), frozenset(admins or []), tuple(private))
-        with suppress(asyncio.CancelledError):  # A signal is the ordinary way to stop.
-            await serve(transport, settings)
+            torch.set_num_threads(1)  # Sums round differently on more.
+            settings = ServiceSettings(state.absolute(), frozenset(admins or []), tuple(private))
+            with suppress(asyncio.CancelledError):  # A signal is the ordinary way to stop.
+                await serve(transport, settings, monitor)
 
     execute(start(), log_level)
 

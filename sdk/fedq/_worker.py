@@ -5,8 +5,8 @@ import os.path
 import signal
 import socket
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from itertools import filterfalse
 from pathlib import Path
 
@@ -16,11 +16,15 @@ from fedq._toml import read_tables, validated
 from fedq_common.blob_store import open_blob_store
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
+from fedq_common.monitoring.address import Address
 from fedq_common.transport.address import with_files_beside
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_protos.names import importable
 from fedq_protos.site import Site
+from fedq_worker.vitals import HasVitals
 from fedq_worker.worker import Worker, WorkerSettings
+
+_VITALS_SECONDS = 1
 
 
 def load_site(path: Path | None, allow: Sequence[str] = ()) -> Site:
@@ -43,11 +47,29 @@ def load_site(path: Path | None, allow: Sequence[str] = ()) -> Site:
     return site.model_copy(update=changes)
 
 
+@asynccontextmanager
+async def watched(metrics: Address | None, site: Site) -> AsyncIterator[list[HasVitals]]:
+    """Add to the list each worker that is started."""
+    workers: list[HasVitals] = []
+    async with AsyncExitStack() as servers:
+        if metrics:
+            from fedq_worker.monitoring.serving import serving_metrics
+
+            await servers.enter_async_context(serving_metrics(metrics, site, workers))
+        yield workers
+
+
 async def serve_until_stopped(
-    url: str, blob_store: str | None, settings: WorkerSettings, *, lifeline: bool
+    url: str,
+    blob_store: str | None,
+    settings: WorkerSettings,
+    watched: list[HasVitals],
+    *,
+    lifeline: bool,
 ) -> None:
     """The first SIGTERM or Ctrl-C starts the grace period, and the second ends it."""
     worker = Worker(RabbitTransport(url, await open_blob_store(blob_store)), settings)
+    watched.append(worker)
     asked = Counter[str]()
 
     def drain(source: str) -> None:
@@ -69,9 +91,14 @@ async def _hold_lifeline(worker: Worker, drain: Callable[[], None]) -> None:
     inbound, outbound = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
 
     async def announce() -> None:
+        """A line for each change of its vitals. The first says that it is warm."""
         await worker.warm.wait()
-        outbound.write(b"\n")
-        await asyncio.Future()
+        told = None
+        while True:
+            if (vitals := worker.vitals().model_dump_json()) != told:
+                outbound.write(f"{vitals}\n".encode())
+                told = vitals
+            await asyncio.sleep(_VITALS_SECONDS)
 
     async def wait_for_end() -> None:
         with suppress(ConnectionError):

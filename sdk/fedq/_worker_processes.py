@@ -12,6 +12,7 @@ import structlog
 from fedq_common.concurrency import task_group
 from fedq_common.errors import RunFailed
 from fedq_common.startup import environment_for_children
+from fedq_worker.vitals import HasVitals, Vitals
 
 log = structlog.get_logger()
 
@@ -29,6 +30,15 @@ class WorkerProcess:
         self._environment = environment_for_children() | {"FEDQ_BROKER": url}
         self._lifeline: asyncio.StreamWriter | None = None
         self._drains = 0
+        self._vitals: Vitals | None = None
+        self._is_up = False
+
+    def vitals(self) -> Vitals | None:
+        """As it last told them, but for what this process knows sooner."""
+        why = "draining" if self._drains else None if self._is_up else "it is being replaced"
+        if self._vitals and why:
+            return self._vitals.model_copy(update={"why_unready": why})
+        return self._vitals
 
     def drain(self) -> None:
         """As a SIGTERM does, but safe while the worker is still starting."""
@@ -55,15 +65,15 @@ class WorkerProcess:
             )
         inbound, self._lifeline = await asyncio.open_unix_connection(sock=ours)
         self._lifeline.write(b"\n" * self._drains)
-        started = False
         try:
             with suppress(ConnectionError):  # It ended with a drain unread.
-                started = bool(await inbound.read(1))
-            if started:
-                self.warm.set()
+                while (line := await inbound.readline()).endswith(b"\n"):
+                    self._vitals, self._is_up = Vitals.model_validate_json(line), True
+                    self.warm.set()
             await process.wait()
-            return started
+            return self._is_up
         finally:
+            self._is_up = False
             self._lifeline.close()
             self._lifeline = None
             with suppress(TimeoutError):
@@ -72,9 +82,12 @@ class WorkerProcess:
                 process.kill()
 
 
-async def serve_on_each(devices: Sequence[str], url: str, options: Sequence[str]) -> None:
+async def serve_on_each(
+    devices: Sequence[str], url: str, options: Sequence[str], watched: list[HasVitals]
+) -> None:
     """A worker on each device, until a signal has drained them all."""
     workers = [WorkerProcess(url, [f"--device={device}", *options]) for device in devices]
+    watched += workers
 
     def drain() -> None:
         for worker in workers:

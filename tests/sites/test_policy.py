@@ -227,7 +227,8 @@ async def test_a_bad_cell_is_reported_without_its_content(tmp_path):
 
 
 async def test_no_site_can_answer_for_another(tmp_path):
-    desk = Desk({site: Board(Patience()) for site in ("north", "south")}, Spool(tmp_path), {})
+    boards = {site: Board(Patience()) for site in ("north", "south")}
+    desk = Desk(boards, Spool(tmp_path), lambda kind, size: None)
     task = Request(id="t", inbox="i", site="north", run="r", round=1, stall_timeout=1)
     awaited = asyncio.create_task(desk.result_of(task))
     await desk.changed.wait()

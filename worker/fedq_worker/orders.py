@@ -55,8 +55,18 @@ class Setup(Message):
         return Path(self.scratch, "outbox")
 
 
+class GpuMemory(Message):
+    """In bytes, as torch's allocator in the trainer counts them."""
+
+    device: str
+    allocated: int
+    reserved: int
+    capacity: int
+
+
 class Ready(Message):
     environment: Environment
+    memory: GpuMemory | None = None
 
 
 class Unusable(Message):
@@ -82,6 +92,8 @@ class Cancel(Message):
 class Pulse(Message):
     """Another step is done."""
 
+    memory: GpuMemory | None = None
+
 
 class Done(Message):
     """The outcome's uploads are in the `outbox` folder."""
@@ -89,6 +101,7 @@ class Done(Message):
     outcome: Outcome | None  # None for a Rebuild that went well
     # The device is in a state that only a new process gets out of.
     spent: bool = False
+    memory: GpuMemory | None = None
 
 
 def frame(message: Message) -> bytes:

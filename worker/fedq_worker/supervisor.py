@@ -22,6 +22,7 @@ from fedq_worker.orders import (
     LENGTH,
     Cancel,
     Done,
+    GpuMemory,
     Order,
     Pulse,
     Ready,
@@ -95,6 +96,11 @@ class Supervisor:
         self._length = 0
         self._busy = False
         self._environment: Environment | None = None  # Set only once the trainer is ready.
+        self.memory: GpuMemory | None = None
+
+    @property
+    def is_warm(self) -> bool:
+        return self._environment is not None
 
     async def ready(self) -> Environment:
         """Make sure that a trainer is running and idle."""
@@ -121,7 +127,7 @@ class Supervisor:
         answer: Ready | Unusable = await self._receive(Ready, Unusable)
         if isinstance(answer, Unusable):
             raise InvalidInput(answer.reason)
-        self._environment = answer.environment
+        self._environment, self.memory = answer.environment, answer.memory
 
     async def perform(self, task: Task | Survey) -> Outcome:
         outcome = await self._order(Order(task=task), task.stall_timeout)
@@ -149,6 +155,7 @@ class Supervisor:
         while True:
             async with asyncio.timeout(patience):
                 news: Pulse | Done = await self._receive(Pulse, Done)
+            self.memory = news.memory
             if isinstance(news, Done):
                 self._busy = False
                 if news.spent:
@@ -175,7 +182,7 @@ class Supervisor:
 
     async def stop(self) -> str:
         writer, self._writer, self._busy, self._length = self._writer, None, False, 0
-        self._environment = None
+        self._environment = self.memory = None
         if writer is None:
             return "it was not running"
         writer.close()

@@ -34,6 +34,7 @@ from fedq_worker.keeping import fetching_state_here, keep_at_site
 from fedq_worker.orders import Setup, StoreAddress
 from fedq_worker.site_store import SiteStore, StoreError
 from fedq_worker.supervisor import Supervisor
+from fedq_worker.vitals import Logbook, Vitals
 
 log = structlog.get_logger()
 
@@ -71,6 +72,18 @@ class Worker:
         self._errand: Errand | None = None
         self._draining = asyncio.Event()
         self._out_of_grace = asyncio.Event()
+        self._logbook = Logbook(site.name)
+
+    def vitals(self) -> Vitals:
+        memory = self._trainer.memory if self.warm.is_set() else None
+        return self._logbook.vitals(self._why_unready(), memory)
+
+    def _why_unready(self) -> str | None:
+        if self._draining.is_set():
+            return "draining"
+        if not self._linked.is_set():
+            return self._reconnector.outage or "connecting"
+        return None if self.warm.is_set() and self._trainer.is_warm else "the trainer is starting"
 
     def drain(self) -> None:
         """Make `serve` return after the current task or its grace period; called twice, now."""
@@ -154,7 +167,10 @@ class Worker:
             with structlog.contextvars.bound_contextvars(task=header.id), suppress(Dropped):
                 await self._report(errand, refusal)
         else:
-            with structlog.contextvars.bound_contextvars(**task.log_fields()):
+            with (
+                structlog.contextvars.bound_contextvars(**task.log_fields()),
+                self._logbook.entry_for(task),
+            ):
                 await self._attempt(task, errand, redelivered=delivery.redelivered)
         finally:
             self._errand = None
@@ -166,6 +182,7 @@ class Worker:
             await race(self._perform(task, errand), errand.keep_alive())
         except Dropped as why:
             log.info("task dropped", reason=str(why))
+            self._logbook.count_dropped()
 
     async def _perform(self, task: Task | Survey, errand: Errand) -> None:
         if isinstance(task, Survey):
@@ -192,11 +209,15 @@ class Worker:
     async def _produce(self, task: Task, fetch: Fetcher) -> Outcome:
         if self._store:
             fetch = fetching_state_here(self._store, task, fetch)
-        await self._downloads.gather(task, fetch)
-        return await self._trainer.perform(task)
+        with self._logbook.timing("download"):
+            await self._downloads.gather(task, fetch)
+        with self._logbook.timing("compute"):
+            return await self._trainer.perform(task)
 
     async def _report(self, errand: Errand, outcome: Outcome) -> None:
         if isinstance(outcome, Failed):
             log.warning("task failed", reason=outcome.reason)
-        await errand.report(outcome, self._setup.outbox)
+        with self._logbook.timing("upload"):
+            await errand.report(outcome, self._setup.outbox)
+        self._logbook.count(outcome)
         log.debug("result sent")

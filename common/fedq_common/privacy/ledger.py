@@ -91,6 +91,11 @@ class Ledger:
         """
         self._append(_Entry(kind="refund", run=run, delta=self._delta, charges=computed))
 
+    def count_entries(self) -> int:
+        """Quick, and needs no accountant."""
+        self._catch_up()
+        return self._length
+
     def balance(self) -> Balance:
         self._catch_up()
         committed = self._epsilon(self._committed().values())

@@ -4,7 +4,7 @@ The service holds the data and is trusted with it, so what a run releases is wha
 Whatever reads a ledger blocks.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +30,8 @@ Bill = dict[str, list[Charge]]
 class Budgets:
     def __init__(self, catalog: Catalog, folders: Folders) -> None:
         self._catalog, self._folders = catalog, folders
+        # By upload, how often its ledger may have been written to.
+        self.changes = Counter[str]()
 
     def is_limited(self, origins: Iterable[str]) -> bool:
         return any(upload.privacy_limit for upload in self._uploads(origins))
@@ -41,6 +43,11 @@ class Budgets:
         """Of the upload behind it that has least left."""
         balances = [self._ledger(upload).balance() for upload in self._uploads(data.origins)]
         return min(balances, key=lambda each: (each.left is None, each.left, -each.committed))
+
+    def own_balance(self, upload: KeptData) -> Balance | None:
+        """None if it has no limit, and no private run has used it."""
+        has_ledger = upload.privacy_limit or any(self._folder(upload).glob("*"))
+        return self._ledger(upload).balance() if has_ledger else None
 
     def refuse(self, data: KeptData, reason: str | None) -> None:
         """Raises NotAllowed if there is a reason, and the data has a limit."""
@@ -76,6 +83,7 @@ class Budgets:
                 self._ledger(upload).reserve(run, bill[upload.info.identifier])
             except OverBudget as error:
                 raise OverBudget(f"{label(upload.info)} cannot afford the run: {error}") from None
+            self.changes[upload.info.identifier] += 1
 
     def settle(self, run: str, released: Bill) -> None:
         """Charge what an ended run has released in all, and free the rest of its reservation."""
@@ -83,6 +91,7 @@ class Budgets:
             if upload := self._catalog.find(KeptData, origin):
                 with _unless_damaged(upload):
                     self._ledger(upload).refund(run, charges)
+                self.changes[origin] += 1
 
     def open_runs(self) -> dict[str, list[str]]:
         """By run, the uploads of which it holds a reservation."""

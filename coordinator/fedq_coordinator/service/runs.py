@@ -21,6 +21,8 @@ from fedq_coordinator import costs, outputs, tasks
 from fedq_coordinator.board import Patience
 from fedq_coordinator.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.engine import Engine
+from fedq_coordinator.monitoring.monitor import Monitor
+from fedq_coordinator.monitoring.witness import Witness
 from fedq_coordinator.service import inference, pacing
 from fedq_coordinator.service.budgets import Bill, Budgets
 from fedq_coordinator.service.callers import Caller
@@ -61,9 +63,10 @@ class Runs:
         budgets: Budgets,
         transport: Transport,
         background: asyncio.TaskGroup,
+        monitor: Monitor,
     ) -> None:
         self._catalog, self._folders, self._budgets = catalog, folders, budgets
-        self._transport, self._background = transport, background
+        self._transport, self._background, self._monitor = transport, background, monitor
         self.live: dict[str, Live] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -237,6 +240,7 @@ class Runs:
                 device=info.device,
                 checkpoint_due=partial(pacing.is_checkpoint_due, info.leg, info.rounds),
                 at_rest=at_rest,
+                monitor=self._monitor,
             )
             live.dispatcher = engine.dispatcher
             if await in_thread(engine.dispatcher.spool.recorded):
@@ -244,8 +248,9 @@ class Runs:
             await engine.execute()
         else:
             inbox, sites = inbox_of(info.identifier, stored.folder), inference.sites_of(stored)
+            witness = Witness(self._monitor, info.identifier, is_private=bool(stored.plan.privacy))
             live.dispatcher = Dispatcher(
-                self._transport, inbox, sites, stored.folder, Patience(), info.device
+                self._transport, inbox, sites, stored.folder, Patience(), info.device, witness
             )
             await inference.carry_out(info, stored, live.dispatcher, out)
         return "finished"

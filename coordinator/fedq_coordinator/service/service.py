@@ -14,6 +14,9 @@ from fedq_common.concurrency import in_thread, race, task_group
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.interface import AlreadyServed, ServiceLink, Transport
 from fedq_common.transport.reconnect import Reconnector
+from fedq_coordinator.dispatcher import inbox_of
+from fedq_coordinator.monitoring.monitor import Monitor
+from fedq_coordinator.service import census
 from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptModel, open_catalog
@@ -23,6 +26,7 @@ from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.front import Front, Handler
 from fedq_coordinator.service.launches import Launches
 from fedq_coordinator.service.library import Library
+from fedq_coordinator.service.lookout import Lookout
 from fedq_coordinator.service.runs import Runs
 from fedq_coordinator.service.sites import Sites
 from fedq_coordinator.service.transfers import Transfers
@@ -44,7 +48,9 @@ class ServiceSettings:
     pool_trusts: bool = False
 
 
-async def serve(transport: Transport, settings: ServiceSettings) -> None:
+async def serve(
+    transport: Transport, settings: ServiceSettings, monitor: Monitor | None = None
+) -> None:
     """Until cancelled. Runs that have not ended by then go on at the next start."""
     with ExitStack() as files:
         try:
@@ -54,7 +60,9 @@ async def serve(transport: Transport, settings: ServiceSettings) -> None:
         except (OSError, sqlite3.OperationalError) as error:
             raise InvalidInput(f"cannot use {settings.state}: {error}") from error
         async with task_group() as background:
-            await Service(transport, settings, catalog, folders, background).serve()
+            await Service(
+                transport, settings, catalog, folders, background, monitor or Monitor()
+            ).serve()
 
 
 class Service:
@@ -65,17 +73,20 @@ class Service:
         catalog: Catalog,
         folders: Folders,
         background: asyncio.TaskGroup,
+        monitor: Monitor,
     ) -> None:
         self._transport, self._settings, self._catalog = transport, settings, catalog
-        self._has_served = False
+        self._monitor, self._reconnector = monitor, Reconnector(transport.address, self._connect)
+        self._has_served = self.has_started = self._is_connected = False
         self._rival_since: float | None = None
         budgets = Budgets(catalog, folders)
-        runs = self.runs = Runs(catalog, folders, budgets, transport, background)
+        runs = self.runs = Runs(catalog, folders, budgets, transport, background, monitor)
         transfers = self._transfers = Transfers(catalog, folders)
         library = Library(catalog, folders, transfers, budgets)
         exits = Exits(catalog, folders, transfers, runs, budgets)
         launches = Launches(catalog, folders, transfers, runs, exits, budgets, list(settings.sites))
-        sites = Sites(list(settings.sites), folders, transport, runs)
+        sites = self._sites = Sites(list(settings.sites), folders, transport, runs, monitor)
+        self._lookout = monitor.subject = Lookout(catalog, folders, budgets, runs, self)
         handlers: dict[type[calls.Call], Handler] = {
             calls.Hello: self._welcome,
             calls.Describe: self._describe,
@@ -107,8 +118,10 @@ class Service:
         self._front = Front(handlers, catalog, settings.admins, background)
 
     async def serve(self) -> NoReturn:
-        reconnector = Reconnector(self._transport.address, self._connect)
-        await race(reconnector.forever(self._use), self._sweep())
+        await race(self._reconnector.forever(self._use), self._sweep(), self._keep_watch())
+
+    def why_unready(self) -> str | None:
+        return None if self._is_connected else self._reconnector.outage or "connecting"
 
     async def _connect(self) -> ServiceLink:
         try:
@@ -128,7 +141,19 @@ class Service:
             self._has_served = True
             await self.runs.take_up()
             log.info("service ready", state=str(self._settings.state), runs=len(self.runs.live))
-        await self._front.serve(link)
+        self._is_connected = self.has_started = True
+        try:
+            await self._front.serve(link)
+        finally:
+            self._is_connected = False
+
+    async def _keep_watch(self) -> NoReturn:
+        monitor, inbox = self._monitor, inbox_of("census", self._settings.state)
+        await race(
+            census.count_workers(monitor, self._transport, inbox),
+            census.name_idle_workers(monitor, self._sites),
+            self._lookout.keep_balances(monitor.wants_balances),
+        )
 
     async def _sweep(self) -> NoReturn:
         while True:

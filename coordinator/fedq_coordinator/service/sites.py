@@ -13,6 +13,8 @@ from fedq_common.transport.reconnect import unreachable
 from fedq_coordinator import errands
 from fedq_coordinator.board import Patience
 from fedq_coordinator.dispatcher import Dispatcher
+from fedq_coordinator.monitoring.monitor import Monitor
+from fedq_coordinator.monitoring.witness import Witness
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.plans import check_sites
@@ -33,9 +35,16 @@ _BARE_QUESTION = Survey(
 
 
 class Sites:
-    def __init__(self, private: list[str], folders: Folders, transport: Transport, runs: Runs):
+    def __init__(
+        self,
+        private: list[str],
+        folders: Folders,
+        transport: Transport,
+        runs: Runs,
+        monitor: Monitor,
+    ) -> None:
         self._private, self._folders = private, folders
-        self._transport, self._runs = transport, runs
+        self._transport, self._runs, self._monitor = transport, runs, monitor
         self._offers: dict[str, list[str]] = {}
         self._one_roll_call = asyncio.Lock()
 
@@ -54,7 +63,7 @@ class Sites:
                     answers = await errands.survey(dispatcher, _BARE_QUESTION)
                     self._offers[site] = answers[site].datasets
 
-        async with self._link() as (link, _):
+        async with self._link(self._private) as (link, _):
             served = [site for site in self._private if (await link.census(site)).workers]
         async with task_group() as asking:
             for site in served:
@@ -62,11 +71,14 @@ class Sites:
         return calls.Offers(by_site={site: self._offers.get(site, []) for site in served})
 
     async def call_roll(self, _caller: Caller, _call: calls.CallRoll) -> calls.Roll:
+        return calls.Roll(sites=await self.roll_of([POOL, *self._private]))
+
+    async def roll_of(self, sites: list[str]) -> list[SiteInfo]:
         """Each idle worker takes one empty task, and so reveals itself by its claim. None is
         answered until all have come, or the quickest worker would take them all.
         """
-        async with self._one_roll_call, self._link() as (link, inbox):
-            counts = {site: await link.census(site) for site in (POOL, *self._private)}
+        async with self._one_roll_call, self._link(sites) as (link, inbox):
+            counts = {site: await link.census(site) for site in sites}
             present = {site: self._busy(site) for site in counts}
             for site, census in counts.items():
                 task = _BARE_QUESTION.model_copy(update={"inbox": inbox, "site": site})
@@ -88,17 +100,15 @@ class Sites:
             await link.delete_inbox()
             for letter in claims:
                 await letter.reply(encode(Verdict(proceed=False)))
-        return calls.Roll(
-            sites=[
-                SiteInfo(
-                    name=site,
-                    queued=census.queued,
-                    connected=census.workers,
-                    workers=list((present[site] | self._busy(site)).values()),
-                )
-                for site, census in counts.items()
-            ]
-        )
+        return [
+            SiteInfo(
+                name=site,
+                queued=census.queued,
+                connected=census.workers,
+                workers=list((present[site] | self._busy(site)).values()),
+            )
+            for site, census in counts.items()
+        ]
 
     def _busy(self, site: str) -> dict[str, WorkerInfo]:
         return {
@@ -109,10 +119,10 @@ class Sites:
         }
 
     @asynccontextmanager
-    async def _link(self) -> AsyncIterator[tuple[CoordinatorLink, str]]:
+    async def _link(self, sites: list[str]) -> AsyncIterator[tuple[CoordinatorLink, str]]:
         inbox = f"roll-{secrets.token_hex(8)}"
         try:
-            link = await self._transport.coordinator_link(inbox, [POOL, *self._private])
+            link = await self._transport.coordinator_link(inbox, sites)
             try:
                 yield link, inbox
                 await link.delete_inbox()
@@ -126,6 +136,7 @@ class Sites:
         inbox = f"errand-{secrets.token_hex(8)}"
         (folder := self._folders.errands / inbox).mkdir()
         try:
-            yield Dispatcher(self._transport, inbox, sites, folder, Patience())
+            witness = Witness(self._monitor)
+            yield Dispatcher(self._transport, inbox, sites, folder, Patience(), witness=witness)
         finally:
             await in_thread(shutil.rmtree, folder)

@@ -12,7 +12,9 @@ import torch
 
 from fedq._run.crew import CrewSettings, assemble
 from fedq._run.display import Display, summary
+from fedq._run.lookout import Lookout
 from fedq._run.resume import Opening
+from fedq._run.watching import Watch
 from fedq_common.concurrency import in_thread, race
 from fedq_common.files import scratch_folder
 from fedq_common.transport.interface import Transport
@@ -21,6 +23,8 @@ from fedq_coordinator import errands, outputs, standings
 from fedq_coordinator.board import Patience
 from fedq_coordinator.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.engine import Engine
+from fedq_coordinator.monitoring.monitor import Monitor
+from fedq_coordinator.monitoring.witness import Witness
 from fedq_coordinator.store import StoredRun
 from fedq_protos.job import Job
 from fedq_protos.names import POOL
@@ -29,13 +33,18 @@ from fedq_protos.surveys import Survey
 log = structlog.get_logger()
 
 
-async def run_job(job: Job, job_file: Path, out: Path, settings: CrewSettings) -> None:
+async def run_job(
+    job: Job, job_file: Path, out: Path, settings: CrewSettings, watch: Watch | None = None
+) -> None:
     folder = job_file.absolute().parent
     sys.path[:0] = [str(folder), str(Path.cwd())]
     torch.set_num_threads(job.train.threads)  # Sums and initialisers round differently on more.
     with ExitStack() as resources:
         opening = await in_thread(Opening, job, out, resources)
-        command = _Command(opening, job, out, settings)
+        watch = watch or Watch(Monitor(), [])
+        command = _Command(opening, job, out, settings, watch)
+        name = folder.name if job_file.stem == "job" else job_file.stem
+        watch.monitor.subject = Lookout(command.display, opening.id, name, job.rounds)
         await settings.check(command.sites, resuming=not opening.draft)
         structlog.contextvars.bind_contextvars(run=opening.id)
         try:
@@ -47,17 +56,21 @@ async def run_job(job: Job, job_file: Path, out: Path, settings: CrewSettings) -
 
 
 @contextmanager
-def passing_dispatcher(transport: Transport, sites: list[str], out: Path) -> Iterator[Dispatcher]:
+def passing_dispatcher(
+    transport: Transport, sites: list[str], out: Path, witness: Witness
+) -> Iterator[Dispatcher]:
     """For work outside any round. A command that is killed and run again gets the same inbox."""
     with scratch_folder("fedq-errand-") as scratch:
-        yield Dispatcher(
-            transport, inbox_of("errand", out / platform.node()), sites, scratch, Patience()
-        )
+        inbox = inbox_of("errand", out / platform.node())
+        yield Dispatcher(transport, inbox, sites, scratch, Patience(), witness=witness)
 
 
 class _Command:
-    def __init__(self, opening: Opening, job: Job, out: Path, settings: CrewSettings) -> None:
+    def __init__(
+        self, opening: Opening, job: Job, out: Path, settings: CrewSettings, watch: Watch
+    ) -> None:
         self._opening, self._out, self._settings = opening, out, settings
+        self._monitor, self._watched_workers = watch
         self.sites = job.data.sites or [POOL]
         self.display = Display(job.rounds)
         self.run: StoredRun | None = None
@@ -75,19 +88,22 @@ class _Command:
             await self._train(await settings.lasting_transport() or MemoryTransport(), None)
         else:
             async with assemble(settings, self.sites, opening.id, folder) as crew:
+                self._watched_workers += crew.workers
                 await crew.support(lambda: self._train(crew.transport, question))
         assert self.run
         return self.run
 
     async def _train(self, transport: Transport, question: Survey | None) -> None:
         if question:
-            with passing_dispatcher(transport, self.sites, self._out) as self.display.dispatcher:
-                answers = await errands.survey(self.display.dispatcher, question)
+            witness = Witness(self._monitor, self._opening.id)
+            with passing_dispatcher(transport, self.sites, self._out, witness) as dispatcher:
+                self.display.dispatcher = dispatcher
+                answers = await errands.survey(dispatcher, question)
             self.run = await in_thread(self._opening.run, answers)
         assert self.run
         head, form = self.run.head, self.run.plan.blueprint.form
         log.info("resuming" if head.round else "starting", round=head.round + 1, form=form.kind)
-        engine = self.display.engine = Engine(self.run, transport, self._out)
+        engine = self.display.engine = Engine(self.run, transport, self._out, monitor=self._monitor)
         self.display.dispatcher = engine.dispatcher
         await engine.execute()
 

@@ -1,6 +1,5 @@
 """The broker and the workers that `fedq run` starts for a job, and takes away after it."""
 
-import asyncio
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -102,14 +101,14 @@ class Crew:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
         self.duties: list[Callable[[], Coroutine[Any, Any, None]]] = []
-        self.warm: list[asyncio.Event] = []
+        self.workers: list[Worker | WorkerProcess] = []
 
     async def support(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
         """Do the work, from when every worker is warm, so that start-up counts toward no round."""
 
         async def when_warm() -> None:
-            for event in self.warm:
-                await event.wait()
+            for worker in self.workers:
+                await worker.warm.wait()
             await work()
 
         await race(when_warm(), *(duty() for duty in self.duties))
@@ -138,7 +137,7 @@ async def assemble(
             options += [f"--blob-store={settings.blob_store or ''}"]
             worker = WorkerProcess(url, options)
             crew.duties.append(worker.keep_running)
-            crew.warm.append(worker.warm)
+            crew.workers.append(worker)
         yield crew
 
 
@@ -158,5 +157,5 @@ def _embedded(settings: CrewSettings, seats: list[tuple[Path | None, str]]) -> C
             each = replace(each, trusts=lambda run: True)
         worker = Worker(crew.transport, each)
         crew.duties.append(worker.serve)
-        crew.warm.append(worker.warm)
+        crew.workers.append(worker)
     return crew

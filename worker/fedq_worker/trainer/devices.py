@@ -9,6 +9,7 @@ import psutil
 import torch
 
 from fedq_common.errors import InvalidInput
+from fedq_worker.orders import GpuMemory
 
 
 def choose_device(choice: str) -> torch.device:
@@ -99,6 +100,19 @@ def held_bytes(device: torch.device) -> int:
     torch.cuda.synchronize(device)
     torch.cuda.empty_cache()
     return torch.cuda.memory_reserved(device)
+
+
+def gpu_memory(device: torch.device) -> GpuMemory | None:
+    """From torch's own books: it neither waits for the GPU nor disturbs a graph's capture."""
+    if device.type != "cuda":
+        return None
+    books = torch.cuda.memory_stats_as_nested_dict(device)
+    return GpuMemory(
+        device=str(device),
+        allocated=books["allocated_bytes"]["all"]["current"],
+        reserved=books["reserved_bytes"]["all"]["current"],
+        capacity=torch.cuda.get_device_properties(device).total_memory,
+    )
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:

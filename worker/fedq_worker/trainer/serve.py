@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 
 import structlog
@@ -15,7 +16,7 @@ import torch
 from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput, one_line, users_traceback, with_notes
 from fedq_common.logs import configure_logs
-from fedq_protos.reports import Environment, Failed
+from fedq_protos.reports import Environment, Failed, Outcome
 from fedq_protos.wire import Message, decode
 from fedq_worker.orders import (
     LENGTH,
@@ -71,12 +72,12 @@ class _Line:
         with suppress(ConnectionError):
             self._socket.sendall(frame(message))
 
-    def pulse(self) -> None:
+    def pulse(self, device: torch.device) -> None:
         if self._cancelled:
             raise _Cancelled
         if (now := time.monotonic()) - self._last_pulse > _PULSE_SECONDS:
             self._last_pulse = now
-            self.send(Pulse())
+            self.send(Pulse(memory=devices.gpu_memory(device)))
 
 
 def serve(worker: socket.socket, *, own_process: bool) -> None:
@@ -92,30 +93,30 @@ def serve(worker: socket.socket, *, own_process: bool) -> None:
             devices.require_lanes(device, setup.lanes)
         except InvalidInput as error:
             return line.send(Unusable(reason=str(error)))
-        executor = Executor(setup, device, line.pulse)
+        executor = Executor(setup, device, partial(line.pulse, device))
         environment = Environment(
             fedq=version("fedq"),
             torch=str(torch.__version__),
             device=devices.describe(device),
             abilities=sorted(ABILITIES),
         )
-        line.send(Ready(environment=environment))
+        line.send(Ready(environment=environment, memory=devices.gpu_memory(device)))
         while isinstance(order := line.received.get(), Order | Rebuild):
-            done = _perform(executor, order)
-            if isinstance(done.outcome, Failed):
-                # Only now, with the traceback gone, can a failed step's memory be freed.
-                done = Done(outcome=done.outcome, spent=not devices.recover(device))
-            line.send(done)
+            outcome = _perform(executor, order)
+            # Only now, with the traceback gone, can a failed step's memory be freed.
+            spent = isinstance(outcome, Failed) and not devices.recover(device)
+            memory = None if spent else devices.gpu_memory(device)
+            line.send(Done(outcome=outcome, spent=spent, memory=memory))
     return None
 
 
-def _perform(executor: Executor, order: Order | Rebuild) -> Done:
+def _perform(executor: Executor, order: Order | Rebuild) -> Outcome | None:
     try:
         if isinstance(order, Rebuild):
             executor.rebuild(order.patch)
-            return Done(outcome=None)
+            return None
         with structlog.contextvars.bound_contextvars(**order.task.log_fields()):
-            return Done(outcome=executor.perform(order.task))
+            return executor.perform(order.task)
     except _Cancelled:
         failure = Failed(reason="cancelled")
     except Unavailable as error:
@@ -130,7 +131,7 @@ def _perform(executor: Executor, order: Order | Rebuild) -> Done:
             traceback=_sendable(users_traceback(error))[-_TRACEBACK_CHARACTERS:],
             cause="refusal" if isinstance(error, OSError) else "error",
         )
-    return Done(outcome=failure)
+    return failure
 
 
 def _sendable(text: str) -> str:

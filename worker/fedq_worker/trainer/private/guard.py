@@ -24,6 +24,7 @@ from fedq_protos.shards import AtSite
 from fedq_protos.site import SiteDataset
 from fedq_protos.surveys import Survey, Surveyed
 from fedq_protos.tasks import Evaluate, Task, Train
+from fedq_worker.ledgers import ledger_of
 from fedq_worker.orders import Setup
 from fedq_worker.site_store import STORE_FAILED, connect
 from fedq_worker.trainer import survey
@@ -37,16 +38,6 @@ from fedq_worker.trainer.workbench import Workbench
 log = structlog.get_logger()
 
 _REMEMBERED_DIVISIONS = 64
-
-
-def ledger_of(store: ObjectStore, name: str, dataset: SiteDataset, delta: float | None) -> Ledger:
-    """`delta` counts only if the dataset sets none."""
-    return Ledger(
-        store,
-        f"privacy/ledgers/{dataset.privacy_ledger or name}",
-        limit=dataset.privacy_limit,
-        delta=dataset.privacy_delta or delta,
-    )
 
 
 class Guard:

@@ -1,0 +1,1 @@
+"""What coordinators and workers share to be watched over HTTP."""

@@ -1,0 +1,55 @@
+"""All that a coordinator's process knows about itself. Kept in memory, and lost at its end."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Sequence
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+
+from fedq_common.monitoring.timing import Timing
+from fedq_coordinator.monitoring.incidents import Incidents
+from fedq_coordinator.monitoring.roster import Roster
+from fedq_coordinator.monitoring.subject import Subject
+from fedq_coordinator.tally import LeftOutCause
+
+if TYPE_CHECKING:
+    from fedq_coordinator.monitoring.witness import Witness
+
+Phase = Literal["train", "merge", "commit", "evaluate"]
+RetryCause = Literal["crash", "refusal", "lost", "redelivered"]
+
+
+class Backlog(NamedTuple):
+    waiting: int = 0
+    running: int = 0
+
+
+class Monitor:
+    def __init__(self, sites: Sequence[str] = (), tensorboard: Path | None = None) -> None:
+        self.sites, self.tensorboard = list(sites), tensorboard
+        self.subject = Subject()
+        self.witnesses: list[Witness] = []
+        self.roster, self.incidents = Roster(), Incidents()
+        # What takes work to find out is found out only once somebody wants it.
+        self.wants_census, self.wants_balances = asyncio.Event(), asyncio.Event()
+        self.wants_roll_call = asyncio.Event()
+        self.rounds = 0
+        self.bytes = Counter[str]()  # by the key of the history
+        self.phases = {phase: Timing() for phase in get_args(Phase)}
+        # By site and cause. From zero, or Prometheus would see no increase at the first.
+        self.retries = Counter(dict.fromkeys(product(sites, get_args(RetryCause)), 0))
+        self.refusals = Counter(dict.fromkeys(product(sites, get_args(LeftOutCause)), 0))
+
+    def workers(self) -> dict[str, int]:
+        """By site. Unknown while the broker cannot be asked."""
+        return {} if self.subject.why_unready() else self.roster.counts
+
+    def backlogs(self) -> dict[str, Backlog]:
+        """Every site's open tasks: training, evaluation, prediction and surveys."""
+        totals = dict.fromkeys(self.sites, Backlog())
+        for witness in self.witnesses:
+            for site, its in witness.backlogs().items():
+                waiting, running = totals.get(site, Backlog())
+                totals[site] = Backlog(waiting + its.waiting, running + its.running)
+        return totals

@@ -1,0 +1,49 @@
+"""All that is shown of a history, at a size that does not grow with it."""
+
+import math
+from itertools import islice
+from typing import NamedTuple
+
+from fedq_coordinator.monitoring.subject import History
+from fedq_coordinator.status.charts import Chart, charts_of
+
+_LEFT_OUT_SHOWN = 50
+
+
+class Absence(NamedTuple):
+    round: int
+    client: str
+    reason: str | None
+
+
+class Digest(NamedTuple):
+    charts: list[Chart]
+    rounds: int
+    seconds: float
+    bytes_up: int
+    bytes_down: int
+    is_private: bool
+    # The latest ones, and how many there are in all.
+    left_out: list[Absence]
+    left_out_count: int
+
+
+def digest_of(history: History) -> Digest:
+    def total(*keys: str) -> float:
+        return math.fsum(record.get(key, 0) for record in history for key in keys)
+
+    absences = (
+        Absence(record["round"], each["client"], each.get("reason"))
+        for record in reversed(history)
+        for each in record.get("left_out", ())
+    )
+    return Digest(
+        charts=charts_of(history),
+        rounds=history[-1]["round"] if history else 0,
+        seconds=total("seconds"),
+        bytes_up=int(total("bytes_up", "bytes_state_up")),
+        bytes_down=int(total("bytes_down", "bytes_state_down", "bytes_data")),
+        is_private=any("epsilon" in record for record in history),
+        left_out=list(islice(absences, _LEFT_OUT_SHOWN)),
+        left_out_count=sum(len(record.get("left_out", ())) for record in history),
+    )

@@ -1,0 +1,31 @@
+"""Numbers as a person reads them."""
+
+import math
+import time
+
+from fedq_coordinator.monitoring.subject import Round
+
+
+def figure(record: Round, key: str) -> str:
+    """Empty if the round has none."""
+    if (value := record.get(key)) is None or not math.isfinite(value):
+        return "not finite" if key in record else ""
+    form = ".2%" if key.endswith("accuracy") else ".4g"
+    uncertainty = record.get(f"{key}_uncertainty")
+    return f"{value:{form}}" + (f" ± {uncertainty:{form}}" if uncertainty else "")
+
+
+def percent(share: float) -> str:
+    return f"{100 * share:.5g}%"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in {"days": 86400, "h": 3600, "min": 60}.items():
+        if seconds >= 2 * size:
+            return f"{seconds / size:.0f} {unit}"
+    return f"{seconds:.0f} s" if seconds >= 10 else f"{max(seconds, 0):.1f} s"
+
+
+def ago(moment: float) -> str:
+    seconds = time.time() - moment
+    return f"{duration(seconds)} ago" if seconds >= 10 else "just now"

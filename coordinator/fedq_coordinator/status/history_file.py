@@ -1,0 +1,87 @@
+"""Reading a history.jsonl that has been in a user's hands."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BaseModel, Field, ValidationError
+
+from fedq_common.errors import InvalidInput
+from fedq_coordinator.monitoring.subject import History, Round
+
+_Amount = Annotated[float, Field(ge=0, le=1e100)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+
+class _LeftOut(BaseModel, strict=True):
+    client: str
+    reason: str | None = None
+
+
+class _Line(BaseModel, strict=True):
+    """The keys that are shown. Others are dropped."""
+
+    round: Annotated[int, Field(ge=0, lt=2**53)]
+    seconds: _Amount = 0
+    bytes_up: _Amount = 0
+    bytes_down: _Amount = 0
+    bytes_data: _Amount = 0
+    bytes_state_up: _Amount = 0
+    bytes_state_down: _Amount = 0
+    train_loss: float | None = None
+    train_loss_uncertainty: _Amount = 0
+    validation_loss: float | None = None
+    validation_loss_uncertainty: _Amount = 0
+    validation_accuracy: _Share | None = None
+    validation_accuracy_uncertainty: _Amount = 0
+    test_loss: float | None = None
+    test_loss_uncertainty: _Amount = 0
+    test_accuracy: _Share | None = None
+    test_accuracy_uncertainty: _Amount = 0
+    epsilon: float | None = None
+    left_out: list[_LeftOut] = Field(default_factory=list)
+
+
+def read_history_file(path: Path) -> History:
+    history: list[Round] = []
+    for number, line in _lines(path):
+        try:
+            record = _Line.model_validate_json(line).model_dump(exclude_unset=True)
+        except ValidationError as error:
+            raise InvalidInput(f"{path}, line {number}: {_complaint(error)}") from None
+        if history and record["round"] <= history[-1]["round"]:
+            raise InvalidInput(
+                f"{path}, line {number}: round {record['round']} comes after round "
+                f"{history[-1]['round']}; a history has each round of one run once, in order"
+            )
+        history.append(record)
+    if not history:
+        raise InvalidInput(f"{path} is empty: the run has not finished a round")
+    return history
+
+
+def _lines(path: Path) -> Iterator[tuple[int, str]]:
+    try:
+        with path.open("rb") as file:
+            encoding = json.detect_encoding(file.read(4))
+        with path.open(encoding=encoding) as text:
+            yield from ((number, line) for number, line in enumerate(text, 1) if line.strip())
+    except (FileNotFoundError, NotADirectoryError):
+        raise InvalidInput(
+            f"there is no {path}; give the folder that `fedq run` or `fedq export` wrote"
+        ) from None
+    except OSError as error:
+        raise InvalidInput(f"cannot read {path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InvalidInput(f"{path} is garbled: it is not UTF-8 text") from None
+
+
+def _complaint(error: ValidationError) -> str:
+    first = error.errors()[0]
+    if not first["loc"]:
+        return "it is cut short or garbled; each line must be one JSON object"
+    key = ".".join(map(str, first["loc"]))
+    if first["type"] == "missing":
+        return f"it has no `{key}`"
+    return f"`{key}` is {json.dumps(first['input']):.60}: {first['msg']}"

@@ -1,0 +1,33 @@
+"""Watching `fedq run`: its coordinator, and the workers that it starts. Needs no torch."""
+
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from fedq_coordinator.monitoring.monitor import Monitor
+from fedq_coordinator.monitoring.serving import MonitorSettings, monitored
+from fedq_protos.job import Job
+from fedq_protos.names import POOL
+from fedq_worker.vitals import HasVitals
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+
+class Watch(NamedTuple):
+    monitor: Monitor
+    # Add to it those that are started.
+    workers: list[HasVitals]
+
+
+@asynccontextmanager
+async def watched(job: Job, settings: MonitorSettings) -> AsyncIterator[Watch]:
+    workers: list[HasVitals] = []
+
+    def metrics_of_workers() -> Iterator["Metric"]:
+        from fedq_worker.monitoring.metrics import metrics_of
+
+        return metrics_of(workers)
+
+    async with monitored(settings, job.data.sites or [POOL], metrics_of_workers) as monitor:
+        yield Watch(monitor, workers)

@@ -1,0 +1,1 @@
+"""Serving a worker's metrics. Imported only when they are asked for."""
