@@ -7,8 +7,7 @@ from typing import Literal, Protocol, get_args
 from pydantic import BaseModel, Field
 
 from fedq_common.monitoring.timing import Timing
-from fedq_protos.reports import Failed, Outcome
-from fedq_protos.tasks import Request, Task
+from fedq_protos.tasks import Task, TaskHeader
 from fedq_worker.orders import GpuMemory
 
 Phase = Literal["download", "compute", "upload"]
@@ -31,35 +30,35 @@ class HasVitals(Protocol):
 
 
 class Logbook:
-    """A task's time and memory can tell of its records. Those of a private one are left out."""
+    """A private task's time and memory could tell of its records, so they are left out."""
 
     def __init__(self, site: str) -> None:
         self._vitals = Vitals(site=site)
-        self._counts, self._times, self._weighs = True, False, True
+        self._may_count, self._may_time, self._may_show_memory = True, False, True
 
     @contextmanager
-    def entry_for(self, request: Request) -> Iterator[None]:
-        if isinstance(request, Task):
-            self._counts = not request.is_secret
-            # Stays off after the task, whose memory the allocator keeps.
-            self._weighs = not (request.is_secret or request.is_private or request.is_limited)
-            self._times = self._weighs
+    def entry_for(self, task: TaskHeader) -> Iterator[None]:
+        if isinstance(task, Task):
+            self._may_count = not task.is_secret
+            self._may_time = not (task.is_secret or task.is_private or task.is_limited)
+            # Until the next task, since the allocator keeps this one's memory.
+            self._may_show_memory = self._may_time
         try:
             yield
         finally:
-            self._counts, self._times = True, False
+            self._may_count, self._may_time = True, False
 
     def timing(self, phase: Phase) -> AbstractContextManager[None]:
-        return self._vitals.phases[phase].measuring() if self._times else nullcontext()
+        return self._vitals.phases[phase].measuring() if self._may_time else nullcontext()
 
-    def count(self, outcome: Outcome) -> None:
-        self._vitals.tasks[outcome.cause if isinstance(outcome, Failed) else "done"] += self._counts
-
-    def count_dropped(self) -> None:
-        self._vitals.tasks["dropped"] += self._counts
+    def count(self, ending: Ending) -> None:
+        """Only a task's first, as one may be dropped while its result is on the way."""
+        if self._may_count:
+            self._vitals.tasks[ending] += 1
+        self._may_count = False
 
     def vitals(self, why_unready: str | None, memory: GpuMemory | None) -> Vitals:
         self._vitals.why_unready = why_unready
-        if self._weighs:
+        if self._may_show_memory:
             self._vitals.memory = memory
         return self._vitals

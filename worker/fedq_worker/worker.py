@@ -164,7 +164,11 @@ class Worker:
             assert isinstance(task, Task | Survey)
         except BadMessage as error:
             refusal = Failed(reason=f"this worker cannot read the task: {error}", cause="refusal")
-            with structlog.contextvars.bound_contextvars(task=header.id), suppress(Dropped):
+            with (
+                structlog.contextvars.bound_contextvars(task=header.id),
+                self._logbook.entry_for(header),
+                suppress(Dropped),
+            ):
                 await self._report(errand, refusal)
         else:
             with (
@@ -182,7 +186,7 @@ class Worker:
             await race(self._perform(task, errand), errand.keep_alive())
         except Dropped as why:
             log.info("task dropped", reason=str(why))
-            self._logbook.count_dropped()
+            self._logbook.count("dropped")
 
     async def _perform(self, task: Task | Survey, errand: Errand) -> None:
         if isinstance(task, Survey):
@@ -217,7 +221,7 @@ class Worker:
     async def _report(self, errand: Errand, outcome: Outcome) -> None:
         if isinstance(outcome, Failed):
             log.warning("task failed", reason=outcome.reason)
+        self._logbook.count(outcome.cause if isinstance(outcome, Failed) else "done")
         with self._logbook.timing("upload"):
             await errand.report(outcome, self._setup.outbox)
-        self._logbook.count(outcome)
         log.debug("result sent")

@@ -1,0 +1,154 @@
+"""Watching a coordinator and its workers in this process, where faults come on cue."""
+
+import re
+from contextlib import AsyncExitStack, asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+from structlog.testing import capture_logs
+
+from fedq._cli_monitoring import monitor_settings
+from fedq._run.command import run_job
+from fedq._run.crew import CrewSettings
+from fedq._run.job_file import load_job
+from fedq._run.watching import watched
+from fedq_common.concurrency import race
+from fedq_common.transport.rabbit import RabbitTransport
+from fedq_coordinator.monitoring.serving import monitored
+from fedq_coordinator.monitoring.subject import Subject
+from fedq_protos.names import POOL
+from fedq_protos.reports import Claim, Environment, Failed, Result
+from fedq_protos.service import RunInfo
+from fedq_protos.tasks import Task
+from fedq_protos.wire import decode
+from monitoring.probes import READY, aside, scalars, server_in
+from support.jobs import Job
+from support.privacy import NOISY
+from support.processes import until
+from support.stand_in import Turn
+
+
+@asynccontextmanager
+async def watching(job, tensorboard=None):
+    """`fedq run` with every way of watching on. Its servers outlast `run`."""
+    settings = load_job(job.file, [])
+    with capture_logs() as events:
+        async with watched(settings, monitor_settings("0", "0", tensorboard)) as watch:
+
+            async def run(broker=None):
+                crew = CrewSettings(broker, None, "auto" if broker else "cpu", "warning")
+                await run_job(settings, job.file, job.out, crew, watch)
+
+            metrics, page = server_in(events), server_in(events, "the status page")
+            yield SimpleNamespace(run=run, metrics=metrics, page=page, monitor=watch.monitor)
+
+
+async def test_watching_changes_no_bit_and_a_resume_repeats_no_round(tmp_path):
+    tables = {"factory": "noisy", "data": {"test": "test.npz"}, "round": {"clients_per_task": 1}}
+    unwatched = await Job(tmp_path / "unwatched", rounds=3, **tables).run()
+    job = Job(tmp_path / "watched", **tables)
+
+    for rounds in (2, 3):
+        async with watching(job.change(rounds=rounds), tmp_path / "tb") as it:
+            await it.run()
+            metrics = await aside(it.metrics.scrape)
+
+    assert job.bits == unwatched.bits
+    assert metrics("fedq_rounds_total") == 1
+    assert metrics("fedq_run_rounds_done", name="watched") == 3
+    assert metrics("fedq_worker_phase_seconds_count", phase="compute", slot="0") == 3 + 1
+    assert metrics("fedq_worker_gpu_memory_bytes") is None
+    (folder,) = (tmp_path / "tb").iterdir()
+    expected = [(each["round"], pytest.approx(each["test_loss"])) for each in job.history]
+    assert scalars(folder, "loss/test") == expected
+
+
+async def test_a_private_run_shows_its_epsilon_and_no_loss(tmp_path):
+    job = Job(tmp_path, privacy=NOISY)
+
+    async with watching(job) as it:
+        await it.run()
+        metrics, page = await aside(it.metrics.scrape), await aside(it.page.get, "/")
+
+    assert metrics("fedq_run_epsilon") == job.history[-1]["epsilon"]
+    assert re.findall(r'data-curve="(\w+)"', page.text) == ["epsilon"]
+
+
+class StandIn:
+    """One worker on the real broker, which trains nothing."""
+
+    def __init__(self, job, link):
+        self._job, self._link = job, link
+
+    async def take(self):
+        self.delivery = await self._link.next_task()
+        turn = Turn(self._job, self._link, decode(self.delivery.body, Task))
+        environment = Environment(fedq="0", torch="0", device="<i>cpu", abilities=[])
+        await turn.send(Claim, redelivered=self.delivery.redelivered, environment=environment)
+        return turn
+
+
+async def test_a_long_round_on_one_worker_is_a_backlog_and_retries_have_causes(tmp_path, url):
+    job = Job(tmp_path, [4] * 12, model={"form": "recipe"})
+    transport = RabbitTransport(url)
+
+    async def play(it):
+        worker = StandIn(job, link := await transport.worker_link(POOL))
+        for cause in ("crash", "refusal"):
+            await (await worker.take()).send(
+                Result, outcome=Failed(reason=f"a {cause}", cause=cause)
+            )
+            await worker.delivery.ack()
+        await worker.take()
+        await link.close()  # With its task unfinished.
+        worker = StandIn(job, link := await transport.worker_link(POOL))
+        async with AsyncExitStack() as leaving:
+            leaving.push_async_callback(link.close)
+            while (turn := await worker.take()).task.round == 1:
+                await turn.answer(turn.weights)  # It says that this took 9 seconds.
+                await worker.delivery.ack()
+            backlog = {"waiting": 11, "running": 1, "tasks": 12}
+            await until(lambda: aside(lambda: it.metrics.backlog(POOL) == backlog))
+            assert await aside(it.metrics.readiness) == READY
+            return await aside(it.metrics.scrape), await aside(it.page.get, "/")
+
+    async with watching(job) as it:
+        metrics, page = await race(play(it), it.run(url))
+
+    causes = ("crash", "refusal", "redelivered")
+    assert [metrics("fedq_task_retries_total", cause=each) for each in causes] == [1, 1, 1]
+    assert all(text in page.text for text in ("a crash", "a refusal", "its worker died"))
+    assert "<i>" not in page.text
+
+
+class Crowd(Subject):
+    def __init__(self):
+        self._history = [
+            {"round": n, "train_loss": 1 / n, "test_loss": 2 / n} for n in range(1, 10_001)
+        ]
+        self.histories_read = 0
+
+    def runs(self):
+        known = {"kind": "train", "owner": "ada", "round": 10_000, "rounds": 20_000}
+        return [RunInfo(identifier=f"run-{n}", created=n, **known) for n in range(1000)]
+
+    async def history(self, run):
+        self.histories_read += 1
+        return self._history
+
+    async def latest(self, run):
+        return self._history[-1]
+
+
+async def test_a_crowded_page_stays_small_and_draws_a_history_once():
+    sites = [f"site-{n}" for n in range(200)]
+    with capture_logs() as events:
+        async with monitored(monitor_settings(None, "0", None), sites) as monitor:
+            crowd = monitor.subject = Crowd()
+            server = server_in(events, "the status page")
+            first, last = [(await aside(server.get, path)).text for path in ("/", "/?page=99")]
+
+    assert len(first) < 200_000
+    assert crowd.histories_read == first.count("<article") == 4
+    assert re.findall(r'data-site="(.*?)"', first) == sites
+    assert ("run-999<" in first, "run-0<" in first, "run-0<" in last) == (True, False, True)

@@ -1,0 +1,154 @@
+"""A worker's readiness, its GPU's memory, and a private site's budget."""
+
+import asyncio
+import signal
+import warnings
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import pytest
+import torch
+from opacus.accountants import PRVAccountant
+from structlog.testing import capture_logs
+
+from fedq._worker import load_site, watched
+from fedq_common.concurrency import race
+from fedq_common.monitoring.address import parse_address
+from fedq_common.transport.rabbit import RabbitTransport
+from fedq_coordinator.monitoring.serving import MonitorSettings, monitored
+from fedq_coordinator.service.service import ServiceSettings, serve
+from fedq_protos.site import Site as SiteSettings
+from fedq_worker.trainer import devices
+from fedq_worker.worker import Worker
+from monitoring.probes import READY, aside, server_in
+from support.jobs import Job, PuppetJob, trusting
+from support.marks import needs_gpu
+from support.privacy import NOISY
+from support.processes import until
+from support.proxy import Proxy
+from support.sites import CLASSES, Site, SiteJob
+
+ANY_PORT = parse_address("--metrics", "0")
+
+
+@asynccontextmanager
+async def serving(*workers, site=None):
+    with capture_logs() as events:
+        async with watched(ANY_PORT, site or SiteSettings()) as watched_workers:
+            watched_workers += workers
+            yield server_in(events)
+
+
+async def becomes(ask, wanted):
+    await until(lambda: aside(lambda: ask() == wanted))
+
+
+async def test_without_the_broker_a_process_is_healthy_but_not_ready(tmp_path, url):
+    async def lose_the_broker(proxy, servers):
+        for server in servers:
+            await becomes(server.readiness, READY)
+        await becomes(lambda: servers[0].scrape()("fedq_site_workers"), 1)
+        await proxy.__aexit__()
+        for server in servers:
+            await becomes(lambda server=server: "the broker at" in server.readiness()[1], True)
+            assert (await aside(server.readiness))[0] == 503
+            assert (await aside(server.get, "/healthz")).status == 200
+        assert (await aside(servers[0].scrape))("fedq_site_workers") is None
+        assert (await aside(servers[0].backlog, "pool"))["tasks"] == 0
+        assert (await aside(servers[1].scrape))("fedq_worker_ready") == 0
+
+    async with Proxy(url) as proxy:
+        worker = Worker(transport := RabbitTransport(proxy.url), trusting("cpu"))
+        with capture_logs() as events:
+            async with (
+                monitored(MonitorSettings(ANY_PORT), ["pool"]) as monitor,
+                serving(worker) as its,
+            ):
+                assert await aside(its.readiness) == (503, "connecting\n")
+                await race(
+                    lose_the_broker(proxy, [server_in(events), its]),
+                    serve(transport, ServiceSettings(tmp_path / "state"), monitor),
+                    worker.serve(),
+                )
+
+
+async def test_gpu_memory_comes_from_the_trainer(tmp_path, url, monkeypatch):
+    def books(device):
+        return {f"{kind}_bytes": {"all": {"current": size}} for kind, size in held.items()}
+
+    def figures():
+        scrape, kinds = server.scrape(), ("allocated", "reserved", "capacity")
+        return [scrape("fedq_worker_gpu_memory_bytes", device="cuda:1", kind=k) for k in kinds]
+
+    async def train():
+        await becomes(figures, [0, 200, 9000])
+        held.update(allocated=300, reserved=2000)
+        await Job(tmp_path, rounds=1, model={"form": "recipe"}).run(broker=url)
+        assert await aside(figures) == [300, 2000, 9000]
+
+    held, ask, gpu = (
+        {"allocated": 0, "reserved": 200},
+        devices.gpu_memory,
+        SimpleNamespace(total_memory=9000),
+    )
+    monkeypatch.setattr(devices, "gpu_memory", lambda device: ask(torch.device("cuda", 1)))
+    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", books)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
+    worker = Worker(RabbitTransport(url), trusting("cpu"))
+
+    async with serving(worker) as server:
+        await race(train(), worker.serve())
+
+
+@needs_gpu
+def test_gpu_memory_follows_a_real_tensor():
+    device = devices.open_device("cuda")
+    before = devices.gpu_memory(device)
+
+    tensor = torch.empty(2**20, dtype=torch.uint8, device=device)
+
+    after = devices.gpu_memory(device)
+    assert after.allocated - before.allocated == tensor.nbytes
+    assert after.allocated <= after.reserved < after.capacity
+
+
+async def test_a_site_shows_what_any_of_its_workers_has_spent(tmp_path):
+    def epsilon(which):
+        return server.scrape()(f"fedq_dataset_epsilon_{which}", site="north", dataset="pets")
+
+    north = Site(tmp_path, "north")
+    north.pets |= {"privacy_limit": 8.0, "privacy_delta": 1e-5, "classes": CLASSES}
+    del north.pets["test"]
+    job = SiteJob(tmp_path / "job", [north.change()], privacy=NOISY)
+    accountant = PRVAccountant()
+    accountant.history = [(2.0, 8 / 24, 2 * 3)]  # Two epochs of 24 rows in batches of 8.
+
+    async with serving(site=load_site(north.file)) as server:
+        await becomes(lambda: (epsilon("spent"), epsilon("limit")), (0, 8))
+    await job.run()
+    async with serving(site=load_site(north.file)) as server:
+        spent = await until(lambda: aside(epsilon, "spent"))
+
+    with warnings.catch_warnings(action="ignore"):
+        assert spent == pytest.approx(accountant.get_epsilon(1e-5), abs=0.02)
+
+
+async def test_one_command_speaks_for_the_worker_on_each_device(tmp_path, url, fleet):
+    job = PuppetJob(tmp_path, [8, 8], rounds=1)
+    job.tell(1, "wait")
+    parent = fleet.worker(url, "--device=cpu,cpu", "--grace=200", FEDQ_METRICS="0")
+    server = server_in([await parent.logs("serving metrics")])
+    await becomes(server.readiness, READY)
+    running = asyncio.create_task(job.run(broker=url))
+    await until(lambda: job.steps(1))
+
+    await becomes(lambda: server.scrape()("fedq_worker_phase_seconds_count", phase="compute"), 1)
+    metrics = await aside(server.scrape)
+    parent.signal(signal.SIGTERM)
+    await becomes(server.readiness, (503, "slot 0: draining\nslot 1: draining\n"))
+    job.release()
+    await running
+
+    await parent.succeeds()
+    assert [metrics("fedq_worker_ready", slot=slot) for slot in "012"] == [1, 1, None]
+    assert len(parent.events("serving metrics")) == 1
