@@ -17,10 +17,11 @@ settings.load_profile("seeded")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """The service's tests share one cluster, so one process runs them all."""
+    """The service's tests share one cluster, and an operator's one broker, so each kind has one
+    process."""
     for item in items:
-        if item.path.parent.name == "service":
-            item.add_marker(pytest.mark.xdist_group("service"))
+        if (folder := item.path.parent.name) in ("service", "operating"):
+            item.add_marker(pytest.mark.xdist_group(folder))
 
 
 def pytest_collection_finish():

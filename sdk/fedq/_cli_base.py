@@ -1,6 +1,7 @@
 """What the commands share: options, signals and exit statuses."""
 
 import asyncio
+import re
 import signal
 import sys
 from collections.abc import Coroutine, Iterator
@@ -25,6 +26,12 @@ BlobStorePlace = Annotated[
         help="Shared with the pool, so that large files need not cross the broker.",
     ),
 ]
+
+
+def check_device(device: str) -> str:
+    if not re.fullmatch(r"auto|all|cuda|(cpu|cuda:\d+)(,(cpu|cuda:\d+))*", device):
+        raise typer.BadParameter("choose auto, cpu, cuda, cuda:N, all or a list like cuda:0,cuda:2")
+    return device
 
 
 class Level(StrEnum):

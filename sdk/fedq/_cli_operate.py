@@ -6,7 +6,9 @@ from typing import Annotated
 import typer
 
 from fedq import _cli_access
-from fedq._cli_base import Level, execute
+from fedq._cli_base import BlobStorePlace, Level, check_device, execute
+from fedq._cli_settings import variables_of
+from fedq_common.startup import quick_imports
 
 commands = typer.Typer()
 commands.add_typer(_cli_access.sites, name="site")
@@ -31,3 +33,29 @@ def broker(
     from fedq._broker.node import serve_until_stopped
 
     execute(serve_until_stopped(folder, port, management=http_api), Level.info)
+
+
+@commands.command()
+def doctor(
+    context: typer.Context,
+    broker: Annotated[
+        str | None, typer.Option(metavar="URL", help="Default: `broker` in --config.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="SITE.toml", help="Check for this site's workers.")
+    ] = None,
+    state: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Check for a coordinator with this folder.")
+    ] = None,
+    device: Annotated[str, typer.Option(callback=check_device, help="As a worker's.")] = "auto",
+    cache_mb: Annotated[int, typer.Option(min=0, help="As a worker's.")] = 4096,
+    blob_store: BlobStorePlace = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check the broker, permissions, TLS, GPU, datasets and disk, and say how to mend them."""
+    with quick_imports():
+        from fedq._doctor.command import Patient, doctor
+
+    variables = variables_of(context.find_root().command)
+    patient = Patient(broker, config, state, device, blob_store, cache_mb * 2**20, variables)
+    execute(doctor(patient, as_json=as_json), Level.error)

@@ -31,6 +31,11 @@ def files_of(path: Path, split: str) -> list[Path]:
         return source.files()
 
 
+def is_table(path: Path, split: str) -> bool:
+    with _opened(path, split, Reading()) as source:
+        return isinstance(source, Delimited | Parquet)
+
+
 def inspect(path: Path, split: str, reading: Reading) -> Layout:
     """The source's own features and classes. With no rows, its classes are an empty list."""
     with _opened(path, split, reading) as source:

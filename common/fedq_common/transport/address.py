@@ -4,6 +4,7 @@ No error repeats a URL as it was given, since it may hold a password.
 """
 
 import base64
+import ipaddress
 import os.path
 import re
 import ssl
@@ -37,7 +38,9 @@ def _parse_url(text: str) -> URL:
         url = URL(text)
         # An @ further on means that a reserved character cut the password short.
         rest = url.raw_path + url.raw_fragment
-        if url.scheme in _USUAL_PORTS and url.host and "@" not in rest and "://" not in rest:
+        is_cut = "@" in rest or ("@" in url.raw_query_string and url.password is None)
+        is_list = "," in f"{url.host}{rest}" or text.count("://") > 1
+        if url.scheme in _USUAL_PORTS and url.host and not is_cut and not is_list:
             return _with_known_keys(url)
     raise InvalidInput(
         "the broker must be a URL like amqp://user:password@host:5672/vhost, or several with "
@@ -48,8 +51,6 @@ def _parse_url(text: str) -> URL:
 def _with_known_keys(url: URL) -> URL:
     for key, value in url.query.items():
         if key not in ("heartbeat", *TLS_KEYS):
-            if "@" in url.raw_query_string:  # This is the rest of a password.
-                raise ValueError
             raise InvalidInput(f"the broker's URL: {unknown('key', key, ['heartbeat', *TLS_KEYS])}")
         if key in TLS_KEYS and url.scheme != "amqps":
             raise InvalidInput(f"the broker's URL has `{key}`, so it must start with amqps://")
@@ -70,6 +71,12 @@ def without_secrets(*urls: URL) -> str:
 
 def virtual_host(url: URL) -> str:
     return url.path[1:] or "/"
+
+
+def is_loopback(url: URL) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(url.host or "").is_loopback
+    return url.host == "localhost"
 
 
 def port_of(url: URL) -> int:

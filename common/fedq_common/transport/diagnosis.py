@@ -1,16 +1,25 @@
 """Why a connection failed, and whether trying again could help."""
 
 import ssl
+from asyncio import IncompleteReadError
 
 from aiormq import exceptions
 
 from fedq_common.errors import one_line
 from fedq_common.transport.interface import AccessRefused, LinkLost
 
+# aiormq takes the end of a fatal TLS alert for the length of a frame, and waits for that much.
+_ALERT_AS_A_LENGTH = range(0x20200, 0x20300)
+
 
 def diagnose(error: BaseException) -> LinkLost:
     if reason := tls_refusal(error):
         return AccessRefused(reason)
+    if (
+        isinstance(cut := _root_of(error), IncompleteReadError)
+        and cut.expected in _ALERT_AS_A_LENGTH
+    ):
+        return AccessRefused("that port speaks TLS; write amqps://")
     if isinstance(error, exceptions.ProbableAuthenticationError | exceptions.AuthenticationError):
         return AccessRefused("it refused the user name or password")
     if isinstance(error, exceptions.InvalidFrameError):
@@ -21,9 +30,8 @@ def diagnose(error: BaseException) -> LinkLost:
 
 
 def tls_refusal(error: BaseException) -> str | None:
-    """If the error, or one that led to it, is a handshake that would fail again."""
-    if error.__cause__:
-        return tls_refusal(error.__cause__)
+    """If what led to the error is a handshake that would fail again."""
+    error = _root_of(error)
     if isinstance(error, ssl.SSLCertVerificationError):
         why = error.verify_message.rstrip(".")
         if "mismatch" in why:
@@ -31,7 +39,8 @@ def tls_refusal(error: BaseException) -> str | None:
         if "expired" in why or "not yet" in why:
             return f"its {why}; renew it, or set this machine's clock"
         return f"its certificate is not trusted ({why}); name its CA with cafile= in the URL"
-    reason = getattr(error, "reason", None) or ""
+    if not isinstance(error, ssl.SSLError) or not (reason := getattr(error, "reason", None)):
+        return None
     if reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
         return "that port does not speak TLS; amqps is usually on 5671"
     if reason.endswith("CERTIFICATE_REQUIRED"):
@@ -40,3 +49,7 @@ def tls_refusal(error: BaseException) -> str | None:
         alert = reason.partition("_ALERT_")[2].replace("_", " ").lower()
         return f"it turned down the TLS handshake or the client certificate ({alert})"
     return None
+
+
+def _root_of(error: BaseException) -> BaseException:
+    return _root_of(error.__cause__) if error.__cause__ else error

@@ -11,7 +11,7 @@ from yarl import URL
 from fedq._access.roles import Kind
 from fedq_common.errors import InvalidInput
 from fedq_common.files import replacing
-from fedq_common.transport.address import joined, parse_urls, tls_context, virtual_host
+from fedq_common.transport.address import is_loopback, joined, parse_urls, tls_context, virtual_host
 from fedq_protos.names import POOL
 
 _USES = {"site": "fedq worker --config", "user": "fedq submit JOB.toml --settings"}
@@ -66,7 +66,7 @@ def instructions(kind: Kind, name: str, urls: list[URL], file: Path) -> str:
     lines += [f"  {_USES[kind]} {shlex.quote(file.name)}"]
     if kind == "site" and name != POOL:
         lines += [f"A service that is to use this site needs `--site {name}`."]
-    if urls[0].host in ("localhost", "127.0.0.1", "::1"):
+    if is_loopback(urls[0]):
         lines += ["Its address works on this machine only. --public-url gives another."]
     elif urls[0].scheme == "amqp":
         lines += ["Its address is not amqps, so that password and all data travel unencrypted."]

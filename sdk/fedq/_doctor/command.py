@@ -1,0 +1,73 @@
+"""Which checks apply to this machine, in what order."""
+
+import json
+import sys
+from collections.abc import AsyncIterator, Set
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedq._doctor import machine
+from fedq._doctor.broker import examine_broker
+from fedq._doctor.findings import Finding, ok, problem
+from fedq._doctor.site import examine_site
+from fedq._worker import load_site
+from fedq_common.blob_store import open_blob_store
+from fedq_common.errors import FedqError, InvalidInput
+
+
+@dataclass(frozen=True)
+class Patient:
+    broker: str | None
+    site_file: Path | None
+    state: Path | None
+    device: str
+    blob_store: str | None
+    cache_bytes: int
+    variables: Set[str]
+
+
+async def doctor(patient: Patient, *, as_json: bool) -> None:
+    findings = []
+    async for finding in _examine(patient):
+        findings.append(finding)
+        if not as_json:
+            print(finding, flush=True)
+    if as_json:
+        print(json.dumps([each._asdict() for each in findings]))
+    if problems := [each.subject for each in findings if each.verdict == "problem"]:
+        raise FedqError(f"this needs mending: {', '.join(dict.fromkeys(problems))}")
+
+
+async def _examine(patient: Patient) -> AsyncIterator[Finding]:
+    for finding in machine.examine_variables(patient.variables):
+        yield finding
+    site, file = None, patient.site_file
+    try:
+        site = load_site(file) if file else None
+    except InvalidInput as error:
+        yield problem("site", str(error), "correct that file; its other checks were left out")
+    address = patient.broker or (site.broker.get_secret_value() if site and site.broker else None)
+    if address or site or not file:
+        name, coordinating = site.name if site else None, bool(patient.state)
+        async for finding in examine_broker(address, name, coordinating=coordinating):
+            yield finding
+    for finding in machine.examine_devices(patient.device):
+        yield finding
+    if file and site and site.is_private:
+        sys.path[:0] = [str(file.absolute().parent), str(Path.cwd())]
+        for finding in examine_site(site, file):
+            yield finding
+    if patient.state:
+        yield machine.examine_state(patient.state)
+    if site or not patient.state:
+        yield machine.examine_cache(patient.cache_bytes)
+    if patient.blob_store:
+        yield await _examine_blob_store(patient.blob_store)
+
+
+async def _examine_blob_store(place: str) -> Finding:
+    try:
+        await open_blob_store(place)
+    except InvalidInput as error:
+        return problem("blob store", str(error), "correct --blob-store, or its AWS_* variables")
+    return ok("blob store", "it can be written")

@@ -1,0 +1,75 @@
+"""Checks of a private site: its state store, and its datasets as a worker would read them."""
+
+import secrets
+from collections.abc import Iterator
+from pathlib import Path
+
+import obstore
+from obstore.exceptions import BaseError
+from obstore.store import ObjectStore
+
+from fedq._doctor.findings import Finding, ok, problem, warning
+from fedq_common.code import Unavailable
+from fedq_common.data import readers
+from fedq_common.errors import InvalidInput, users_code, with_notes
+from fedq_common.files import scratch_folder
+from fedq_common.holdings import open_holdings
+from fedq_common.privacy.accounting import require_opacus
+from fedq_common.privacy.ledger import create_once
+from fedq_protos.site import Site, SiteDataset
+from fedq_worker.orders import StoreAddress
+from fedq_worker.site_store import connect
+from fedq_worker.trainer.private.guard import ledger_of
+
+
+def examine_site(site: Site, file: Path) -> Iterator[Finding]:
+    if not site.datasets:
+        yield warning("dataset", "the site has none", f"add a table [datasets.NAME] to {file}")
+    for name, dataset in site.datasets.items():
+        yield _read(name, dataset, file)
+    try:
+        store = connect(StoreAddress.of(site))
+        yield _try_store(store, site.state)
+        for name, dataset in site.datasets.items():
+            if dataset.privacy_limit:
+                yield _balance(store, name, dataset)
+    except (BaseError, OSError, ValueError, InvalidInput) as error:
+        cause = str(error).partition("\n")[0]
+        yield problem("state store", cause, f"correct `state` or `state_options` in {file}")
+
+
+def _read(name: str, dataset: SiteDataset, file: Path) -> Finding:
+    files = [(Path(path), split) for split, paths in dataset.files.items() for path in paths]
+    try:
+        if not dataset.label and any(readers.is_table(*each) for each in files):
+            found = f"{name}: its files are there, but a table cannot be read without its `label`"
+            return warning("dataset", found, "set `label`, unless each job is to choose it")
+        with scratch_folder("fedq-doctor-") as scratch, users_code("cannot read it"):
+            holdings = open_holdings(dataset, dataset.reading, 0, scratch)
+            for portion in holdings.portions():
+                portion.take([0])
+    except InvalidInput as error:
+        fix = f"correct the data, or [datasets.{name}] in {file}"
+        return problem("dataset", f"{name}: {with_notes(error)}", fix)
+    sizes = (f"{sum(each.rows for each in its)} {split}" for split, its in holdings.splits.items())
+    return ok("dataset", f"{name}: {', '.join(sizes)} examples")
+
+
+def _try_store(store: ObjectStore, place: str) -> Finding:
+    key = f"trial-{secrets.token_hex(6)}"
+    create_once(store, key, b"first")
+    kept = create_once(store, key, b"second")
+    obstore.delete(store, key)
+    if kept != b"first":
+        fix = "a privacy ledger needs conditional writes; use a store that has them, or a folder"
+        return warning("state store", "it lets one write replace another", fix)
+    return ok("state store", "it can be written and read")
+
+
+def _balance(store: ObjectStore, name: str, dataset: SiteDataset) -> Finding:
+    try:
+        require_opacus()
+        return ok("privacy", f"{name}: {ledger_of(store, name, dataset, None).balance()}")
+    except InvalidInput as error:
+        fix = "install the extra" if isinstance(error, Unavailable) else "see docs/runbook.md"
+        return problem("privacy", f"{name}: {error}", fix)

@@ -1,0 +1,55 @@
+"""Losing one node of three: the one to which the coordinator is connected, with its inbox."""
+
+import asyncio
+
+import pytest
+
+from support.jobs import BallastJob, PuppetJob
+from support.processes import until
+from support.three_nodes import ThreeNodes
+
+pytestmark = pytest.mark.slow
+
+
+def held_job(folder):
+    job = PuppetJob(folder, rounds=3)
+    job.tell(1, "wait", once=True)
+    return job
+
+
+async def test_runs_survive_the_loss_of_each_node_in_turn(tmp_path, fleet):
+    async with ThreeNodes(tmp_path) as nodes:
+        workers = await fleet.workers(",".join(nodes.urls), 2)
+        for lost in range(3):
+            job = held_job(tmp_path / str(lost))
+            address = ",".join(nodes.urls[lost:] + nodes.urls[:lost])
+            running = asyncio.create_task(job.run(broker=address))
+            await until(lambda job=job: job.steps(1))
+
+            nodes.kill(lost)
+            job.release()
+            await running
+
+            assert job.bits == await job.unbroken()
+            large = BallastJob(tmp_path / f"large-{lost}", megabytes=10)
+            assert (await large.run(broker=address)).is_exact()
+            await nodes.start(lost)
+        assert not any(worker.has_ended() for worker in workers)
+
+
+async def test_the_service_and_its_callers_survive_the_loss_of_their_node(tmp_path, fleet):
+    job = held_job(tmp_path / "job")
+    async with ThreeNodes(tmp_path) as nodes:
+        address = ",".join(nodes.urls)
+        fleet.start("coordinator", "--state", tmp_path / "state", FEDQ_BROKER=address)
+        fleet.worker(address)
+        submit = fleet.start("submit", job.file, "--watch", "--timeout=200", FEDQ_BROKER=address)
+        await until(lambda: job.steps(1))
+
+        nodes.kill(0)
+        job.release()
+        await submit.succeeds()
+
+        run = submit.stdout.split()[0]
+        await fleet.start("export", run, "--out", job.out, FEDQ_BROKER=address).succeeds()
+    assert job.bits == await job.unbroken()
