@@ -1,13 +1,15 @@
-"""The commands for whoever looks after the broker and its users."""
+"""The commands for whoever looks after the broker and the machines."""
 
+import sqlite3
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fedq import _cli_access
-from fedq._cli_base import BlobStorePlace, Level, check_device, execute
+from fedq._cli_base import BlobStorePlace, Level, check_device, execute, exit_statuses
 from fedq._cli_settings import variables_of
+from fedq_common.errors import InvalidInput
 from fedq_common.startup import quick_imports
 
 commands = typer.Typer()
@@ -59,3 +61,24 @@ def doctor(
     variables = variables_of(context.find_root().command)
     patient = Patient(broker, config, state, device, blob_store, cache_mb * 2**20, variables)
     execute(doctor(patient, as_json=as_json), Level.error)
+
+
+@commands.command()
+def restore(
+    state: Annotated[
+        Path, typer.Option(metavar="DIR", help="A service's folder, just copied from a backup.")
+    ],
+    ledgers: Annotated[
+        Path, typer.Option(metavar="DIR", help="The newest copy of that folder, or of its ledgers.")
+    ],
+) -> None:
+    """Bring the privacy ledgers of a restored service up to date, before it starts."""
+    with quick_imports():
+        from fedq_coordinator.service.restoring import catch_up_ledgers
+
+    with exit_statuses():
+        try:
+            for line in catch_up_ledgers(state, ledgers):
+                print(line)
+        except (OSError, sqlite3.OperationalError) as error:
+            raise InvalidInput(f"cannot restore {state}: {error}") from error

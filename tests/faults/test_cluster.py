@@ -25,6 +25,7 @@ async def test_runs_survive_the_loss_of_each_node_in_turn(tmp_path, fleet):
             address = ",".join(nodes.urls[lost:] + nodes.urls[:lost])
             running = asyncio.create_task(job.run(broker=address))
             await until(lambda job=job: job.steps(1))
+            await nodes.until_dispensable(lost)
 
             nodes.kill(lost)
             job.release()
@@ -45,6 +46,7 @@ async def test_the_service_and_its_callers_survive_the_loss_of_their_node(tmp_pa
         fleet.worker(address)
         submit = fleet.start("submit", job.file, "--watch", "--timeout=200", FEDQ_BROKER=address)
         await until(lambda: job.steps(1))
+        await nodes.until_dispensable(0)
 
         nodes.kill(0)
         job.release()

@@ -42,7 +42,7 @@ class ThreeNodes:
         try:
             self._spawn("epmd", self._installation.epmd, self._environments[0])
             await asyncio.gather(*map(self.start, range(3)))
-            await asyncio.to_thread(self.control, 0, "await_online_nodes", "3")
+            await asyncio.to_thread(self._control, 0, "rabbitmqctl", "await_online_nodes", "3")
         except BaseException:
             await self.__aexit__()
             raise
@@ -81,8 +81,13 @@ class ThreeNodes:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
-    def control(self, number, *arguments):
-        program = self._installation.server.with_name("rabbitmqctl")
+    async def until_dispensable(self, number):
+        """Until the others have caught up, losing this node would be a second loss."""
+        check = "rabbitmq-upgrade", "await_online_quorum_plus_one"
+        await asyncio.to_thread(self._control, number, *check)
+
+    def _control(self, number, tool, *arguments):
+        program = self._installation.server.with_name(tool)
         loopback = {"RABBITMQ_CTL_ERL_ARGS": "-kernel inet_dist_use_interface {127,0,0,1}"}
         environment = self._environments[number] | loopback
         return subprocess.check_output([program, "-q", *arguments], env=environment, text=True)

@@ -35,6 +35,17 @@ class _Entry(BaseModel):
     release: str | None = None
 
 
+def _steps_in(charges: Iterable[Charge]) -> _Steps:
+    steps = _Steps()
+    for charge in charges:
+        steps[charge.model_copy(update={"steps": 1})] += charge.steps
+    return steps
+
+
+def _charges_for(steps: _Steps) -> list[Charge]:
+    return [one.model_copy(update={"steps": count}) for one, count in steps.items()]
+
+
 def make_durable(store: ObjectStore, key: str) -> None:
     """A bucket's write is durable when it returns, and a folder's is not."""
     if isinstance(store, LocalStore) and (root := store.prefix):
@@ -70,7 +81,7 @@ class Ledger:
         self._releases: set[tuple[str, str | None]] = set()
 
     @classmethod
-    def in_folder(cls, folder: Path, *, limit: float | None, delta: float) -> Self:
+    def in_folder(cls, folder: Path, *, limit: float | None, delta: float | None) -> Self:
         return cls(LocalStore(folder, mkdir=True), "ledger", limit=limit, delta=delta)
 
     def reserve(self, run: str, charges: Sequence[Charge]) -> None:
@@ -95,6 +106,11 @@ class Ledger:
         """Quick, and needs no accountant."""
         self._catch_up()
         return self._length
+
+    def beyond(self, run: str, known: Sequence[Charge]) -> list[Charge]:
+        """What the run has reserved or been charged, apart from `known`."""
+        self._catch_up()
+        return _charges_for((self._reserved[run] | self._charged[run]) - _steps_in(known))
 
     def balance(self) -> Balance:
         self._catch_up()
@@ -121,9 +137,8 @@ class Ledger:
 
     def _after(self, entry: _Entry) -> tuple[_Steps, _Steps]:
         """What its run would have reserved, and been charged."""
-        reserved, charged, steps = self._reserved[entry.run], self._charged[entry.run], _Steps()
-        for charge in entry.charges:
-            steps[charge.model_copy(update={"steps": 1})] += charge.steps
+        reserved, charged = self._reserved[entry.run], self._charged[entry.run]
+        steps = _steps_in(entry.charges)
         if entry.kind == "reserve":
             return reserved | steps, charged
         if entry.kind == "refund":
@@ -144,8 +159,7 @@ class Ledger:
         return {run: held | self._charged[run] for run, held in self._reserved.items()}
 
     def _epsilon(self, runs: Iterable[_Steps]) -> float:
-        steps = (item for run in runs for item in run.items())
-        if not (charges := [one.model_copy(update={"steps": count}) for one, count in steps]):
+        if not (charges := [charge for run in runs for charge in _charges_for(run)]):
             return 0.0
         assert self._delta
         return epsilon(charges, self._delta)

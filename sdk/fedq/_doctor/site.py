@@ -17,9 +17,9 @@ from fedq_common.holdings import open_holdings
 from fedq_common.privacy.accounting import require_opacus
 from fedq_common.privacy.ledger import create_once
 from fedq_protos.site import Site, SiteDataset
+from fedq_worker.ledgers import ledger_of
 from fedq_worker.orders import StoreAddress
 from fedq_worker.site_store import connect
-from fedq_worker.trainer.private.guard import ledger_of
 
 
 def examine_site(site: Site, file: Path) -> Iterator[Finding]:
