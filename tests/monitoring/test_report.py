@@ -69,8 +69,9 @@ def test_a_loss_that_is_not_finite_is_a_gap(tmp_path):
         lambda text: text.replace("\n", "\r\n\r\n").encode("utf-8-sig"),
         lambda text: text.encode("utf-16"),
         lambda text: text.rstrip().replace("null", "NaN").encode(),
+        lambda text: text.replace(', "seconds"', '.0, "left_out": null, "seconds"').encode(),
     ],
-    ids=["notepad", "powershell", "python"],
+    ids=["notepad", "powershell", "python", "pandas"],
 )
 def test_a_history_may_have_been_saved_again(tmp_path, saved):
     assert page_of(tmp_path, saved(lines(ROUNDS))) == page_of(tmp_path, lines(ROUNDS))

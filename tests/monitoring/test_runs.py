@@ -13,6 +13,7 @@ from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
 from fedq._run.watching import watched
 from fedq_common.concurrency import race
+from fedq_common.errors import RunFailed
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.monitoring.serving import monitored
 from fedq_coordinator.monitoring.subject import Subject
@@ -72,6 +73,20 @@ async def test_a_private_run_shows_its_epsilon_and_no_loss(tmp_path):
 
     assert metrics("fedq_run_epsilon") == job.history[-1]["epsilon"]
     assert re.findall(r'data-curve="(\w+)"', page.text) == ["epsilon"]
+
+
+@pytest.mark.parametrize("tables", [{}, {"privacy": NOISY}], ids=["plain", "private"])
+async def test_late_clients_are_counted_and_a_private_run_gives_no_cause(tmp_path, url, tables):
+    job = Job(tmp_path, model={"form": "recipe"}, round={"deadline": 0.01}, **tables)
+
+    async with watching(job) as it:
+        with pytest.raises(RunFailed):
+            await it.run(url)  # It has no worker.
+        metrics, page = await aside(it.metrics.scrape), await aside(it.page.get, "/")
+
+    assert metrics("fedq_refused_updates_total", site=POOL, cause="late") == 3
+    assert "left out client 0, 1, 2" in page.text
+    assert ("within the deadline" in page.text) == (not tables)
 
 
 class StandIn:

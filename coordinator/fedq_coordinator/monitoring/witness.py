@@ -62,7 +62,7 @@ class Witness:
 
     def retried(self, task: Request, cause: RetryCause, reason: str) -> None:
         self._monitor.retries[task.site, cause] += 1
-        what = f"the task for {subject_of(task)} was issued again"
+        what = f"task for {subject_of(task)} issued again"
         self._note(task.round, what, reason, is_retry=True)
 
     def left_out(self, plan: "Plan", number: int, clients: Mapping[str, LeftOut]) -> None:

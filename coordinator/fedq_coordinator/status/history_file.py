@@ -5,21 +5,21 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from fedq_common.errors import InvalidInput
 from fedq_coordinator.monitoring.subject import History, Round
 
-_Amount = Annotated[float, Field(ge=0, le=1e100)]
+_Amount = Annotated[float, Field(ge=0, le=1e100, allow_inf_nan=False)]
 _Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class _LeftOut(BaseModel, strict=True):
+class _LeftOut(BaseModel):
     client: str
     reason: str | None = None
 
 
-class _Line(BaseModel, strict=True):
+class _Line(BaseModel):
     """The keys that are shown. Others are dropped."""
 
     round: Annotated[int, Field(ge=0, lt=2**53)]
@@ -41,6 +41,14 @@ class _Line(BaseModel, strict=True):
     test_accuracy_uncertainty: _Amount = 0
     epsilon: float | None = None
     left_out: list[_LeftOut] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, line: object) -> object:
+        """As pandas writes a key that only other rounds have. A null loss is one not finite."""
+        if not isinstance(line, dict):
+            return line
+        return {key: it for key, it in line.items() if it is not None or key.endswith("_loss")}
 
 
 def read_history_file(path: Path) -> History:

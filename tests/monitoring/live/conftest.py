@@ -46,6 +46,9 @@ class Watched:
         wait_for(lambda: run.state != "running")
         return run
 
+    def libraries_of_worker(self):
+        return " ".join(each.path for each in self._processes[1].process.memory_maps())
+
     def errors(self):
         return [
             each for its in self._processes for each in its.events() if each["level"] == "error"

@@ -41,6 +41,12 @@ def test_an_idle_service_counts_its_workers_and_has_no_backlog(watched):
     wait_for(lambda: watched.coordinator.scrape()("fedq_site_workers", site="south") == 0)
 
 
+def test_a_worker_serves_without_loading_torch(watched):
+    assert watched.worker.scrape()("fedq_worker_ready") == 1
+    assert "pydantic_core" in watched.libraries_of_worker()
+    assert "libtorch" not in watched.libraries_of_worker()
+
+
 def test_a_question_to_a_site_without_workers_is_a_backlog(watched):
     survey = Survey(id="survey", inbox="survey", run="survey", round=0, stall_timeout=60)
 
