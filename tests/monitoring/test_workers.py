@@ -19,6 +19,7 @@ from fedq_coordinator.monitoring.serving import MonitorSettings, monitored
 from fedq_coordinator.service.service import ServiceSettings, serve
 from fedq_protos.site import Site as SiteSettings
 from fedq_worker.trainer import devices
+from fedq_worker.vitals import Vitals
 from fedq_worker.worker import Worker
 from monitoring.probes import READY, aside, server_in
 from support.jobs import Job, PuppetJob, trusting
@@ -133,6 +134,17 @@ async def test_a_site_shows_what_any_of_its_workers_has_spent(tmp_path):
         assert spent == pytest.approx(accountant.get_epsilon(1e-5), abs=0.02)
 
 
+async def test_several_workers_are_ready_only_together():
+    told = [Vitals(site="pool"), None, Vitals(site="pool", why_unready="draining")]
+
+    async with serving(*(SimpleNamespace(vitals=lambda its=its: its) for its in told)) as server:
+        readiness, metrics = await aside(server.readiness), await aside(server.scrape)
+
+    assert readiness == (503, "slot 1: starting up\nslot 2: draining\n")
+    assert [metrics("fedq_worker_ready", slot=slot) for slot in "012"] == [1, None, 0]
+
+
+@pytest.mark.slow
 async def test_one_command_speaks_for_the_worker_on_each_device(tmp_path, url, fleet):
     job = PuppetJob(tmp_path, [8, 8], rounds=1)
     job.tell(1, "wait")
