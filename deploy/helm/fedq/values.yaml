@@ -1,0 +1,70 @@
+# Required: where you pushed the image of deploy/Dockerfile, with its tag.
+image: ""
+imagePullSecrets: []
+
+coordinator:
+  # False at a site, which installs only its workers.
+  enabled: true
+  # An existing Secret with the broker's URL. The RabbitMQ cluster operator makes one:
+  # {name: CLUSTER-default-user, key: connection_string}
+  brokerSecret: {name: "", key: url}
+  # Broker users who see and manage everybody's runs.
+  admins: []
+  # The private sites that runs may use.
+  sites: []
+  # It needs hard links, and outlives `helm uninstall`.
+  storage:
+    size: "" # 50Gi by default
+    className: ""
+  # A claim to use instead of that storage.
+  existingClaim: ""
+
+  # The workers have these keys too.
+  image: ""
+  resources:
+    requests: {cpu: 500m, memory: 1Gi}
+  # Any other option, such as {name: FEDQ_BLOB_STORE, value: "s3://bucket"}.
+  env: []
+  # For example, for a private CA that the broker's URL names.
+  volumes: []
+  volumeMounts: []
+  serviceAccountName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
+
+worker:
+  enabled: true
+  # An existing Secret with the file from `fedq site add`, for the pool or a private site.
+  siteSecret: {name: "", key: site.toml}
+  # Or one with a URL. With both, this takes the place of the file's `broker`.
+  brokerSecret: {name: "", key: url}
+  # A private site's existing claims. Its file sees them as the folders `data` and `state`.
+  dataClaim: ""
+  stateClaim: ""
+  # 2 by default. Leave it out with autoscaling.
+  replicas: null
+  # NVIDIA GPUs for each pod, which runs a worker on each.
+  gpus: 0
+  # How long a stopping worker may go on with its task before it hands the task back.
+  graceSeconds: 25
+  # Needs KEDA.
+  autoscaling:
+    enabled: false
+    minReplicas: 1
+    maxReplicas: 10
+    # Waiting plus running. With fewer than 4, each new worker would call for more.
+    tasksPerWorker: 4
+    # By default the pool's, on this release's coordinator.
+    backlogUrl: ""
+
+  image: ""
+  resources:
+    requests: {cpu: "1", memory: 2Gi}
+  env: []
+  volumes: []
+  volumeMounts: []
+  serviceAccountName: ""
+  nodeSelector: {}
+  tolerations: []
+  affinity: {}
