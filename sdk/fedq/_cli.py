@@ -1,6 +1,5 @@
 """The command line. Each command imports what it needs itself, so that --help is quick."""
 
-import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +7,9 @@ from typing import Annotated
 import typer
 
 from fedq import __version__, _cli_monitoring, _cli_operate, _cli_service
-from fedq._cli_base import BlobStorePlace, Level, Overrides, execute
+from fedq._cli_base import BlobStorePlace, Level, Overrides, check_device, execute
 from fedq._cli_monitoring import Metrics, RunPage, TensorBoard, monitor_settings
-from fedq._cli_settings import CommandsWithSettings
+from fedq._cli_settings import CommandsWithSettings, note_unused_broker
 from fedq_common.errors import InvalidInput
 from fedq_common.monitoring.address import parse_address
 from fedq_common.startup import import_aside, quick_imports
@@ -26,12 +25,6 @@ app = typer.Typer(
 app.add_typer(_cli_service.commands)
 app.add_typer(_cli_operate.commands)
 app.add_typer(_cli_monitoring.commands)
-
-
-def _check_device(device: str) -> str:
-    if not re.fullmatch(r"auto|all|cuda|(cpu|cuda:\d+)(,(cpu|cuda:\d+))*", device):
-        raise typer.BadParameter("choose auto, cpu, cuda, cuda:N, all or a list like cuda:0,cuda:2")
-    return device
 
 
 def _show_version(asked: bool) -> None:
@@ -63,7 +56,7 @@ Broker = Annotated[
     ),
 ]
 Device = Annotated[
-    str, typer.Option(callback=_check_device, help=f"For the workers it starts: {_DEVICE_HELP}")
+    str, typer.Option(callback=check_device, help=f"For the workers it starts: {_DEVICE_HELP}")
 ]
 SiteFiles = Annotated[
     list[Path] | None,
@@ -150,6 +143,7 @@ def predict(
 
 @app.command()
 def worker(
+    context: typer.Context,
     broker: Annotated[
         str | None,
         typer.Option(metavar="URL", help="Default: `broker` in --config."),
@@ -171,7 +165,7 @@ def worker(
             help="A folder to import those from, before the current one.",
         ),
     ] = None,
-    device: Annotated[str, typer.Option(callback=_check_device, help=_DEVICE_HELP)] = "auto",
+    device: Annotated[str, typer.Option(callback=check_device, help=_DEVICE_HELP)] = "auto",
     lanes: Annotated[
         int | None,
         typer.Option(
@@ -203,6 +197,8 @@ def worker(
         site = load_site(config, allow or [])
         if not (url := broker or (site.broker and site.broker.get_secret_value())):
             raise InvalidInput("give --broker URL, set FEDQ_BROKER, or put `broker` in --config")
+        if config and site.broker and not lifeline:
+            note_unused_broker(context, config)
         if blob_store and site.is_private:
             raise InvalidInput("--blob-store is for the pool; a private site uses only the broker")
         async with watched(parse_address("--metrics", metrics), site) as workers:

@@ -41,13 +41,12 @@ def add_site(
     out: Out = None,
     public_url: PublicUrl = None,
     login: Annotated[
-        str | None, typer.Option(metavar="USER", help="Its broker user. Default: NAME.")
+        str | None, typer.Option(metavar="USER", help="Its broker user. Default: FILE's, or NAME.")
     ] = None,
     management: Api = None,
 ) -> None:
     """Create a broker user for the site, or for `pool`, and write the site's file."""
-    adding = _add("site", name, login or name, broker, management, public_url, out)
-    execute(adding, Level.warning)
+    execute(_add("site", name, login, broker, management, public_url, out), Level.warning)
 
 
 @users.command("add")
@@ -99,7 +98,7 @@ async def _accounts(kind: Kind, broker: str, api: str | None) -> AsyncIterator["
 async def _add(
     kind: Kind,
     name: str,
-    login: str,
+    login: str | None,
     broker: str,
     api: str | None,
     public: str | None,
@@ -109,11 +108,14 @@ async def _add(
     from fedq_common.transport.address import parse_urls
 
     require_name(kind, name)
+    file = out or Path(f"{name}.toml")
+    kept = files.kept_url(kind, name, file)
+    login = login or (kept and kept.user) or name
     require_name("user", login)
-    file, urls = out or Path(f"{name}.toml"), files.new_urls(login, parse_urls(broker), public)
+    urls = files.new_urls(login, parse_urls(broker), public)
     async with _accounts(kind, broker, api) as accounts:
-        if file.exists():
-            password = await accounts.restore(name, urls[0], file)
+        if kept:
+            password = await accounts.restore(name, urls[0], kept, file)
             if public:
                 files.readdress(file, [url.with_password(password) for url in urls])
             print(

@@ -71,6 +71,10 @@ def restore(
     ledgers: Annotated[
         Path, typer.Option(metavar="DIR", help="The newest copy of that folder, or of its ledgers.")
     ],
+    seal: Annotated[
+        list[str] | None,
+        typer.Option(metavar="ID", help="Give up an upload whose newest ledger is lost."),
+    ] = None,
 ) -> None:
     """Bring the privacy ledgers of a restored service up to date, before it starts."""
     with quick_imports():
@@ -78,7 +82,7 @@ def restore(
 
     with exit_statuses():
         try:
-            for line in catch_up_ledgers(state, ledgers):
+            for line in catch_up_ledgers(state, ledgers, seal or []):
                 print(line)
         except (OSError, sqlite3.OperationalError) as error:
             raise InvalidInput(f"cannot restore {state}: {error}") from error

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
@@ -50,6 +51,17 @@ def variables_of(root: Any) -> set[str]:
     return {_variable(key) for _, command in _commands_of(root) for key in _options_of(command)}
 
 
+def note_unused_broker(context: typer.Context, file: Path) -> None:
+    """For a file with credentials of its own, which a forgotten variable may overrule."""
+    source = context.get_parameter_source("broker")
+    if source and source.name == "DEFAULT_MAP":
+        _note_unused(file, context.meta[_GIVEN]["broker"])
+
+
+def _note_unused(file: Path, winner: _Given) -> None:
+    print(f"Note: {winner.origin} overrules `broker` in {file}", file=sys.stderr)
+
+
 def _with_brokers_joined(args: list[str]) -> list[str]:
     """A repeated --broker names several nodes, where the parser would keep only the last."""
     if sum(word.partition("=")[0] == "--broker" for word in args) < 2:
@@ -79,9 +91,12 @@ def _settings_option() -> Any:
 def _adopt(context: typer.Context, file: Path | None) -> None:
     options = _options_of(context.command)
     with exit_statuses():
-        given = (dict(_in_file(file, context)) if file else {}) | dict(_in_environment(options))
+        from_file = dict(_in_file(file, context)) if file else {}
+    given = from_file | dict(_in_environment(options))
     context.meta[_GIVEN] = {options[key].name: each for key, each in given.items()}
     context.default_map = {options[key].name: each.value for key, each in given.items()}
+    if file and "broker" in from_file and given["broker"].value != from_file["broker"].value:
+        _note_unused(file, given["broker"])
     for key in given:
         options[key].show_default = False  # Or --help would print a password.
 

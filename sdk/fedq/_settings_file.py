@@ -41,6 +41,9 @@ class SettingsFile:
             return None
         if key == "broker":
             return [_broker(value, self._path)]
+        if key == "public_url" and isinstance(value, str):
+            # Its other files are the receiver's.
+            return [with_files_beside(value, self._path, ["cafile"])]
         values = value if isinstance(value, list) else [value]
         if not all(isinstance(each, str | int | float) for each in values):
             raise InvalidInput(f"{self._path}: `{key}` must be text, a number, true or false")

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import stat
 import tomllib
 
@@ -124,6 +125,27 @@ async def test_an_earlier_file_brings_its_password_back_and_keeps_its_edits(brok
     assert file.read_text() == edited.replace(url, moved)
 
 
+async def test_a_kept_file_keeps_its_login_and_its_kind(broker, tmp_path):
+    url = broker.add("site", "north", tmp_path, "--login=site-north")
+    broker.add("site", "south", tmp_path)
+    broker.remove_everybody()
+
+    assert broker.add("site", "north", tmp_path) == url
+    assert await logs_in(url)
+    refusal = broker.fedq("user", "add", "south", "--out", tmp_path / "south.toml", status=2)
+    assert "is not south's" in refusal
+
+
+def test_a_public_address_in_a_settings_file_finds_its_ca_beside_it(broker, tmp_path):
+    shutil.copy(broker.files["ca"], tmp_path / "ours.pem")
+    public = "amqps://broker.example?cafile=ours.pem&certfile=theirs.pem"
+    (settings := tmp_path / "admin.toml").write_text(f'public_url = "{public}"')
+
+    query = URL(broker.add("user", "ada", tmp_path, "--settings", settings)).query
+
+    assert (set(query), query["certfile"]) == ({"cadata", "certfile"}, "theirs.pem")
+
+
 async def test_a_virtual_host_is_kept_to(broker, tmp_path):
     broker.control("add_vhost", "a b/c")
     broker.control("set_permissions", "-p", "a b/c", "fedq", ".*", ".*", ".*")
@@ -147,7 +169,9 @@ async def test_a_virtual_host_is_kept_to(broker, tmp_path):
         ("user add north --out new.toml", "for something else"),
         ("site add fedq", "for something else"),
         ("site add south --out north.toml", "is not south's"),
-        ("user add north", "for something else"),
+        ("user add north", "is not north's"),
+        ("site add south --out runs", "must name a .toml file"),
+        (f"site add south --out {'s' * 300}.toml", "cannot write"),
         ("site add a.*", "cannot name a site"),
         ("site add ../up", "cannot name a site"),
         ("site add south --out absent/south.toml", "cannot write absent/south.toml"),
@@ -187,3 +211,12 @@ def test_managing_needs_an_administrator_and_the_http_api(broker, tmp_path, url)
     assert "not trusted" in broker.fedq("site", "list", url=broker.tls_url(cafile=None), status=2)
     elsewhere = str(URL(broker.url).with_port(URL(url).port))
     assert broker.fedq("site", "list", "--management", api, url=elsewhere) == "north\n"
+
+
+def test_a_variable_that_overrules_a_files_credentials_is_pointed_out(broker, tmp_path):
+    (pool := tmp_path / "pool.toml").write_text('broker = "amqp://pool:a@broker.example/"')
+    wrong = str(URL(broker.url).with_password("wrong"))
+    note = f"FEDQ_BROKER overrules `broker` in {pool}"
+
+    assert note in broker.fedq("site", "list", "--settings", pool)
+    assert note in broker.fedq("worker", "--config", pool, "--device=cpu", url=wrong, status=2)

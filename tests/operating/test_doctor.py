@@ -49,7 +49,7 @@ async def test_a_healthy_site_passes_and_its_waiting_task_is_left_alone(broker, 
     assert all(line.startswith("ok") for subject, line in found.items() if subject != "broker")
     assert "may work for site north;" in found["permissions"]
     assert "pets: 24 train, 12 test examples" in found["dataset"]
-    assert not [file for file in site.state.rglob("*") if file.is_file()]
+    assert not site.state.exists()
     task = await (worker := await transport.worker_link("north")).next_task()
     assert (task.body, task.redelivered) == (b"waiting", False)
     await task.ack()
@@ -151,6 +151,10 @@ def test_disks(broker, tmp_path, monkeypatch):
 
     assert found["disk"].startswith(f"problem: cannot use {file}")
     assert found["blob store"].startswith("problem")
+    assert doctor("--blob-store", tmp_path / "new" / "blobs")["blob store"].startswith("ok")
+    assert list(tmp_path.iterdir()) == [file]
+    private = "--config", Site(tmp_path, "north").file, "--blob-store", tmp_path
+    assert "a private site" in doctor(*private, status=1)["blob store"]
     monkeypatch.setattr(shutil, "disk_usage", lambda path: namedtuple("Usage", "free")(2**19))
     assert "lower --cache-mb" in doctor()["disk"]
     assert doctor("--broker", broker.url, "--state", tmp_path)["disk"].startswith("warning")

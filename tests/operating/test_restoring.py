@@ -26,6 +26,18 @@ def epsilon_of(epochs):
     return accountant.get_epsilon(1 / 400)
 
 
+def restore(state, newer, *options, status=0):
+    return invoke("restore", "--state", state, "--ledgers", newer, *options, status=status)
+
+
+def ledger_in(state, upload):
+    return Ledger.in_folder(state / "library" / upload / "privacy", limit=None, delta=1e-5)
+
+
+def entries_in(state):
+    return {entry: entry.read_bytes() for entry in state.glob("library/*/privacy/ledger/*")}
+
+
 @pytest.mark.slow
 def test_all_that_may_have_left_since_the_backup_stays_spent(tmp_path):
     lost, backup = tmp_path / "lost", tmp_path / "backup"
@@ -42,10 +54,9 @@ def test_all_that_may_have_left_since_the_backup_stays_spent(tmp_path):
         late = fed.RemoteDataset(records(40, 2), privacy_limit=100)
         fed.RemoteLearner(zoo.mlp(), late, **PRIVATE).fit(1)
 
-    said = invoke("restore", "--state", backup, "--ledgers", lost)
+    assert f"{late.identifier} is not in the backup" in restore(backup, lost)
 
-    assert f"{late.identifier} was uploaded after the backup" in said
-    assert invoke("restore", "--state", backup, "--ledgers", lost) == said
+    assert "copy the backup again" in restore(backup, lost, status=2)
     with fedq.connect(state=backup, device="cpu") as fed:
         with pytest.raises(fedq.RunFailed, match="cannot afford the run"):
             fed.attach(going.run.identifier).wait(120)
@@ -58,14 +69,81 @@ def test_folders_that_do_not_belong_together_are_refused_and_left_alone(tmp_path
     state, newer = (shutil.copytree(FIXTURE, tmp_path / name) for name in ("state", "newer"))
 
     def refusal(state, newer):
-        return invoke("restore", "--state", state, "--ledgers", newer, status=2)
+        return restore(state, newer, status=2)
 
     assert "not a service's state folder" in refusal(tmp_path / "absent", newer)
     assert "has no library/" in refusal(state, tmp_path)
     assert "in another folder" in refusal(state, state)
+    assert "no upload absent" in restore(state, newer, "--seal=absent", status=2)
     for folder, run in [(state, "ours"), (newer, "theirs")]:
-        place = folder / "library" / ITS_UPLOAD / "privacy"
-        Ledger.in_folder(place, limit=None, delta=1e-5).reserve(run, steps(1))
-    before = [entry.read_bytes() for entry in state.glob("library/*/privacy/ledger/*")]
+        ledger_in(folder, ITS_UPLOAD).reserve(run, steps(1))
+    before = entries_in(state)
     assert "copy the backup again" in refusal(state, newer)
-    assert [entry.read_bytes() for entry in state.glob("library/*/privacy/ledger/*")] == before
+    assert entries_in(state) == before
+
+
+def test_a_service_without_ledgers_has_nothing_to_restore(tmp_path):
+    (empty := tmp_path / "ledgers").mkdir()
+
+    assert "nothing to do" in restore(shutil.copytree(FIXTURE, tmp_path / "state"), empty)
+
+
+@pytest.fixture
+def limited(tmp_path):
+    """A backup and a newer copy, each with one entry in the ledger of a limited upload."""
+    with fedq.connect(state=tmp_path / "newer", device="cpu") as fed:
+        upload = fed.RemoteDataset(records(40), privacy_limit=100).identifier
+    ledger_in(tmp_path / "newer", upload).charge("first", "a", steps(1))
+    return shutil.copytree(tmp_path / "newer", tmp_path / "backup"), tmp_path / "newer", upload
+
+
+@pytest.mark.parametrize(
+    ("harm", "fault"),
+    [
+        (lambda entries: shutil.rmtree(entries.parent), "the newer copy lacks"),
+        (lambda entries: (entries / "000000001.json").unlink(), "lacks 000000001.json"),
+        (lambda entries: (entries / "000000002.json").touch(), "entry 2 of the privacy ledger"),
+        (lambda entries: (entries / "limit.json").write_text("{"), "limit.json is damaged"),
+    ],
+)
+def test_a_newer_copy_that_is_behind_or_damaged_is_refused(limited, harm, fault):
+    backup, newer, upload = limited
+    before = entries_in(backup)
+    harm(newer / "library" / upload / "privacy" / "ledger")
+
+    said = restore(backup, newer, status=2)
+
+    assert f"{upload}: " in said
+    assert fault in said
+    assert entries_in(backup) == before
+
+
+def test_an_upload_whose_ledger_is_lost_is_sealed_and_can_only_be_deleted(limited):
+    backup, newer, upload = limited
+    shutil.rmtree(newer / "library" / upload)
+
+    assert "is sealed" in restore(backup, newer, "--seal", upload)
+
+    with fedq.connect(state=backup, device="cpu") as fed:
+        with pytest.raises(fedq.FedqError, match="sealed"):
+            fed.RemoteLearner(zoo.mlp(), upload, **PRIVATE).fit(1)
+        fed.delete_dataset(upload)
+    assert not entries_in(backup)
+
+
+def test_a_limit_that_was_set_after_the_backup_is_put_back(tmp_path):
+    lost, backup = tmp_path / "lost", tmp_path / "backup"
+    with fedq.connect(state=lost, device="cpu") as fed:
+        upload = fed.RemoteDataset(records(40)).identifier
+    shutil.copytree(lost, backup)
+    with fedq.connect(state=lost, device="cpu") as fed:
+        data = fed.RemoteDataset(upload)
+        fed.RemoteDataset(inputs=data.inputs, labels=data.labels, privacy_limit=3)
+
+    restore(backup, lost)
+
+    with fedq.connect(state=backup, device="cpu") as fed:
+        data = fed.RemoteDataset(upload)
+        assert data.privacy_limit == 3
+        with pytest.raises(fedq.NotAllowed, match="has a privacy_limit"):
+            fed.RemoteLearner(zoo.mlp(), data, **QUIET, form="graph").fit(1)

@@ -2,13 +2,16 @@
 
 import base64
 import ssl
+from unittest import mock
 
 import pytest
 import trustme
 from yarl import URL
 
 from fedq_common.errors import InvalidInput
+from fedq_common.transport import reconnect
 from fedq_common.transport.address import parse_urls
+from fedq_common.transport.interface import AccessRefused, LinkLost
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_common.transport.reconnect import Reconnector
 from support.guarded import Guarded
@@ -47,6 +50,31 @@ async def test_a_private_ca_comes_from_a_file_or_from_the_url_itself(lasting_bro
 
     assert await outcome(lasting_broker.tls_url()) == "connected"
     assert await outcome(pasted) == "connected"
+
+
+async def test_a_name_that_cannot_exist_is_no_traceback(lasting_broker):
+    for url in ("amqp://u:hunter2@a..b/", lasting_broker.url + "v" * 300):
+        assert "not a valid name" in await outcome(url)
+
+
+async def test_an_outage_gives_refused_credentials_their_minute_again(monkeypatch):
+    now, link = [0], mock.AsyncMock()
+    attempts = iter([link, AccessRefused(), LinkLost(), AccessRefused(), link])
+    endings = iter([LinkLost(), Connected()])
+
+    async def connect():
+        now[0] += 40
+        if isinstance(attempt := next(attempts), Exception):
+            raise attempt
+        return attempt
+
+    async def use(link):
+        raise next(endings)
+
+    monkeypatch.setattr(reconnect, "time", mock.Mock(monotonic=lambda: now[0]))
+    monkeypatch.setattr(reconnect, "_RETRY_SECONDS", 0)
+    with pytest.raises(Connected):
+        await Reconnector("here", connect).forever(use)
 
 
 async def test_each_refusal_names_its_cause(lasting_broker, stranger):
@@ -109,6 +137,8 @@ async def test_client_certificates_are_optional(tmp_path, fleet):
         ("amqp://u:1?hunter2@h/", "percent-encoded"),
         ("amqp://u:1?cafile=hunter2@h/", "percent-encoded"),
         ("amqp://u:1/hunter2@h/", "percent-encoded"),
+        ("amqp://u:a@b?hunter2@h/", "percent-encoded"),
+        ("amqp://u:a@b?hunter2=c@h/", "percent-encoded"),
     ],
 )
 def test_a_bad_address_is_refused_without_its_password(address, message):

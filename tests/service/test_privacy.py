@@ -257,7 +257,7 @@ def test_a_damaged_ledger_stops_only_its_own_dataset_and_forgets_nothing(tmp_pat
         learner = fed.RemoteLearner(zoo.mlp(), data, **QUIET, privacy=NOISE, form="graph")
         learner.fit(400, wait=False)
         wait_for(lambda: learner.run.history)
-        (entry,) = tmp_path.glob("library/*/privacy/ledger/*.json")
+        (entry,) = tmp_path.glob("library/*/privacy/ledger/0*.json")
         backup = entry.read_bytes()
         entry.write_text("damaged")
         learner.run.stop()

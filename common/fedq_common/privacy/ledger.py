@@ -6,6 +6,7 @@ processes cannot both spend the last of a budget, and nothing needs a lock.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, Self
 
@@ -28,7 +29,7 @@ class DamagedLedger(InvalidInput):
 
 
 class _Entry(BaseModel):
-    kind: Literal["reserve", "charge", "refund"]
+    kind: Literal["reserve", "charge", "refund", "seal"]
     run: str
     delta: float | None
     charges: Sequence[Charge] = ()
@@ -101,6 +102,13 @@ class Ledger:
         total so far, for a caller that does not charge release by release.
         """
         self._append(_Entry(kind="refund", run=run, delta=self._delta, charges=computed))
+
+    def seal(self) -> None:
+        """For a ledger that may have lost entries. From now on it is as good as damaged."""
+        with suppress(DamagedLedger):
+            self._catch_up()
+            entry = _Entry(kind="seal", run="", delta=None)
+            create_once(self._store, self._key(self._length + 1), entry.model_dump_json().encode())
 
     def count_entries(self) -> int:
         """Quick, and needs no accountant."""
@@ -181,6 +189,8 @@ class Ledger:
                     f"entry {number} of the privacy ledger is missing or damaged; "
                     "restore it from a backup"
                 ) from None
+            if entry.kind == "seal":
+                raise DamagedLedger("a restore sealed the privacy ledger, as it had lost entries")
             self._reserved[entry.run], self._charged[entry.run] = self._after(entry)
             self._releases.add((entry.run, entry.release))
             # A dataset that shrinks must not loosen the guarantee that was given before.

@@ -8,6 +8,7 @@ import ipaddress
 import os.path
 import re
 import ssl
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
@@ -19,6 +20,7 @@ from fedq_protos.settings import unknown
 
 _FILES = ("cafile", "certfile", "keyfile")
 TLS_KEYS = (*_FILES, "cadata")
+_KEYS = ("heartbeat", *TLS_KEYS)
 _USUAL_PORTS = {"amqp": 5672, "amqps": 5671}
 _LONGEST_HEARTBEAT = 65535
 # RabbitMQ's own habit: AMQP on 5672 or 5671, and its HTTP API on 15672 or 15671.
@@ -38,7 +40,8 @@ def _parse_url(text: str) -> URL:
         url = URL(text)
         # An @ further on means that a reserved character cut the password short.
         rest = url.raw_path + url.raw_fragment
-        is_cut = "@" in rest or ("@" in url.raw_query_string and url.password is None)
+        has_real_query = url.password is not None and url.query.keys() <= set(_KEYS)
+        is_cut = "@" in rest or ("@" in url.raw_query_string and not has_real_query)
         is_list = "," in f"{url.host}{rest}" or text.count("://") > 1
         if url.scheme in _USUAL_PORTS and url.host and not is_cut and not is_list:
             return _with_known_keys(url)
@@ -50,8 +53,8 @@ def _parse_url(text: str) -> URL:
 
 def _with_known_keys(url: URL) -> URL:
     for key, value in url.query.items():
-        if key not in ("heartbeat", *TLS_KEYS):
-            raise InvalidInput(f"the broker's URL: {unknown('key', key, ['heartbeat', *TLS_KEYS])}")
+        if key not in _KEYS:
+            raise InvalidInput(f"the broker's URL: {unknown('key', key, _KEYS)}")
         if key in TLS_KEYS and url.scheme != "amqps":
             raise InvalidInput(f"the broker's URL has `{key}`, so it must start with amqps://")
         if key == "heartbeat" and not (value.isdecimal() and int(value) < _LONGEST_HEARTBEAT):
@@ -83,11 +86,11 @@ def port_of(url: URL) -> int:
     return url.port or _USUAL_PORTS[url.scheme]
 
 
-def with_files_beside(text: str, file: Path) -> str:
+def with_files_beside(text: str, file: Path, keys: Sequence[str] = _FILES) -> str:
     """For an address that was read from `file`, to which its paths are relative."""
 
     def anchored(url: URL) -> URL:
-        paths = {key: os.path.expanduser(url.query[key]) for key in _FILES if key in url.query}  # noqa: PTH111
+        paths = {key: os.path.expanduser(url.query[key]) for key in keys if key in url.query}  # noqa: PTH111
         return url.update_query({key: str(file.absolute().parent / paths[key]) for key in paths})
 
     try:

@@ -58,6 +58,8 @@ class Session:
             raise LinkLost(f"no answer in {_CONNECT_SECONDS} s") from error
         except (OSError, EOFError, StopAsyncIteration, exceptions.AMQPError) as error:
             raise diagnose(error) from error
+        except ValueError as error:
+            raise AccessRefused(f"its host or virtual host is not a valid name: {error}") from error
         connection.close_callbacks.add(self._on_close)
         return connection
 

@@ -8,7 +8,7 @@ from aio_pika import Message
 from aio_pika.abc import AbstractChannel
 from aiormq import exceptions
 
-from fedq_common.transport.rabbit_calls import RabbitCallerLink
+from fedq_common.transport.rabbit_calls import EXCHANGE, RabbitCallerLink
 
 
 class Rights(NamedTuple):
@@ -43,6 +43,15 @@ class RabbitProbe(RabbitCallerLink):
         reads_others = await self._may_pipe(f"tasks.{other}", f"up.{site}")
         return Rights(works, coordinates, sends_tasks or reads_others)
 
+    async def may_call(self, harmless_call: bytes) -> bool:
+        """Whether or not a service is there to answer."""
+
+        async def send(channel: AbstractChannel) -> None:
+            message = Message(harmless_call, expiration=1, user_id=self._user)
+            await (await channel.get_exchange(EXCHANGE, ensure=False)).publish(message, "")
+
+        return await self._may(send)
+
     async def _may_pipe(self, read: str, write: str) -> bool:
         async def unbind(channel: AbstractChannel) -> None:
             await (await channel.get_exchange(write, ensure=False)).unbind(read)
@@ -60,7 +69,7 @@ class RabbitProbe(RabbitCallerLink):
                 await act(channel)
             except exceptions.ChannelAccessRefused:
                 return False
-            except (exceptions.ChannelNotFoundEntity, exceptions.PublishError):
+            except (exceptions.ChannelNotFoundEntity, exceptions.DeliveryError):
                 pass
             return True
 

@@ -53,6 +53,8 @@ class Reconnector(Generic[AnyLink]):
                     give_up_at = give_up_at or time.monotonic() + _REFUSAL_SECONDS
                     if not self._has_connected or time.monotonic() >= give_up_at:
                         raise InvalidInput(self.outage) from error
+                else:
+                    give_up_at = None
                 if time.monotonic() >= remind_at:
                     log.warning("waiting for the broker", broker=self._address, reason=str(error))
                     remind_at = time.monotonic() + _REMINDER_SECONDS

@@ -25,6 +25,9 @@ class Folders:
         """The blobs of a tensor, dataset or model."""
         return self._library / identifier
 
+    def ledger_entries(self, upload: str) -> Path:
+        return self.item(upload) / "privacy" / "ledger"
+
     def run(self, identifier: str) -> Path:
         """Laid out like the --out of `fedq run`."""
         return self._runs / identifier

@@ -22,6 +22,7 @@ from fedq_coordinator.service.catalog import (
     KeptTensor,
 )
 from fedq_coordinator.service.folders import Folders, make_durable
+from fedq_coordinator.service.limits import terms_of, with_limits, write_limit
 from fedq_coordinator.service.transfers import Transfers, take
 from fedq_protos import service as calls
 from fedq_protos.names import Blob
@@ -172,14 +173,13 @@ class Library:
                     raise InvalidInput("what it was being made from has just been deleted")
                 put: list[Entry] = [item]
                 if isinstance(item, KeptDataset):
-                    put = self._limited(caller, item, limit or calls.Limit())
+                    put = await self._limited(caller, item, limit or calls.Limit())
                 return await catalog.record(caller, put[0].info, put=put)
 
-    def _limited(self, caller: Caller, new: KeptDataset, limit: calls.Limit) -> list[Entry]:
+    async def _limited(self, caller: Caller, new: KeptDataset, limit: calls.Limit) -> list[Entry]:
         """The dataset, then what it changes. A limit is the uploads', so nothing escapes it."""
-        asked = limit.model_dump(include=set(calls.Limit.model_fields), exclude_none=True)
         before = {each.info.identifier: each for each in (new, *self._catalog.all(KeptData))}
-        after = dict(before)
+        asked, limits = terms_of(limit), {}
         for origin in new.origins:
             upload = before[origin]
             if any(getattr(upload, key) != value for key, value in asked.items()):
@@ -189,20 +189,12 @@ class Library:
                         f"{label(upload.info)} already has a privacy limit, or has been used; "
                         "a limit is set once, before any run"
                     )
-                after[origin] = upload.model_copy(update=asked)
-        for name, each in after.items():
-            if isinstance(each, KeptDataset) and set(each.origins) & set(new.origins):
-                info = each.info.model_copy(update=_lowest([after[o] for o in each.origins]))
-                after[name] = each.model_copy(update={"info": info})
+                limits[origin] = limit
+        for origin in limits:
+            await in_thread(write_limit, self._folders.ledger_entries(origin), limit)
+        after = with_limits(before.values(), limits)
         own = after.pop(new.info.identifier)
         return [own, *(each for name, each in after.items() if each != before[name])]  # type: ignore[list-item]
-
-
-def _lowest(uploads: list[KeptData]) -> dict[str, float | None]:
-    return {
-        key: min(filter(None, (getattr(each, key) for each in uploads)), default=None)
-        for key in calls.Limit.model_fields
-    }
 
 
 def _lineage(basics: Basics, parents: list[KeptData]) -> dict[str, Any]:

@@ -7,11 +7,8 @@ from yarl import URL
 from fedq._access import files
 from fedq._access.management import Management
 from fedq._access.roles import Kind, holder_of, permissions_for
-from fedq._settings_file import broker_in
-from fedq._toml import read_tables
 from fedq_common.errors import InvalidInput, NotFound
-from fedq_common.transport.address import parse_urls, virtual_host
-from fedq_protos.names import POOL
+from fedq_common.transport.address import virtual_host
 from fedq_protos.settings import unknown
 
 
@@ -38,14 +35,11 @@ class Accounts:
         files.write(file, files.text_of(self._kind, name, urls))
         await self._management.put_user(login, urls[0].password or "", permissions)
 
-    async def restore(self, name: str, new: URL, file: Path) -> str:
+    async def restore(self, name: str, new: URL, kept: URL, file: Path) -> str:
         """Make the credentials in a file from before work, and return their password."""
         permissions, login = permissions_for(self._kind, name), new.user or ""
-        kept = parse_urls(broker_in(file))[0]
-        site = read_tables(file, self._kind).get("name", POOL)
-        is_theirs = (kept.user, virtual_host(kept)) == (login, virtual_host(new))
-        if not (is_theirs and kept.password) or (self._kind == "site" and site != name):
-            raise InvalidInput(f"{file} exists, and is not {name}'s; choose another --out")
+        if not kept.password or (kept.user, virtual_host(kept)) != (login, virtual_host(new)):
+            raise files.not_theirs(name, file)
         held = (await self._management.users()).get(login)
         is_another = held and holder_of(login, held) != (self._kind, name)
         if is_another or await self._management.is_used_elsewhere(login):

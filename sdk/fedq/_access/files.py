@@ -1,6 +1,7 @@
 """The one file that a site or a person is handed."""
 
 import base64
+import os.path
 import secrets
 import shlex
 from pathlib import Path
@@ -9,6 +10,8 @@ import tomlkit
 from yarl import URL
 
 from fedq._access.roles import Kind
+from fedq._settings_file import broker_in
+from fedq._toml import read_tables
 from fedq_common.errors import InvalidInput
 from fedq_common.files import replacing
 from fedq_common.transport.address import is_loopback, joined, parse_urls, tls_context, virtual_host
@@ -48,6 +51,25 @@ def _private_ca(url: URL) -> bytes:
     if certificates := tls_context(url.with_query(trusted)).get_ca_certs(binary_form=True):
         return b"".join(certificates)
     raise InvalidInput("the URL's `cafile` or `cadata` holds no certificate of a CA")
+
+
+def kept_url(kind: Kind, name: str, file: Path) -> URL | None:
+    """The credentials in a file from before, or None if there is no such file."""
+    # FEDQ_OUT may be meant for `fedq run`.
+    if file.suffix != ".toml":
+        raise InvalidInput(f"--out must name a .toml file, and not {file}")
+    # Path.exists raises for a folder that may not be entered, or a name that is too long.
+    if not os.path.exists(file):  # noqa: PTH110
+        return None
+    url, site = parse_urls(broker_in(file))[0], read_tables(file, kind).get("name")
+    is_theirs = (site or POOL) == name if kind == "site" else site is None
+    if not is_theirs:
+        raise not_theirs(name, file)
+    return url
+
+
+def not_theirs(name: str, file: Path) -> InvalidInput:
+    return InvalidInput(f"{file} exists, and is not {name}'s; choose another --out")
 
 
 def text_of(kind: Kind, name: str, urls: list[URL]) -> str:

@@ -49,10 +49,10 @@ async def examine_broker(
             await probe.open(node)
             yield _version(node, probe.version)
             yield await _encryption(node)
-            rights, service = await probe.rights(site or POOL), await _service(probe)
-            yield _permissions(rights, site, may_call=bool(service), coordinating=coordinating)
-            if service and not site and not coordinating:
-                yield service
+            rights, may_call = await probe.rights(site or POOL), await probe.may_call(_hello())
+            yield _permissions(rights, site, may_call=may_call, coordinating=coordinating)
+            if may_call and not site and not coordinating:
+                yield await _service(probe)
         except AccessRefused as error:
             fix = "correct the URL, or ask for a new one from `fedq site add` or `fedq user add`"
             yield problem("broker", f"{without_secrets(node)}: {error}", fix)
@@ -93,12 +93,14 @@ async def _encryption(node: URL) -> Finding:
     return ok("TLS", found) if days >= _RENEWAL_DAYS else warning("TLS", found, "renew it")
 
 
-async def _service(probe: RabbitProbe) -> Finding | None:
-    """None if we may not call it. That, or its absence, ends the probe's link."""
+def _hello() -> bytes:
+    return encode(Hello(id=secrets.token_hex(16)))
+
+
+async def _service(probe: RabbitProbe) -> Finding:
+    """Its absence ends the probe's link."""
     try:
-        await probe.call(encode(Hello(id=secrets.token_hex(16))), _SERVICE_SECONDS)
-    except AccessRefused:
-        return None
+        await probe.call(_hello(), _SERVICE_SECONDS)
     except (LinkLost, Gone, InboxFull, TimeoutError):
         return warning(
             "service",

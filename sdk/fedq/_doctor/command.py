@@ -61,13 +61,16 @@ async def _examine(patient: Patient) -> AsyncIterator[Finding]:
         yield machine.examine_state(patient.state)
     if site or not patient.state:
         yield machine.examine_cache(patient.cache_bytes)
-    if patient.blob_store:
+    if patient.blob_store and site and site.is_private:
+        yield problem("blob store", "a private site uses only the broker", "leave out --blob-store")
+    elif patient.blob_store:
         yield await _examine_blob_store(patient.blob_store)
 
 
 async def _examine_blob_store(place: str) -> Finding:
     try:
-        await open_blob_store(place)
-    except InvalidInput as error:
+        with machine.without_creating(place) as trial:
+            await open_blob_store(trial)
+    except (InvalidInput, OSError) as error:
         return problem("blob store", str(error), "correct --blob-store, or its AWS_* variables")
     return ok("blob store", "it can be written")

@@ -4,6 +4,7 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator, Set
+from contextlib import AbstractContextManager, nullcontext
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -73,17 +74,26 @@ def examine_cache(cache_bytes: int) -> Finding:
     return ok("disk", found)
 
 
+def without_creating(place: str) -> AbstractContextManager[str]:
+    """A stand-in for a folder that is yet to be made, since its maker would be its owner."""
+    is_there = "://" in place or Path(place).exists()
+    return nullcontext(place) if is_there else _trial_folder(Path(place))
+
+
+def _trial_folder(place: Path) -> AbstractContextManager[str]:
+    nearest = next(each for each in (place, *place.absolute().parents) if each.exists())
+    return tempfile.TemporaryDirectory(prefix=".doctor-", dir=nearest)
+
+
 def examine_state(state: Path) -> Finding:
     try:
-        # A coordinator would create it.
-        folder = next(each for each in (state, *state.absolute().parents) if each.exists())
-        with tempfile.TemporaryDirectory(prefix=".doctor-", dir=folder) as trial:
+        with _trial_folder(state) as trial:
             Path(trial, "file").write_bytes(b"trial")
             Path(trial, "link").hardlink_to(Path(trial, "file"))
+            free = shutil.disk_usage(trial).free
     except OSError as error:
         fix = "give --state a folder that this user can write, on a file system with hard links"
         return problem("disk", f"cannot use {state}: {error.strerror}", fix)
-    free = shutil.disk_usage(folder).free
     found = f"{decimal(free)} free for {state}"
     if free < _LEAST_STATE_BYTES:
         return warning("disk", found, "make room; a round keeps each client's update there")

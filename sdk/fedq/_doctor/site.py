@@ -9,6 +9,7 @@ from obstore.exceptions import BaseError
 from obstore.store import ObjectStore
 
 from fedq._doctor.findings import Finding, ok, problem, warning
+from fedq._doctor.machine import without_creating
 from fedq_common.code import Unavailable
 from fedq_common.data import readers
 from fedq_common.errors import InvalidInput, users_code, with_notes
@@ -28,11 +29,12 @@ def examine_site(site: Site, file: Path) -> Iterator[Finding]:
     for name, dataset in site.datasets.items():
         yield _read(name, dataset, file)
     try:
-        store = connect(StoreAddress.of(site))
-        yield _try_store(store, site.state)
-        for name, dataset in site.datasets.items():
-            if dataset.privacy_limit:
-                yield _balance(store, name, dataset)
+        with without_creating(site.state) as place:
+            store = connect(StoreAddress.of(site).model_copy(update={"place": place}))
+            yield _try_store(store)
+            for name, dataset in site.datasets.items():
+                if dataset.privacy_limit:
+                    yield _balance(store, name, dataset)
     except (BaseError, OSError, ValueError, InvalidInput) as error:
         cause = str(error).partition("\n")[0]
         yield problem("state store", cause, f"correct `state` or `state_options` in {file}")
@@ -55,7 +57,7 @@ def _read(name: str, dataset: SiteDataset, file: Path) -> Finding:
     return ok("dataset", f"{name}: {', '.join(sizes)} examples")
 
 
-def _try_store(store: ObjectStore, place: str) -> Finding:
+def _try_store(store: ObjectStore) -> Finding:
     key = f"trial-{secrets.token_hex(6)}"
     create_once(store, key, b"first")
     kept = create_once(store, key, b"second")

@@ -13,8 +13,8 @@ from fedq_protos.tasks import Task
 from fedq_protos.wire import decode, encode
 from fedq_worker.trainer.private.discretion import Refused
 
-# These say how a task travels and what will follow it. All else may change its result.
-_NOT_INPUTS = {"id", "inbox", "needs", "stall_timeout", "patch", "planned"}
+# These say how a task travels, is watched and is followed. All else may change its result.
+_NOT_INPUTS = {"id", "inbox", "needs", "stall_timeout", "patch", "planned", "is_secret"}
 
 
 class Release:
