@@ -48,7 +48,9 @@ def download(torch: str) -> None:
     servers = ["rabbitmq-server>=4.2,<5", "prometheus"]
     programs.install(CONTEXT / "servers", *servers, runs_at=Path("/opt/servers"))
     # Later Docker clients refuse Debian's engine as too old.
-    programs.install(CACHE / "clients", "docker-cli<29", "docker-compose<3", "kubernetes-helm")
+    docker = ["docker-cli<29", "docker-compose<3"]
+    kubernetes = ["kubernetes-helm", "kubernetes-client", "kubernetes-server", "etcd"]
+    programs.install(CACHE / "clients", *docker, *kubernetes)
     for_bookworm = ["--python-version=3.11", "--only-binary=:all:", f"--dest={WHEELS}"]
     wanted = [".[privacy]", "hatchling", torch]
     run(sys.executable, "-m", "pip", "download", "--quiet", *for_bookworm, *wanted)
