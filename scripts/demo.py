@@ -4,6 +4,6 @@ import sys
 
 from environment import become, install, run
 
-install("examples")
+install("examples,privacy")
 run("python", "examples/digits/prepare.py")
 become("fedq", "run", "examples/digits/job.toml", *sys.argv[1:])

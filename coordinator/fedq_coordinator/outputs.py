@@ -90,16 +90,16 @@ def read_history(folder: Path) -> list[Record]:
     return [json.loads(line) for line in lines if line.endswith("\n")]
 
 
-def read_last_record(folder: Path) -> Record:
-    """Without reading the rest. Empty if there is none."""
+def read_last_records(folder: Path, count: int) -> list[Record]:
+    """Without reading the rest."""
     with (folder / HISTORY).open("rb") as history:
         size, reach, lines = history.seek(0, os.SEEK_END), 0, [b""]
         # The first piece may be the end of a line, and the last the start of one.
-        while len(lines) < 3 and reach < size:
+        while len(lines) < count + 2 and reach < size:
             reach = min(size, max(4096, 4 * reach))
             history.seek(size - reach)
             lines = history.read(reach).split(b"\n")
-    return json.loads(lines[-2]) if len(lines) > 1 else {}
+    return [json.loads(line) for line in lines[-count - 1 : -1]]
 
 
 def _line(record: Record) -> str:

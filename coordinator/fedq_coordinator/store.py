@@ -68,6 +68,9 @@ def open_database(
     except Timeout:
         raise InvalidInput(f"another coordinator is using {folder}") from None
     with held, closing(sqlite3.connect(folder / name, check_same_thread=False)) as database:
+        # To SQLite that is a new database, and what it does not list would be removed as rubbish.
+        if not (folder / name).stat().st_size and _holds_files(folder):
+            raise InvalidInput(f"{folder / name} is empty or was lost; restore it from a backup")
         try:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
@@ -88,6 +91,11 @@ def open_database(
         if version == 0:
             database.executescript(schema)
         yield database
+
+
+def _holds_files(folder: Path) -> bool:
+    inner = (each for each in folder.iterdir() if each.is_dir() and each.name != "lost+found")
+    return any(path.is_file() for each in inner for path in each.rglob("*"))
 
 
 class Store:

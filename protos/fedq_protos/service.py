@@ -1,6 +1,7 @@
 """What a caller asks of the service, and its answers. docs/service.md has the rules of access."""
 
-from typing import Annotated, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -397,3 +398,8 @@ class CallRoll(Call):
 
 class Roll(Message):
     sites: list[SiteInfo]
+
+
+def latest_figures(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    """A run that is stopped may not have scored its last round, so the one before fills in."""
+    return {key: value for record in history[-2:] for key, value in record.items()}

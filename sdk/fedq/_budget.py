@@ -32,7 +32,7 @@ def budget(path: Path, refund: str | None = None) -> str:
 
 def _of_run(out: Path) -> str:
     if not (out / "state" / DATABASE).is_file():
-        raise InvalidInput(f"{out} is not the --out of a run")
+        raise InvalidInput(f"{out} is not the --out of `fedq run`")
     with open_store(out / "state") as store:
         run = store.find_run()
     if run is None or run.plan.privacy is None:

@@ -226,7 +226,9 @@ def budget(
     from fedq_protos.service import AskBudget
 
     with _calling(broker, timeout) as line:
-        for info in (each for each in list_all(line, "datasets") if not each.whole):
+        if not (datasets := [each for each in list_all(line, "datasets") if not each.whole]):
+            print("The service has no datasets.")
+        for info in datasets:
             balance = line.call(AskBudget(dataset=info.identifier), Balance)
             print(f"{info.name!r} ({info.identifier}): {balance}")
     return None

@@ -14,7 +14,8 @@ from support.guarded import invoke
 from support.learning import QUIET, records
 from support.processes import TESTS
 
-PRIVATE = QUIET | {"privacy": {"noise_multiplier": 2.0}, "form": "graph"}
+PLAIN = QUIET | {"form": "graph"}
+PRIVATE = PLAIN | {"privacy": {"noise_multiplier": 2.0}}
 ENDLESS = 30_000  # epochs, and so many steps that the ledger counts them by RDP
 FIXTURE = TESTS / "fixtures" / "service-1"
 ITS_UPLOAD = "9958cefb-7f34-422e-95c6-847a3abed496"
@@ -88,13 +89,19 @@ def test_a_service_without_ledgers_has_nothing_to_restore(tmp_path):
     assert "nothing to do" in restore(shutil.copytree(FIXTURE, tmp_path / "state"), empty)
 
 
-@pytest.fixture
-def limited(tmp_path):
-    """A backup and a newer copy, each with one entry in the ledger of a limited upload."""
-    with fedq.connect(state=tmp_path / "newer", device="cpu") as fed:
+@pytest.fixture(scope="module")
+def charged_once(tmp_path_factory):
+    with fedq.connect(state=(state := tmp_path_factory.mktemp("state")), device="cpu") as fed:
         upload = fed.RemoteDataset(records(40), privacy_limit=100).identifier
-    ledger_in(tmp_path / "newer", upload).charge("first", "a", steps(1))
-    return shutil.copytree(tmp_path / "newer", tmp_path / "backup"), tmp_path / "newer", upload
+    ledger_in(state, upload).charge("first", "a", steps(1))
+    return state, upload
+
+
+@pytest.fixture
+def limited(charged_once, tmp_path):
+    """A backup and a newer copy, each with one entry in the ledger of a limited upload."""
+    state, upload = charged_once
+    return *(shutil.copytree(state, tmp_path / name) for name in ("backup", "newer")), upload
 
 
 @pytest.mark.parametrize(
@@ -131,19 +138,50 @@ def test_an_upload_whose_ledger_is_lost_is_sealed_and_can_only_be_deleted(limite
     assert not entries_in(backup)
 
 
-def test_a_limit_that_was_set_after_the_backup_is_put_back(tmp_path):
-    lost, backup = tmp_path / "lost", tmp_path / "backup"
+@pytest.fixture(scope="module")
+def limited_later(tmp_path_factory):
+    """The backup has a plain run going on. That was then deleted, and its upload given a limit."""
+    folder = tmp_path_factory.mktemp("limited-later")
+    lost, backup = folder / "lost", folder / "backup"
     with fedq.connect(state=lost, device="cpu") as fed:
         upload = fed.RemoteDataset(records(40)).identifier
+        (learner := fed.RemoteLearner(zoo.mlp(), upload, **PLAIN)).fit(ENDLESS, wait=False)
     shutil.copytree(lost, backup)
     with fedq.connect(state=lost, device="cpu") as fed:
+        (run := fed.attach(learner.run.identifier)).stop()
+        run.delete()
         data = fed.RemoteDataset(upload)
-        fed.RemoteDataset(inputs=data.inputs, labels=data.labels, privacy_limit=3)
+        for terms in ({"privacy_delta": 1e-5}, {"privacy_limit": 3}):
+            fed.RemoteDataset(inputs=data.inputs, labels=data.labels, **terms)
+            for entry in lost.glob("library/*/privacy/ledger/*"):
+                if not (copy := folder / "ledgers" / entry.relative_to(lost)).exists():
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    shutil.copy(entry, copy)
+    return backup, folder / "ledgers", upload, run.identifier
 
-    restore(backup, lost)
 
-    with fedq.connect(state=backup, device="cpu") as fed:
-        data = fed.RemoteDataset(upload)
-        assert data.privacy_limit == 3
-        with pytest.raises(fedq.NotAllowed, match="has a privacy_limit"):
-            fed.RemoteLearner(zoo.mlp(), data, **QUIET, form="graph").fit(1)
+@pytest.mark.parametrize("sealed", [False, True])
+def test_a_limit_that_was_set_after_the_backup_is_not_lost(limited_later, tmp_path, sealed):
+    backup, ledgers, upload, run = limited_later
+    state = shutil.copytree(backup, tmp_path / "state")
+
+    assert f"run {run} is stopped" in restore(state, ledgers, *["--seal", upload] * sealed)
+
+    with fedq.connect(state=state, device="cpu") as fed:
+        assert fed.attach(run).state == "stopped"
+        with pytest.raises(fedq.NotAllowed, match="from before its data had a privacy_limit"):
+            fed.attach(run).resume()
+        with pytest.raises(fedq.FedqError, match="sealed" if sealed else "has a privacy_limit"):
+            fed.fetch_dataset(upload)
+        if not sealed:
+            assert fed.get_budget(upload).items() >= {"limit": 3, "delta": 1e-5}.items()
+
+
+def test_an_emptied_catalog_is_not_taken_for_a_new_one(tmp_path):
+    state = shutil.copytree(FIXTURE, tmp_path / "state")
+    (state / "service.sqlite").write_bytes(b"")
+
+    assert "is empty or was lost" in restore(state, FIXTURE, status=2)
+    with pytest.raises(fedq.FedqError, match="is empty or was lost"):
+        fedq.connect(state=state, device="cpu")
+    assert (state / "library" / ITS_UPLOAD).is_dir()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedq_common.concurrency import in_thread
-from fedq_common.errors import InUse, InvalidInput
+from fedq_common.errors import InUse, InvalidInput, NotAllowed
 from fedq_coordinator import costs, standings
 from fedq_coordinator.plan import ClientProgress, Past, Plan
 from fedq_coordinator.service import inference, pacing, plans
@@ -93,6 +93,8 @@ class Launches:
             async with self._runs.reading(call.run) as stored:
                 if standings.is_finished(stored) and stored.evaluated < stored.plan.job.rounds:
                     raise InvalidInput(f"run {call.run} stopped early, and would at once again")
+                if self._budgets.is_limited(run.origins) and not stored.plan.is_limited:
+                    raise NotAllowed(f"run {call.run} is from before its data had a privacy_limit")
                 if call.pace:
                     done = stored.head.round
                     course, leg = pacing.next_leg(stored.plan, done, stored.clients, call.pace)

@@ -190,9 +190,9 @@ class Library:
                         "a limit is set once, before any run"
                     )
                 limits[origin] = limit
-        for origin in limits:
-            await in_thread(write_limit, self._folders.ledger_entries(origin), limit)
         after = with_limits(before.values(), limits)
+        for origin in (each for each in limits if after[each].privacy_limit):
+            await in_thread(write_limit, self._folders.ledger_entries(origin), after[origin])
         own = after.pop(new.info.identifier)
         return [own, *(each for name, each in after.items() if each != before[name])]  # type: ignore[list-item]
 

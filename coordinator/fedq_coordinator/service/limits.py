@@ -37,10 +37,11 @@ def _lowest(uploads: list[KeptData]) -> dict[str, float | None]:
     }
 
 
-def write_limit(entries: Path, limit: Limit) -> None:
+def write_limit(entries: Path, upload: KeptData) -> None:
+    limit = Limit(privacy_limit=upload.privacy_limit, privacy_delta=upload.privacy_delta)
     entries.mkdir(parents=True, exist_ok=True)
     with replacing(entries / LIMIT_FILE) as draft:
-        draft.write_text(Limit(**terms_of(limit)).model_dump_json(), encoding="utf-8")
+        draft.write_text(limit.model_dump_json(), encoding="utf-8")
     for folder in entries.parents[:2]:
         sync(folder)
 

@@ -18,7 +18,7 @@ from fedq_coordinator.service.catalog import Catalog, KeptData, KeptRun
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.runs import Runs
 from fedq_protos.privacy import Balance
-from fedq_protos.service import RunInfo
+from fedq_protos.service import RunInfo, latest_figures
 
 log = structlog.get_logger()
 
@@ -63,7 +63,8 @@ class Lookout(Subject):
         if (live := self._live_history(run)) is not None:
             return live[-1] if live else {}
         with suppress(OSError, ValueError):
-            return await in_thread(outputs.read_last_record, self._folders.run(run.identifier))
+            folder = self._folders.run(run.identifier)
+            return latest_figures(await in_thread(outputs.read_last_records, folder, 2))
         return {}
 
     def _live_history(self, run: RunInfo) -> History | None:

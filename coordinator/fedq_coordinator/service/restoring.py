@@ -5,13 +5,12 @@ run that is set back trains its rounds again, with fresh noise.
 """
 
 import asyncio
-import shutil
+import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 from fedq_common.errors import InvalidInput
-from fedq_common.files import replacing, sync
 from fedq_common.privacy.accounting import require_opacus
 from fedq_common.privacy.ledger import Ledger
 from fedq_coordinator import costs
@@ -26,9 +25,13 @@ from fedq_coordinator.service.catalog import (
     open_catalog,
 )
 from fedq_coordinator.service.folders import Folders
-from fedq_coordinator.service.limits import LIMIT_FILE, read_limit, with_limits
+from fedq_coordinator.service.ledger_copies import copies_of, ledger_at, require_up_to_date
+from fedq_coordinator.service.limits import read_limit, with_limits
 from fedq_coordinator.store import open_store
-from fedq_protos.service import Done
+from fedq_protos.service import Done, Limit
+
+# A sealed upload may have been given a limit that is now lost.
+_NOTHING_LEFT = Limit(privacy_limit=1e-6)
 
 
 def catch_up_ledgers(state: Path, newer: Path, sealed: Collection[str]) -> Iterator[str]:
@@ -40,23 +43,24 @@ def catch_up_ledgers(state: Path, newer: Path, sealed: Collection[str]) -> Itera
         uploads = {it.info.identifier: it for it in catalog.all(KeptData) if not it.parents}
         for stray in set(sealed) - uploads.keys():
             raise InvalidInput(f"--seal: the backup has no upload {stray}")
-        copies = {
-            name: _Copies(folders.ledger_entries(name), newer / "library" / name / "privacy/ledger")
-            for name in uploads
-            if name not in sealed
-        }
-        copies = {name: its for name, its in copies.items() if its.own.exists() or its.new.exists()}
+        copies = copies_of(uploads, folders, newer, without=sealed)
         if copies:
             require_opacus()
-        _require_up_to_date(copies, uploads)
-        _restore_limits(catalog, copies)
-
-        for name in sealed:
-            _ledger_at(folders.ledger_entries(name)).seal()
-            yield f"{label(uploads[name].info)} is sealed, and no private run can use it; delete it"
+        require_up_to_date(copies, uploads)
         kept = dict(_released_by_runs(catalog, folders, budgets))
+
+        found = {name: read_limit(its.new) for name, its in copies.items()}
+        limits = {
+            name: limit
+            for name, limit in (found | dict.fromkeys(sealed, _NOTHING_LEFT)).items()
+            if limit and not uploads[name].privacy_limit
+        }
+        yield from _impose(limits, catalog)
+        for name in sealed:
+            ledger_at(folders.ledger_entries(name)).seal()
+            yield f"{label(uploads[name].info)} is sealed, and no run can use it; delete it"
         for name, its in copies.items():
-            _write_off(_ledger_at(its.own), name, kept, f"lost at entry {its.catch_up()}")
+            _write_off(ledger_at(its.own), name, kept, f"lost at entry {its.catch_up()}")
             yield f"{label(uploads[name].info)}: {budgets.balance(catalog.get(KeptData, name))}"
         for name in sorted(each.parent.name for each in newer.glob("library/*/privacy")):
             if name not in uploads:
@@ -75,77 +79,25 @@ def _require_a_pair(state: Path, newer: Path) -> None:
         raise InvalidInput("the newer ledgers must be in another folder than the restored state")
 
 
-def _ledger_at(entries: Path) -> Ledger:
-    return Ledger.in_folder(entries.parent, limit=None, delta=None)
-
-
-class _Copies(NamedTuple):
-    """Of one ledger's entries. Those never change, so two copies differ only in their length."""
-
-    own: Path
-    new: Path
-
-    def fault(self, *, is_limited: bool) -> str | None:
-        """Why the newer copy cannot be relied on."""
-        try:
-            if self.new.is_dir():
-                _ledger_at(self.new).count_entries()
-                read_limit(self.new)
-        except InvalidInput as error:
-            return f"in the newer copy, {error}"
-        for entry in self.own.glob("*.json"):
-            if not (theirs := self.new / entry.name).exists():
-                if is_limited:
-                    return f"the newer copy lacks {entry.name}, which the backup has"
-            elif entry.name != LIMIT_FILE and theirs.read_bytes() != entry.read_bytes():
-                return f"the two copies of {entry.name} differ"
-        return None
-
-    def catch_up(self) -> int:
-        """Returns the newer copy's length."""
-        self.own.mkdir(parents=True, exist_ok=True)
-        for entry in (entries := sorted(self.new.glob("*.json"))):
-            if not (self.own / entry.name).exists():
-                with replacing(self.own / entry.name) as draft:
-                    shutil.copyfile(entry, draft)
-        for folder in (self.own, *self.own.parents[:2]):
-            sync(folder)
-        return sum(entry.name != LIMIT_FILE for entry in entries)
-
-
-def _require_up_to_date(copies: dict[str, _Copies], uploads: dict[str, KeptData]) -> None:
-    faults = [
-        f"  {name}: {fault}"
-        for name, its in copies.items()
-        if (fault := its.fault(is_limited=bool(uploads[name].privacy_limit)))
-    ]
-    if faults:
-        advice = (
-            "Nothing was changed. If the state folder has been restored or used already, copy the "
-            "backup again. Otherwise give newer --ledgers, or --seal ID for an upload that was "
-            "deleted or whose entries are lost."
-        )
-        raise InvalidInput(
-            "\n".join(["what these uploads have spent is unknown:", *faults, advice])
-        )
-
-
-def _restore_limits(catalog: Catalog, copies: dict[str, _Copies]) -> None:
-    """Those that were set after the backup, on uploads from before it."""
+def _impose(limits: dict[str, Limit], catalog: Catalog) -> Iterator[str]:
+    """Limits that the backup lacks. A run from before one must not go on under it."""
     before = {each.info.identifier: each for each in catalog.all(KeptData)}
-    limits = {
-        name: limit
-        for name, its in copies.items()
-        if not before[name].privacy_limit and (limit := read_limit(its.new))
-    }
     after = with_limits(before.values(), limits)
+    changed: list[Any] = [each for name, each in after.items() if each != before[name]]
+    ending = {"state": "stopped", "ended": time.time()}
+    stopped = [
+        run.model_copy(update={"info": run.info.model_copy(update=ending)})
+        for run in catalog.all(KeptRun)
+        if run.info.state == "running" and limits.keys() & run.origins
+    ]
 
     async def record() -> None:
         async with catalog.changing:
-            changed = [each for name, each in after.items() if each != before[name]]
-            await catalog.record(None, Done(), put=changed)  # type: ignore[arg-type]
+            await catalog.record(None, Done(), put=[*changed, *stopped])
 
     asyncio.run(record())
+    for run in stopped:
+        yield f"run {run.info.identifier} is stopped, as its data now has a privacy_limit"
 
 
 def _released_by_runs(

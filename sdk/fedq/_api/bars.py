@@ -1,7 +1,9 @@
 """Progress on standard error, in one line that suits a terminal and a notebook alike."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import cache, partial
 from typing import Any
 
 from tqdm import tqdm  # type: ignore[import-untyped]
@@ -19,6 +21,11 @@ def round_bar(label: str | None, done: int, total: int) -> Any:
 @contextmanager
 def notice(shown: bool) -> Iterator[Callable[[str | None], None]]:
     """Says what is being waited for, if anything ever is."""
+    if shown and not sys.stderr.isatty():
+        # A log gets each reason once.
+        say = cache(partial(print, file=sys.stderr, flush=True))
+        yield lambda why: say(why) if why else None
+        return
     with ExitStack() as lines:
         line = None
 

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedq._api.run import Record, headline
-from fedq_protos.service import RunInfo, SiteInfo, Standing
+from fedq_protos.service import RunInfo, SiteInfo, Standing, latest_figures
 
 # Wide enough that no cell is cut short for a program that reads the output.
 _PIPE_WIDTH = 10_000
@@ -61,7 +61,7 @@ def print_standing(standing: Standing) -> None:
         "owner": info.owner,
         "state": info.state,
         "round": _rounds(info),
-        "latest": headline(standing.history[-1]) if standing.history else None,
+        "latest": headline(latest_figures(standing.history)),
         "waiting": standing.waiting,
         "started": _local(info.created),
         "ended": _local(info.ended) if info.ended else None,

@@ -25,7 +25,7 @@ async def predict_at_sites(
     out: Path, dataset: str | None, split: str | None, only: list[str], settings: CrewSettings
 ) -> None:
     if not (out / "state" / DATABASE).is_file():
-        raise InvalidInput(f"{out} is not the --out of a run")
+        raise InvalidInput(f"{out} is not the --out of `fedq run`")
     with open_store(out / "state") as store:
         run = store.find_run()
         if run is None or not run.head.round or not run.plan.job.data.sites:
