@@ -2,10 +2,12 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
 import urllib.request
+from functools import cache
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +36,17 @@ def run(program, *arguments, status=0, **options):
     done = subprocess.run([program, *arguments], capture_output=True, text=True, **options)
     assert done.returncode == status, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stderr if status else done.stdout
+
+
+@cache
+def compose_program():
+    """Docker may come without Compose, or with version 1."""
+    for program in (["docker", "compose"], ["docker-compose"]):
+        if shutil.which(program[0]):
+            said = subprocess.run([*program, "version", "--short"], capture_output=True, text=True)
+            if [int(part) for part in re.findall(r"\d+", said.stdout)] >= [2, 24, 4]:
+                return program
+    return missing("Docker Compose 2.24.4 or newer")
 
 
 def get(url):

@@ -10,7 +10,7 @@ from urllib.parse import urlencode
 
 import pytest
 
-from deploy.rig import ROOT, dashboard_queries, get, run
+from deploy.rig import ROOT, compose_program, dashboard_queries, get, missing, run
 from support.processes import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
@@ -65,6 +65,8 @@ class Stack:
 
 @pytest.fixture
 def stack(engine, job, tmp_path, monkeypatch):
+    if compose_program() != ["docker", "compose"]:
+        missing("Compose as a plugin of docker")
     # They would beat .env, and aim the test at somebody's real deployment.
     for name in list(os.environ):
         if name.startswith(("COMPOSE_", "BROKER_")) or name in (*PORTS, "IMAGE", "WORKERS"):

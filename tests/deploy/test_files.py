@@ -9,7 +9,7 @@ import ssl
 
 import pytest
 
-from deploy.rig import DEPLOY, ROOT, dashboard_queries, options_of, run
+from deploy.rig import DEPLOY, ROOT, compose_program, dashboard_queries, options_of, run
 from support.processes import FEDQ
 
 PASSWORDS = {"BROKER_PASSWORD": "one", "GRAFANA_PASSWORD": "two"}
@@ -17,10 +17,11 @@ OVERLAYS = ("gpu", "monitoring", "tls")
 
 
 def compose(overlays, settings, status=0):
-    program = ["docker-compose"] if shutil.which("docker-compose") else ["docker", "compose"]
+    program = compose_program()
     files = ["compose.yaml", *(f"compose.{name}.yaml" for name in overlays)]
     words = [*(f"--file={name}" for name in files), f"--env-file={os.devnull}", "--profile=admin"]
-    variables = {name: os.environ[name] for name in ("PATH", "HOME")} | settings
+    kept = ("PATH", "HOME", "DOCKER_CONFIG")
+    variables = {name: os.environ[name] for name in kept if name in os.environ} | settings
     said = run(
         *program, *words, "config", "--format=json", cwd=DEPLOY, env=variables, status=status
     )
