@@ -10,6 +10,10 @@ from pathlib import Path
 
 import structlog
 
+# Optimizers, torch.export and Opacus all import this on first use. It is full of import cycles, so
+# two threads that did so at once could each see half of it.
+import torch._dynamo  # noqa: F401
+
 from fedq_common.blob_files import remove
 from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import RunFailed

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from functools import lru_cache
 from importlib.util import find_spec
 from itertools import chain, product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -132,10 +132,15 @@ def _quietly() -> Iterator[None]:
         yield
 
 
-def _orders() -> list[float]:
-    from opacus.accountants import RDPAccountant
+def _accountants() -> Any:
+    """By the package's own name: threads that entered at different depths could deadlock."""
+    import opacus
 
-    return [*RDPAccountant.DEFAULT_ALPHAS, *_HIGH_ORDERS]
+    return opacus.accountants
+
+
+def _orders() -> list[float]:
+    return [*_accountants().RDPAccountant.DEFAULT_ALPHAS, *_HIGH_ORDERS]
 
 
 def _curve(history: History) -> NDArray[np.float64]:
@@ -144,8 +149,7 @@ def _curve(history: History) -> NDArray[np.float64]:
 
 @lru_cache(16384)
 def _one_step(noise: float, rate: float) -> NDArray[np.float64]:
-    from opacus.accountants.analysis.rdp import compute_rdp
-
+    compute_rdp = _accountants().analysis.rdp.compute_rdp
     with _quietly():
         curve = compute_rdp(q=rate, noise_multiplier=noise, steps=1, orders=_orders())
     # Rounding must not turn a release into a credit, nor NaN pass for a small number.
@@ -153,8 +157,7 @@ def _one_step(noise: float, rate: float) -> NDArray[np.float64]:
 
 
 def _from_curve(curve: NDArray[np.float64], delta: float) -> float:
-    from opacus.accountants.analysis.rdp import get_privacy_spent
-
+    get_privacy_spent = _accountants().analysis.rdp.get_privacy_spent
     with _quietly():
         return max(0.0, float(get_privacy_spent(orders=_orders(), rdp=curve, delta=delta)[0]))
 
@@ -162,11 +165,9 @@ def _from_curve(curve: NDArray[np.float64], delta: float) -> float:
 @lru_cache(4096)
 def _prv(history: History, delta: float) -> float:
     """Infinity where the numerical method cannot answer, which leaves the RDP bound."""
-    from opacus.accountants import PRVAccountant
-
     if len(history) > _MAX_PRV_KINDS or sum(each.steps for each in history) > _MAX_PRV_STEPS:
         return math.inf
-    accountant = PRVAccountant()
+    accountant = _accountants().PRVAccountant()
     accountant.history = list(history)
     try:
         with _quietly():
