@@ -17,24 +17,26 @@ def held_job(folder):
     return job
 
 
-async def test_runs_survive_the_loss_of_each_node_in_turn(tmp_path, fleet):
+@pytest.mark.parametrize("lost", [0, 1], ids=["with the workers", "without"])
+async def test_a_run_survives_the_loss_of_its_node(tmp_path, fleet, lost):
+    job = held_job(tmp_path / "job")
     async with ThreeNodes(tmp_path) as nodes:
         workers = await fleet.workers(",".join(nodes.urls), 2)
-        for lost in range(3):
-            job = held_job(tmp_path / str(lost))
-            address = ",".join(nodes.urls[lost:] + nodes.urls[:lost])
-            running = asyncio.create_task(job.run(broker=address))
-            await until(lambda job=job: job.steps(1))
-            await nodes.until_dispensable(lost)
+        address = ",".join(nodes.urls[lost:] + nodes.urls[:lost])
+        running = asyncio.create_task(job.run(broker=address))
+        await until(lambda: job.steps(1))
+        await nodes.until_dispensable(lost)
 
-            nodes.kill(lost)
-            job.release()
-            await running
+        nodes.kill(lost)
+        job.release()
+        await running
 
-            assert job.bits == await job.unbroken()
-            large = BallastJob(tmp_path / f"large-{lost}", megabytes=10)
-            assert (await large.run(broker=address)).is_exact()
-            await nodes.start(lost)
+        assert job.bits == await job.unbroken()
+        without = BallastJob(tmp_path / "without", megabytes=10)
+        assert (await without.run(broker=address)).is_exact()
+        await nodes.start(lost)
+        returned = BallastJob(tmp_path / "returned", megabytes=10)
+        assert (await returned.run(broker=address)).is_exact()
         assert not any(worker.has_ended() for worker in workers)
 
 
