@@ -1,6 +1,9 @@
 import asyncio
 import gc
+import json
+import os
 import sys
+from dataclasses import replace
 
 import aio_pika
 import pytest
@@ -8,7 +11,11 @@ import structlog
 import torch
 from hypothesis import settings
 
-from support.processes import Broker, Fleet
+from fedq._run import crew
+from fedq_worker.trainer import self_check
+from fedq_worker.worker import Worker
+from support.pretend_gpu import STARTUP, VARIABLE, PretendGpu
+from support.processes import TESTS, Broker, Fleet
 from support.wiretap import Wiretap
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -64,3 +71,40 @@ def fleet(tmp_path):
 @pytest.fixture
 def wiretap(monkeypatch):
     return Wiretap(monkeypatch)
+
+
+@pytest.fixture
+def pretend_gpu(tmp_path_factory, monkeypatch):
+    gpu = PretendGpu(tmp_path_factory.mktemp("gpu"))
+    monkeypatch.setenv(VARIABLE, json.dumps(gpu.settings))
+    monkeypatch.setenv("PYTHONPATH", f"{STARTUP}{os.pathsep}{TESTS}")
+    with gpu.installed():
+        yield gpu
+    assert gpu.misuses == []
+
+
+@pytest.fixture
+def with_workers(monkeypatch):
+    """Change the settings of embedded workers. Their trainers are threads, with no self-check."""
+    changes = {"in_process": True}
+    monkeypatch.setattr(crew, "Worker", lambda link, its: Worker(link, replace(its, **changes)))
+    monkeypatch.setattr(self_check, "earn_tier", lambda setup, device, announce: setup.tier)
+    return changes.update
+
+
+@pytest.fixture
+def any_gpu(request):
+    """A real one if there is one."""
+    if not torch.cuda.is_available():
+        request.getfixturevalue("pretend_gpu")
+    return "cuda"
+
+
+@pytest.fixture
+def gpu(any_gpu, with_workers):
+    return any_gpu
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"

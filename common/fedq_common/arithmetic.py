@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedq_common.models import converted
 from fedq_protos.tasks import Arithmetic
 
 
@@ -18,7 +19,7 @@ def autocasting(arithmetic: Arithmetic, device: torch.device) -> AbstractContext
 
 def lay_out_model(arithmetic: Arithmetic, model: nn.Module) -> nn.Module:
     if arithmetic.channels_last:
-        model.to(memory_format=torch.channels_last)
+        converted(model, memory_format=torch.channels_last)
     return model
 
 

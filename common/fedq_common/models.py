@@ -52,6 +52,20 @@ def build_model(factory: Code, args: Mapping[str, Any], seed: int) -> nn.Module:
     return model
 
 
+def converted(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
+    """`model.to(...)`, but a buffer that has several names stays one tensor."""
+    names: dict[Tensor, list[str]] = {}
+    for name, buffer in model.named_buffers(remove_duplicate=False):
+        names.setdefault(buffer, []).append(name)
+    model.to(*args, **kwargs)
+    holders = dict(model.named_modules(remove_duplicate=False))
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    for first, *others in names.values():
+        for path, _, key in (name.rpartition(".") for name in others):
+            holders[path]._buffers[key] = buffers[first]
+    return model
+
+
 def materialise(model: nn.Module, run_once: Callable[[], object]) -> None:
     """Give lazy layers their shapes."""
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):

@@ -49,6 +49,7 @@ class Contribution:
     update: TensorFile | None  # None from a client with no examples
     states: dict[str, NewState]
     seconds: float
+    lanes: int
     staleness: int | None = None  # Rounds since its task was issued, if rounds are asynchronous.
 
     @property
@@ -106,7 +107,9 @@ class Checker:
             if (state := self._check_state(result, assignment, client))
         }
         position = assignments[0].position
-        return Contribution(position, assignments, outcome.clients, update, states, outcome.seconds)
+        return Contribution(
+            position, assignments, outcome.clients, update, states, outcome.seconds, outcome.lanes
+        )
 
     def _check_update(self, path: Path, clients: list[ClientOutcome]) -> TensorFile:
         summed = len(clients) > 1

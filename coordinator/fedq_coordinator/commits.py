@@ -23,7 +23,8 @@ def next_head(run: StoredRun, strategy: Strategy, harvest: Harvest, workers: int
     if not why_not_summed(strategy, run.plan.job):
         clients = sum(len(each.assignments) for each in harvest.contributions)
         seconds_per_client = sum(each.seconds for each in harvest.contributions) / clients
-        group_size = tasks.next_group_size(run.plan, seconds_per_client, workers)
+        lanes = min(each.lanes for each in harvest.contributions if each.update)
+        group_size = tasks.next_group_size(run.plan, seconds_per_client, workers, lanes)
     state = server.state_to_keep()
     return Head(
         round=run.head.round + 1,

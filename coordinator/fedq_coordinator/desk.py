@@ -104,7 +104,7 @@ class Desk:
         if (lost := board.workers_lost_on(claim.task)) >= MAX_LOST_WORKERS:
             self._fail(claim, f"set aside: {lost} workers died or froze while running it")
             return False
-        self.environments.add(claim.environment.model_dump_json())
+        self.environments.add(claim.environment.as_recorded())
         return True
 
     async def _take_chunk(self, chunk: UploadChunk) -> None:

@@ -136,7 +136,7 @@ class StoredRun:
         self.history: list[Record] = [json.loads(r) | json.loads(s or "{}") for r, s in rounds]
         self.evaluated = sum(scores is not None for _, scores in rounds)
         self.environments = {
-            Environment.model_validate_json(description).model_dump_json()
+            Environment.model_validate_json(description).as_recorded()
             for (description,) in self._select("description FROM environments WHERE run = ?")
         }
         self._index_blobs()

@@ -87,7 +87,7 @@ def groups(assignments: list[Assignment], size: int) -> list[list[Assignment]]:
     ]
 
 
-def next_group_size(plan: Plan, seconds_per_client: float, workers: int) -> int:
+def next_group_size(plan: Plan, seconds_per_client: float, workers: int, lanes: int) -> int:
     settings = plan.job.round
     if settings.clients_per_task or settings.deadline:
         # Under a deadline, one slow client must not take the rest of a group out of the round.
@@ -95,7 +95,9 @@ def next_group_size(plan: Plan, seconds_per_client: float, workers: int) -> int:
     quick_enough = _GROUP_SECONDS / max(seconds_per_client, _GROUP_SECONDS / _MAX_GROUP)
     # One worker can take it all; several need spare tasks to finish at about the same time.
     fair_share = plan.job.clients_per_round / (2 * workers) if workers > 1 else _MAX_GROUP
-    return 1 << (max(1, int(min(quick_enough, fair_share))).bit_length() - 1)
+    # Clients on a GPU's lanes take about the time of one, so only an idle worker is worse.
+    side_by_side = min(lanes, plan.job.clients_per_round // max(1, workers), _MAX_GROUP)
+    return 1 << (max(1, side_by_side, int(min(quick_enough, fair_share))).bit_length() - 1)
 
 
 def training_task(run: StoredRun, inbox: str, clients: list[Assignment], round_number: int) -> Task:

@@ -20,7 +20,8 @@ from fedq_protos.names import POOL, SiteName, importable
 from fedq_protos.privacy import PrivacySettings
 from fedq_protos.settings import LISTED, Settings, as_table, named, unknown
 from fedq_protos.sources import FilePath, Importable, Source
-from fedq_protos.tasks import Arithmetic, Compression, Named, Precision, leaving_out_unused
+from fedq_protos.tasks import Arithmetic, Compression, Named, Precision
+from fedq_protos.wire import leaving_out_unused
 
 LOSSES = ("cross_entropy", "nll", "bce", "l2", "next_token")
 

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt
 
 from fedq_protos.names import Blob, Identifier, Sha256
 from fedq_protos.surveys import Surveyed
-from fedq_protos.wire import Message
+from fedq_protos.wire import Message, leaving_out_unused
 
 CHUNK_BYTES = 2 * 2**20
 UPDATE_UPLOAD = "update"
@@ -27,6 +27,13 @@ class Environment(Message):
     torch: str
     device: str
     abilities: list[str]
+    # The fastest way of training that its device has proved. All give the same bits.
+    tier: str | None = None
+
+    _dump = leaving_out_unused("tier")
+
+    def as_recorded(self) -> str:
+        return self.model_dump_json(exclude={"tier"})
 
 
 class Report(Message):
@@ -110,6 +117,10 @@ class Trained(Message):
     clients: list[ClientOutcome]
     update: Upload | None
     seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)]
+    # How many clients of one task its captured step could train side by side. 0 if it is eager.
+    lanes: NonNegativeInt = 0
+
+    _dump = leaving_out_unused("lanes")
 
 
 class Scored(Message):

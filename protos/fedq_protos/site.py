@@ -42,6 +42,8 @@ class SiteDataset(Source):
     privacy_delta: Delta | None = None
     # The dataset whose budget this one shares.
     privacy_ledger: DatasetName | None = None
+    # On a GPU, one record can make a task fail, so a limited dataset is otherwise kept off it.
+    privacy_allows_gpu: bool = False
 
     def seed_for(self, job_seed: int) -> int:
         """Under a limit, no job has a say in which client a record belongs to."""
@@ -67,6 +69,12 @@ class SiteDataset(Source):
             raise ValueError("give files, such as `train`, or else `factory`")
         if self.clients and not (self.train or self.factory):
             raise ValueError("`clients` divides `train`, which this dataset lacks")
+        return self
+
+    @model_validator(mode="after")
+    def _gpu_key_needs_a_limit(self) -> Self:
+        if self.privacy_allows_gpu and not self.privacy_limit:
+            raise ValueError("`privacy_allows_gpu` is for a dataset with a `privacy_limit`")
         return self
 
     @model_validator(mode="after")

@@ -1,40 +1,18 @@
 """What a coordinator asks of a worker. A task is a function of the blobs it names."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
-from pydantic import (
-    BaseModel,
-    Field,
-    JsonValue,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    SerializerFunctionWrapHandler,
-    model_serializer,
-)
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedq_protos.forms import Form
 from fedq_protos.names import POOL, Blob, Code, Identifier, SiteName
 from fedq_protos.privacy import Planned, ScoreNoise, StepNoise
 from fedq_protos.shards import Shard
-from fedq_protos.wire import Message
+from fedq_protos.wire import Message, leaving_out_unused
 
 # How a model takes its inputs: model(a, b), model(a=a, b=b) or model({"a": a, "b": b}).
 CallStyle = Literal["positional", "keywords", "dict"]
 Precision = Literal["fp32", "bf16"]
-
-
-def leaving_out_unused(*names: str) -> Any:
-    """A serializer for fields that came late, so that dumps and their hashes stay as they were."""
-
-    def dump(self: BaseModel, handler: SerializerFunctionWrapHandler) -> Any:
-        fields = handler(self)
-        for name in names:
-            if getattr(self, name) == type(self).model_fields[name].default:
-                fields.pop(name, None)
-        return fields
-
-    return model_serializer(mode="wrap")(dump)
 
 
 class Named(Message):

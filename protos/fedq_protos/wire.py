@@ -3,7 +3,13 @@
 from typing import Any, TypeVar
 
 import msgpack
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 4 * 2**20
@@ -16,6 +22,19 @@ class Message(BaseModel):
 
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
+
+
+def leaving_out_unused(*names: str) -> Any:
+    """A serializer for fields that came late, so that dumps and their hashes stay as they were."""
+
+    def dump(self: BaseModel, handler: SerializerFunctionWrapHandler) -> Any:
+        fields = handler(self)
+        for name in names:
+            if getattr(self, name) == type(self).model_fields[name].default:
+                fields.pop(name, None)
+        return fields
+
+    return model_serializer(mode="wrap")(dump)
 
 
 class BadMessage(ValueError):

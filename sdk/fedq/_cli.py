@@ -7,7 +7,15 @@ from typing import Annotated
 import typer
 
 from fedq import __version__, _cli_monitoring, _cli_operate, _cli_service
-from fedq._cli_base import BlobStorePlace, Level, Overrides, check_device, execute
+from fedq._cli_base import (
+    BlobStorePlace,
+    Capture,
+    CaptureChoice,
+    Level,
+    Overrides,
+    check_device,
+    execute,
+)
 from fedq._cli_monitoring import Metrics, RunPage, TensorBoard, monitor_settings
 from fedq._cli_settings import CommandsWithSettings, note_unused_broker
 from fedq_common.errors import InvalidInput
@@ -34,7 +42,7 @@ def _show_version(asked: bool) -> None:
 
 
 _DEVICE_HELP = (
-    "auto, cpu, cuda or cuda:N. auto takes a GPU if there is one. "
+    "auto, cpu, cuda or cuda:N. auto takes a GPU if one works. "
     "all, or a list like cuda:0,cuda:2, starts a worker on each."
 )
 
@@ -86,6 +94,7 @@ def run(
         ),
     ] = None,
     device: Device = "auto",
+    capture: CaptureChoice = Capture.auto,
     sites: SiteFiles = None,
     blob_store: BlobStorePlace = None,
     overrides: Overrides = None,
@@ -108,7 +117,13 @@ def run(
             from fedq._run.crew import CrewSettings
 
             crew = CrewSettings(
-                broker or None, workers, device, level.value, tuple(sites or ()), blob_store
+                broker or None,
+                workers,
+                device,
+                level.value,
+                tuple(sites or ()),
+                blob_store,
+                capture=capture is Capture.auto,
             )
             await run_job(settings, job, out or job.parent / "runs" / job.stem, crew, watch)
 
@@ -175,6 +190,7 @@ def worker(
             help="Clients to train side by side on a GPU. Default: as many as fit, up to 8.",
         ),
     ] = None,
+    capture: CaptureChoice = Capture.auto,
     blob_store: BlobStorePlace = None,
     cache_mb: Annotated[
         int, typer.Option(min=0, help="MiB of data and models to keep in memory, and on disk.")
@@ -199,6 +215,8 @@ def worker(
             raise InvalidInput("give --broker URL, set FEDQ_BROKER, or put `broker` in --config")
         if config and site.broker and not lifeline:
             note_unused_broker(context, config)
+        if capture is Capture.off and (lanes or 1) > 1:
+            raise InvalidInput(f"--lanes {lanes} needs captured steps; leave out --capture off")
         if blob_store and site.is_private:
             raise InvalidInput("--blob-store is for the pool; a private site uses only the broker")
         async with watched(parse_address("--metrics", metrics), site) as workers:
@@ -212,6 +230,7 @@ def worker(
         settings = WorkerSettings(
             device=device,
             lanes=lanes,
+            capture=capture is Capture.auto,
             site=site,
             trusts=lambda run: run == trust,
             import_folders=tuple(str(folder.absolute()) for folder in folders),
@@ -222,15 +241,16 @@ def worker(
         await serve_until_stopped(url, blob_store, settings, workers, lifeline=lifeline)
 
     async def start_several(url: str, workers: list[HasVitals]) -> None:
-        await import_aside("fedq_worker.trainer.devices")
+        await import_aside("fedq_worker.trainer.device_choice")
         from fedq._worker_processes import serve_on_each
-        from fedq_worker.trainer.devices import choose_device, devices_for, require_lanes
+        from fedq_worker.trainer.device_choice import choose_device, devices_for, require_lanes
 
         for each in (devices := devices_for(device)):
             require_lanes(choose_device(each), lanes)
         given = [
             *[("config", config), ("lanes", lanes), ("cache-mb", cache_mb), ("grace", grace)],
             *[("log-level", log_level.value), ("trust", trust), ("blob-store", blob_store)],
+            ("capture", capture.value),
             *(("allow", name) for name in allow or []),
             *(("path", folder) for folder in path or []),
         ]

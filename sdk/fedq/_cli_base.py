@@ -29,9 +29,19 @@ BlobStorePlace = Annotated[
 
 
 def check_device(device: str) -> str:
-    if not re.fullmatch(r"auto|all|cuda|(cpu|cuda:\d+)(,(cpu|cuda:\d+))*", device):
+    if not re.fullmatch(r"auto(:\d+)?|all|cuda|(cpu|cuda:\d+)(,(cpu|cuda:\d+))*", device):
         raise typer.BadParameter("choose auto, cpu, cuda, cuda:N, all or a list like cuda:0,cuda:2")
     return device
+
+
+class Capture(StrEnum):
+    auto = "auto"
+    off = "off"
+
+
+CaptureChoice = Annotated[
+    Capture, typer.Option(help="off: on a GPU, take eager steps and replay no CUDA graph.")
+]
 
 
 class Level(StrEnum):

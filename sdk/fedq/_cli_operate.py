@@ -7,7 +7,15 @@ from typing import Annotated
 import typer
 
 from fedq import _cli_access
-from fedq._cli_base import BlobStorePlace, Level, check_device, execute, exit_statuses
+from fedq._cli_base import (
+    BlobStorePlace,
+    Capture,
+    CaptureChoice,
+    Level,
+    check_device,
+    execute,
+    exit_statuses,
+)
 from fedq._cli_settings import variables_of
 from fedq_common.errors import InvalidInput
 from fedq_common.startup import quick_imports
@@ -50,6 +58,13 @@ def doctor(
         Path | None, typer.Option(metavar="DIR", help="Check for a coordinator with this folder.")
     ] = None,
     device: Annotated[str, typer.Option(callback=check_device, help="As a worker's.")] = "auto",
+    capture: CaptureChoice = Capture.auto,
+    benchmark: Annotated[
+        bool,
+        typer.Option(
+            "--benchmark", help="Also time fedq beside the usual loop, and compare weights."
+        ),
+    ] = False,
     cache_mb: Annotated[int, typer.Option(min=0, help="As a worker's.")] = 4096,
     blob_store: BlobStorePlace = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
@@ -59,7 +74,17 @@ def doctor(
         from fedq._doctor.command import Patient, doctor
 
     variables = variables_of(context.find_root().command)
-    patient = Patient(broker, config, state, device, blob_store, cache_mb * 2**20, variables)
+    patient = Patient(
+        broker,
+        config,
+        state,
+        device,
+        blob_store,
+        cache_mb * 2**20,
+        variables,
+        capture=capture is Capture.auto,
+        benchmark=benchmark,
+    )
     execute(doctor(patient, as_json=as_json), Level.error)
 
 

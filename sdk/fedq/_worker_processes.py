@@ -10,7 +10,7 @@ from contextlib import suppress
 import structlog
 
 from fedq_common.concurrency import task_group
-from fedq_common.errors import RunFailed
+from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.startup import environment_for_children
 from fedq_worker.vitals import HasVitals, Vitals
 
@@ -18,6 +18,7 @@ log = structlog.get_logger()
 
 _STOP_SECONDS = 10
 _START_ATTEMPTS = 3
+_INVALID_INPUT = 2  # The exit status of a worker that would fail again.
 
 
 class WorkerProcess:
@@ -70,7 +71,8 @@ class WorkerProcess:
                 while (line := await inbound.readline()).endswith(b"\n"):
                     self._vitals, self._is_up = Vitals.model_validate_json(line), True
                     self.warm.set()
-            await process.wait()
+            if await process.wait() == _INVALID_INPUT and not self.warm.is_set():
+                raise InvalidInput("a worker cannot start, for the reason above")
             return self._is_up
         finally:
             self._is_up = False

@@ -5,7 +5,6 @@ import signal
 
 import psutil
 import pytest
-import torch
 
 from fedq._run.crew import CrewSettings
 from fedq_common.errors import InvalidInput
@@ -13,30 +12,25 @@ from support.jobs import PuppetJob
 from support.processes import is_running, until
 
 
-@pytest.fixture
-def gpus(monkeypatch):
-    names = ["H100", "T4", "H100"]
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(names))
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(names))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: names[device.index])
-    return names
-
-
 def devices(device, workers):
     return [each for _, each in CrewSettings(None, workers, device, "info").seats(["pool"])]
 
 
-def test_a_run_spreads_its_workers_over_the_gpus(gpus):
-    assert devices("auto", None) == ["cuda:0"]
-    assert devices("auto", 3) == devices("cuda", 3) == ["cuda:0", "cuda:2", "cuda:0"]
+def test_a_run_spreads_its_workers_over_the_gpus(pretend_gpu):
+    pretend_gpu.change(names=["H100", "T4", "H100"])
+    assert devices("auto", None) == ["auto:0"]
+    assert devices("auto", 3) == ["auto:0", "auto:2", "auto:0"]
+    assert devices("cuda", 3) == ["cuda:0", "cuda:2", "cuda:0"]
     assert devices("all", None) == ["cuda:0", "cuda:1", "cuda:2"]
     assert devices("cuda:2,cuda:1", None) == ["cuda:2", "cuda:1"]
     assert devices("cuda:1", 2) == ["cuda:1", "cuda:1"]
     with pytest.raises(InvalidInput, match=r"cuda:3 was asked for, but .* finds 3"):
         devices("cuda:0,cuda:3", None)
-    gpus.clear()
+    pretend_gpu.change(fault="old driver")
+    assert devices("auto", 2) == ["auto:0", "auto:0"]
+    pretend_gpu.change(names=[])
     assert devices("auto", 2) == ["cpu", "cpu"]
-    with pytest.raises(InvalidInput, match=r"--device all .* finds none"):
+    with pytest.raises(InvalidInput, match=r"--device all .* finds no CUDA GPU"):
         devices("all", None)
 
 

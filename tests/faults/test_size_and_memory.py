@@ -2,14 +2,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
-from fedq_common.concurrency import race
-from fedq_common.transport.rabbit import RabbitTransport
-from fedq_worker.trainer.executor import Executor
-from fedq_worker.worker import Worker
-from support.jobs import BallastJob, Job, trusting
-from support.marks import needs_gpu
+from support.jobs import BallastJob, Job
 from support.processes import until
 
 
@@ -79,24 +73,3 @@ async def test_disk_broker_and_memory_stay_flat(tmp_path, fleet, clients, rounds
     print(f"growth in MB from round 10 to round {rounds}: {growth}")
     assert max(growth.values()) < 0.5 * (rounds - 10), growth
     assert broker.queues() == ["tasks.pool"]
-
-
-@needs_gpu
-async def test_gpu_memory_stays_flat_over_fifty_clients(tmp_path, url, monkeypatch):
-    job = Job(tmp_path, [16] * 50, "small_cnn", rounds=1, round={"clients_per_task": 1})
-    job.change(model={"form": "recipe"})
-    worker = Worker(RabbitTransport(url), trusting("cuda"))
-    in_use, perform = [], Executor.perform
-
-    def measuring(executor, task):
-        outcome = perform(executor, task)
-        if task.kind == "train":
-            in_use.append(torch.cuda.memory_allocated())
-        return outcome
-
-    monkeypatch.setattr(Executor, "perform", measuring)
-
-    await race(job.run(broker=url), worker.serve())
-
-    assert len(in_use) == 50
-    assert in_use[49] - in_use[1] < 500_000  # Half a model. Cached examples take 1 kB a client.

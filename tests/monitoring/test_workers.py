@@ -23,7 +23,6 @@ from fedq_worker.vitals import Vitals
 from fedq_worker.worker import Worker
 from monitoring.probes import READY, aside, server_in
 from support.jobs import Job, PuppetJob, trusting
-from support.marks import needs_gpu
 from support.privacy import NOISY
 from support.processes import until
 from support.proxy import Proxy
@@ -73,37 +72,27 @@ async def test_without_the_broker_a_process_is_healthy_but_not_ready(tmp_path, u
                 )
 
 
-async def test_gpu_memory_comes_from_the_trainer(tmp_path, url, monkeypatch):
-    def books(device):
-        return {f"{kind}_bytes": {"all": {"current": size}} for kind, size in held.items()}
-
+async def test_gpu_memory_comes_from_the_trainer(tmp_path, url, pretend_gpu, with_workers):
     def figures():
         scrape, kinds = server.scrape(), ("allocated", "reserved", "capacity")
-        return [scrape("fedq_worker_gpu_memory_bytes", device="cuda:1", kind=k) for k in kinds]
+        return [scrape("fedq_worker_gpu_memory_bytes", device="cuda:0", kind=k) for k in kinds]
 
     async def train():
-        await becomes(figures, [0, 200, 9000])
-        held.update(allocated=300, reserved=2000)
+        await worker.warm.wait()
+        idle, _, capacity = await aside(figures)
         await Job(tmp_path, rounds=1, model={"form": "recipe"}).run(broker=url)
-        assert await aside(figures) == [300, 2000, 9000]
+        allocated, reserved, _ = await aside(figures)
+        assert idle + 4 * 83 < allocated <= reserved < capacity == 10**6  # It has 83 weights.
 
-    held, ask, gpu = (
-        {"allocated": 0, "reserved": 200},
-        devices.gpu_memory,
-        SimpleNamespace(total_memory=9000),
-    )
-    monkeypatch.setattr(devices, "gpu_memory", lambda device: ask(torch.device("cuda", 1)))
-    monkeypatch.setattr(torch.cuda, "memory_stats_as_nested_dict", books)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
-    worker = Worker(RabbitTransport(url), trusting("cpu"))
+    pretend_gpu.change(capacity=10**6)
+    worker = Worker(RabbitTransport(url), trusting("cuda"))
 
     async with serving(worker) as server:
         await race(train(), worker.serve())
 
 
-@needs_gpu
-def test_gpu_memory_follows_a_real_tensor():
-    device = devices.open_device("cuda")
+def test_gpu_memory_follows_a_tensor(gpu):
+    device = devices.open_device(torch.device(gpu, 0))
     before = devices.gpu_memory(device)
 
     tensor = torch.empty(2**20, dtype=torch.uint8, device=device)

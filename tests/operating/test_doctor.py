@@ -11,7 +11,6 @@ from yarl import URL
 from fedq._doctor import broker as broker_checks
 from fedq_common.transport.rabbit import RabbitTransport
 from support.guarded import invoke
-from support.marks import needs_gpu
 from support.sites import Site
 
 
@@ -138,11 +137,6 @@ def test_a_missing_gpu_is_a_problem_only_if_one_is_asked_for(monkeypatch):
     assert doctor("--device=auto")["GPU"].startswith("ok")
     monkeypatch.setattr(shutil, "which", lambda program: program)
     assert doctor("--device=auto")["GPU"].startswith("warning: there is an NVIDIA driver")
-
-
-@needs_gpu
-def test_a_gpu_is_named():
-    assert torch.cuda.get_device_name(0) in doctor("--device=cuda:0")["GPU"]
 
 
 def test_disks(broker, tmp_path, monkeypatch):

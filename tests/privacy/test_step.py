@@ -16,17 +16,16 @@ from fedq_common.columns import Call
 from fedq_common.forms.loading import load_model
 from fedq_common.objectives import objective
 from fedq_common.privacy.randomness import noised, poisson_sample
+from fedq_worker.trainer.device_choice import choose_device
+from fedq_worker.trainer.devices import open_device
 from fedq_worker.trainer.private import gradients, records
 from fedq_worker.trainer.private.gradients import PrivateGradients
 from fedq_worker.trainer.private.layerwise import Layerwise
 from fedq_worker.trainer.replica import Replica
 from support import menagerie, zoo
-from support.marks import needs_gpu
 from support.privacy import Hoarder, Telltale
 
 pytestmark = pytest.mark.filterwarnings("ignore:Full backward hook", "ignore:There is a perf")
-
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 
 def cnn():
@@ -65,7 +64,9 @@ class Drifting(nn.Linear):
 
 
 def replica_of(model, device="cpu"):
-    return Replica(copy.deepcopy(model), objective("cross_entropy"), torch.device(device))
+    return Replica(
+        copy.deepcopy(model), objective("cross_entropy"), open_device(choose_device(device))
+    )
 
 
 def mean_of(replica, *pieces, expected=1, bound=1.0, noise=0, tolerant=False):
@@ -93,11 +94,9 @@ def examples(*shape, rows=9):
     return {"x": torch.randn(rows, *shape), "y": torch.randint(3, [rows])}
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("bound", [0.05, 1.5, 100])
 @pytest.mark.parametrize("path", ["layerwise", "vmap", "loop"])
 def test_without_noise_a_step_equals_opacuss(path, bound, device, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model = cnn() if path == "layerwise" else Wrapped(branches=path == "loop")
     batch, replica = examples(2, 8, 8), replica_of(model, device)
     if path == "layerwise":
@@ -224,7 +223,6 @@ def is_normal(values, deviation):
     return stats.kstest(values.double().numpy(), "norm", (0, deviation)).pvalue > 1e-9
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_an_empty_batch_gets_noise_of_the_right_scale_and_half_of_it_would_show(device):
     replica = replica_of(nn.Linear(300, 300), device)
 

@@ -15,7 +15,6 @@ from fedq_worker.trainer import executor
 from support import oracle, pictures
 from support.jobs import Job
 from support.learning import assert_same_bits
-from support.marks import needs_gpu
 
 BOTH = {"precision": "bf16", "channels_last": True}
 MOMENTUM = {"name": "sgd", "lr": 0.1, "momentum": 0.9}
@@ -75,7 +74,6 @@ async def test_training_and_scores_have_the_bits_of_plain_pytorch(tmp_path, opti
     assert not weights["0.weight"].equal(plainly(model)[0]["0.weight"])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 async def test_grouping_changes_no_bit_of_a_strategy_with_state(tmp_path, device):
     def job(name):
         return image_job(tmp_path / name, BOTH, clients=4).change(rounds=2, strategy="scaffold")

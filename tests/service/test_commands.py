@@ -99,4 +99,5 @@ def test_every_live_worker_is_listed(command, cluster):
         return {site["site"]: {each["id"] for each in site["workers"]} for site in sites}
 
     wait_for(lambda: listed() == {"pool": {*ids[:2]}, "north": {ids[2]}, "south": set()})
-    assert command("workers").splitlines()[-1].split() == ["south", "none"]
+    header, first, *_, last = map(str.split, command("workers").splitlines())
+    assert (header[-1], first[-1], last) == ("TIER", "eager", ["south", "none"])

@@ -10,7 +10,6 @@ from torch.testing import assert_close
 from fedq_common.strategies import BUILT_IN
 from support import oracle, zoo
 from support.jobs import Job, PuppetJob, examples
-from support.marks import needs_gpu
 from support.processes import until
 
 KEPT_MOMENTUM = {
@@ -39,7 +38,6 @@ def sampled_job(folder, name, factory="noisy", **tables):
     return job.change(**tables)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 @pytest.mark.parametrize("name", BUILT_IN)
 async def test_it_learns_with_its_defaults_batch_norm_and_sampling(tmp_path, name, device):
     with capture_logs() as logs:

@@ -62,11 +62,13 @@ class Job:
         self.file.write_text("".join(f"{k} = {as_toml(v)}\n" for k, v in self.tables.items()))
         return self
 
-    async def run(self, *overrides, broker=None, workers=None, device="auto", sites=()):
+    async def run(
+        self, *overrides, broker=None, workers=None, device="auto", sites=(), capture=True
+    ):
         """`fedq run`, in this process."""
         if broker is None and device == "auto":
             device = "cpu"
-        crew = CrewSettings(broker, workers, device, "warning", tuple(sites))
+        crew = CrewSettings(broker, workers, device, "warning", tuple(sites), capture=capture)
         await run_job(load_job(self.file, list(overrides)), self.file, self.out, crew)
         return self
 

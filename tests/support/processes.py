@@ -24,7 +24,8 @@ FEDQ = [sys.executable, "-m", "fedq"]
 
 def environment(**extra):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("FEDQ_")}
-    return inherited | {"PYTHONPATH": str(TESTS)} | extra
+    folders = filter(None, [os.environ.get("PYTHONPATH"), str(TESTS)])
+    return inherited | {"PYTHONPATH": os.pathsep.join(folders)} | extra
 
 
 async def until(condition, seconds=120):

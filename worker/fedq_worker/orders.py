@@ -2,6 +2,7 @@
 
 import struct
 from pathlib import Path
+from typing import Literal, get_args
 
 from pydantic import Field
 
@@ -14,6 +15,10 @@ from fedq_protos.tasks import Patch, Task
 from fedq_protos.wire import Message, encode
 
 LENGTH = struct.Struct("<I")
+
+# Ways to train, the slowest first: plain steps, a captured graph, and graphs side by side.
+Tier = Literal["eager", "graph", "lanes"]
+TIERS: tuple[Tier, ...] = get_args(Tier)
 
 
 class StoreAddress(Message):
@@ -29,6 +34,10 @@ class StoreAddress(Message):
 class Setup(Message):
     device: str
     lanes: int | None = None  # None for as many as fit
+    # The highest that it may try to earn on a GPU.
+    tier: Tier = "lanes"
+    # An earlier trainer has earned it on this device.
+    is_proven: bool = False
     # A private site's. Its ledgers are kept by the trainer, since accounting needs torch.
     store: StoreAddress | None = None
     policy: Policy = Policy()
@@ -64,8 +73,22 @@ class GpuMemory(Message):
     capacity: int
 
 
+class Checking(Message):
+    """Sent before each stage of the self-check, so that a crash or a hang can be put down to it."""
+
+    tier: Tier
+    device: str
+    versions: str
+
+
+class CheckFailed(Message):
+    reason: str
+
+
 class Ready(Message):
     environment: Environment
+    device: str
+    tier: Tier
     memory: GpuMemory | None = None
 
 
@@ -77,6 +100,7 @@ class Order(Message):
     """Every blob that the task names is in the `blobs` folder."""
 
     task: Task | Survey = Field(union_mode="left_to_right")
+    tier: Tier
 
 
 class Rebuild(Message):

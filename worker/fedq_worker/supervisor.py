@@ -21,6 +21,8 @@ from fedq_protos.wire import AnyMessage, decode
 from fedq_worker.orders import (
     LENGTH,
     Cancel,
+    CheckFailed,
+    Checking,
     Done,
     GpuMemory,
     Order,
@@ -28,9 +30,11 @@ from fedq_worker.orders import (
     Ready,
     Rebuild,
     Setup,
+    Tier,
     Unusable,
     frame,
 )
+from fedq_worker.tiers import Fallbacks, below
 
 log = structlog.get_logger()
 
@@ -38,6 +42,8 @@ _CANCEL_SECONDS = 2
 _REBUILD_SECONDS = 600
 _START_ATTEMPTS = 3
 _START_SECONDS = 300
+# The first stage also loads CUDA's libraries, perhaps from a slow disk.
+_CHECK_SECONDS: dict[Tier, float] = {"eager": 180, "graph": 60, "lanes": 60}
 
 
 class _Host(Protocol):
@@ -87,7 +93,14 @@ class _Thread:
         return "its thread ended"
 
 
+class _FailedCheck(Exception):
+    def __init__(self, stage: Checking, reason: str) -> None:
+        self.stage, self.reason = stage, reason
+
+
 class Supervisor:
+    """Owns one trainer at a time, and what its forerunners have taught about their device."""
+
     def __init__(self, setup: Setup, *, in_process: bool) -> None:
         self._setup = setup
         self._host: _Host = _Thread() if in_process else _Process()
@@ -96,7 +109,10 @@ class Supervisor:
         self._length = 0
         self._busy = False
         self._environment: Environment | None = None  # Set only once the trainer is ready.
+        self._fallbacks = Fallbacks()
         self.memory: GpuMemory | None = None
+        # Why the trainer has a lower tier than was asked for, or the CPU.
+        self.failed_checks: list[str] = []
 
     @property
     def is_warm(self) -> bool:
@@ -111,12 +127,18 @@ class Supervisor:
         attempts = 0
         while self._environment is None:
             try:
-                async with asyncio.timeout(_START_SECONDS):
-                    await self._start()
+                await self._start()
+                continue
+            except _FailedCheck as failure:
+                await self.stop()
+                if not self._setup.is_proven:
+                    self._settle_for_less(failure.stage, failure.reason)
+                    continue
+                cause = f"{failure.stage.device} no longer works: {failure.reason}"
             except (EOFError, ConnectionError, TimeoutError):
-                ending = await self.stop()
-                if (attempts := attempts + 1) == _START_ATTEMPTS:
-                    raise RunFailed(f"the trainer does not start: {ending}") from None
+                cause = await self.stop()
+            if (attempts := attempts + 1) == _START_ATTEMPTS:
+                raise RunFailed(f"the trainer does not start: {cause}")
         return self._environment
 
     async def _start(self) -> None:
@@ -124,13 +146,58 @@ class Supervisor:
         await self._host.start(theirs)
         self._inbound, self._writer = await asyncio.open_unix_connection(sock=ours)
         self._writer.write(frame(self._setup))
-        answer: Ready | Unusable = await self._receive(Ready, Unusable)
+        async with asyncio.timeout(_START_SECONDS):
+            answer: Checking | Ready | Unusable = await self._receive(Checking, Ready, Unusable)
+        while isinstance(answer, Checking):
+            answer = await self._end_of(answer)
         if isinstance(answer, Unusable):
             raise InvalidInput(answer.reason)
+        earned = {"device": answer.device, "tier": answer.tier, "is_proven": True}
+        self._setup = self._setup.model_copy(update=earned)
         self._environment, self.memory = answer.environment, answer.memory
 
+    async def _end_of(self, stage: Checking) -> Checking | Ready:
+        answer: Checking | Ready | CheckFailed
+        try:
+            async with asyncio.timeout(patience := _CHECK_SECONDS[stage.tier]):
+                answer = await self._receive(Checking, Ready, CheckFailed)
+        except TimeoutError:
+            raise _FailedCheck(stage, f"it hung for {patience:g} s") from None
+        except (EOFError, ConnectionError):
+            raise _FailedCheck(stage, f"the trainer process died: {await self.stop()}") from None
+        if isinstance(answer, CheckFailed):
+            raise _FailedCheck(stage, answer.reason)
+        return answer
+
+    def _settle_for_less(self, stage: Checking, reason: str) -> None:
+        if stage.tier != "eager":
+            cause = f"{stage.device} failed the check of the tier {stage.tier}: {reason}"
+            log.warning("training at a lower tier, which is slower", reason=cause)
+            self._setup = self._setup.model_copy(update={"tier": below(stage.tier)})
+        else:
+            cause = f"{stage.device} cannot be used: {reason} ({stage.versions})"
+            if not self._setup.device.startswith("auto"):
+                raise InvalidInput(f"{cause}; mend that, or use --device cpu")
+            log.warning("training on the CPU", reason=cause)
+            self._setup = self._setup.model_copy(update={"device": "cpu"})
+        self.failed_checks.append(cause)
+
     async def perform(self, task: Task | Survey) -> Outcome:
-        outcome = await self._order(Order(task=task), task.stall_timeout)
+        """Whatever fails at a fast tier is done again at the next, in a new trainer."""
+        await self.ready()
+        tier, *lower = self._fallbacks.to_try(task, self._setup.tier)
+        outcome = await self._perform_at(tier, task)
+        # fedq's own refusals of an input have no traceback, and leave the trainer running.
+        while lower and isinstance(outcome, Failed) and (outcome.traceback or not self.is_warm):
+            tier = lower.pop(0)
+            log.warning("trying the task at a lower tier", tier=tier, reason=outcome.reason)
+            await self.stop()
+            if not isinstance(outcome := await self._perform_at(tier, task), Failed):
+                self._fallbacks.keep(task.run, tier)
+        return outcome
+
+    async def _perform_at(self, tier: Tier, task: Task | Survey) -> Outcome:
+        outcome = await self._order(Order(task=task, tier=tier), task.stall_timeout)
         assert outcome
         return outcome
 

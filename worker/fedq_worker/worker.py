@@ -34,6 +34,7 @@ from fedq_worker.keeping import fetching_state_here, keep_at_site
 from fedq_worker.orders import Setup, StoreAddress
 from fedq_worker.site_store import SiteStore, StoreError
 from fedq_worker.supervisor import Supervisor
+from fedq_worker.tiers import highest_tier
 from fedq_worker.vitals import Logbook, Vitals
 
 log = structlog.get_logger()
@@ -51,10 +52,13 @@ class WorkerSettings:
     cache_bytes: int = 4 * 2**30
     grace_seconds: float = 25
     log_level: str = "info"
-    # Train in a thread of this process. Only one such worker may share torch's global state.
+    # Train in a thread of this process. Only one such worker may share torch's global state, and
+    # only on the CPU: an error on a GPU can end the whole process.
     in_process: bool = False
     # Clients that train side by side on a GPU. None for as many as fit.
     lanes: int | None = None
+    # Whether a GPU may replay its steps as graphs.
+    capture: bool = True
 
 
 class Worker:
@@ -98,6 +102,7 @@ class Worker:
             self._setup = Setup(
                 device=settings.device,
                 lanes=settings.lanes,
+                tier=highest_tier(capture=settings.capture, lanes=settings.lanes),
                 store=StoreAddress.of(settings.site) if self._store else None,
                 policy=settings.site.policy,
                 datasets=settings.site.datasets,
@@ -127,9 +132,8 @@ class Worker:
         return self._link
 
     async def _work(self) -> None:
-        log.info(
-            "ready", site=self._settings.site.name, device=(await self._trainer.ready()).device
-        )
+        found = await self._trainer.ready()
+        log.info("ready", site=self._settings.site.name, device=found.device, tier=found.tier)
         self.warm.set()
         while not self._draining.is_set():
             await self._trainer.ready()

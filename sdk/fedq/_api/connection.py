@@ -50,6 +50,7 @@ def connect(
     workers: int | None = None,
     device: str | None = None,
     sites: Sequence[str | os.PathLike[str]] = (),
+    capture: bool = True,
 ) -> "Connection":
     """Connect to the service behind a broker's URL, or with none start one of your own.
 
@@ -58,10 +59,13 @@ def connect(
     A call raises Unreachable once the service has been silent for `timeout` seconds. The other
     arguments are for an embedded service: a folder in which it outlasts the connection, the
     number and device of its pool's workers, and the site.toml files of sites to serve.
+    With `capture=False`, workers on a GPU take eager steps and replay no CUDA graph.
     """
     if url is not None:
-        if state is not None or workers is not None or device is not None or sites:
-            raise InvalidInput("state, workers, device and sites are for a connection with no URL")
+        if state is not None or workers is not None or device is not None or sites or not capture:
+            raise InvalidInput(
+                "state, workers, device, sites and capture are for a connection with no URL"
+            )
         if not isinstance(url, str) or (url.endswith(".toml") and "@" not in url):
             url = broker_in(Path(url))
         return Connection(Line.to_broker(url, timeout), timeout)
@@ -73,6 +77,7 @@ def connect(
         HostSettings,
         state=None if state is None else str(Path(state).absolute()),
         device=device,
+        capture=capture,
         workers=workers or 1,
         site_files=[str(Path(file).absolute()) for file in sites],
         import_path=[str(Path(folder).absolute()) for folder in sys.path],

@@ -28,6 +28,7 @@ _STOP_SECONDS = 20
 class HostSettings(Message):
     state: str | None
     device: str
+    capture: bool
     workers: int
     site_files: list[str]
     import_path: list[str]

@@ -23,7 +23,7 @@ from fedq_common.transport.interface import Gone
 from fedq_common.transport.memory import MemoryTransport
 from fedq_coordinator.service.front import refusal_of
 from fedq_coordinator.service.service import ServiceSettings, serve
-from fedq_worker.trainer.devices import devices_for
+from fedq_worker.trainer.device_choice import devices_for
 from fedq_worker.worker import Worker, WorkerSettings
 
 _LOG_LEVEL = "error"
@@ -52,18 +52,16 @@ async def _host(settings: HostSettings) -> None:
 
 
 def _crew(settings: HostSettings) -> list[WorkerSettings]:
-    devices = cycle(devices_for(settings.device))
-    pool = WorkerSettings(
-        trusts=lambda run: True, log_level=_LOG_LEVEL, in_process=settings.workers == 1
-    )
+    devices = cycle(available := devices_for(settings.device))
+    usual = WorkerSettings(log_level=_LOG_LEVEL, capture=settings.capture)
+    in_process = settings.workers == 1 and available == ["cpu"]
+    pool = replace(usual, trusts=lambda run: True, in_process=in_process)
     crew = [replace(pool, device=next(devices)) for _ in range(settings.workers)]
     for file in map(Path, settings.site_files):
         if not (site := load_site(file)).is_private:
             raise InvalidInput(f"{file} does not name a private site")
         folders = (str(file.parent),)
-        crew.append(
-            WorkerSettings(next(devices), site, import_folders=folders, log_level=_LOG_LEVEL)
-        )
+        crew.append(replace(usual, device=next(devices), site=site, import_folders=folders))
     return crew
 
 

@@ -38,6 +38,7 @@ def site_as_json(site: SiteInfo) -> dict[str, Any]:
             "id": worker.identifier,
             "busy": worker.busy,
             **worker.environment.model_dump(include={"device", "fedq", "torch"}),
+            "tier": worker.environment.tier,
         }
         for worker in site.workers
     ]
@@ -79,12 +80,13 @@ def print_workers(sites: list[SiteInfo]) -> None:
     for site in sites:
         for worker in site.workers:
             its, state = worker.environment, "busy" if worker.busy else "idle"
-            rows.append((site.name, worker.identifier, state, its.device, its.fedq, its.torch))
+            about = its.device, its.fedq, its.torch, its.tier or ""
+            rows.append((site.name, worker.identifier, state, *about))
         if (silent := site.connected - len(site.workers)) > 0:
             rows.append((site.name, f"{silent} more", "not answering"))
         elif not site.workers:
             rows.append((site.name, "none"))
-    _print(["SITE", "WORKER", "STATE", "DEVICE", "FEDQ", "TORCH"], rows)
+    _print(["SITE", "WORKER", "STATE", "DEVICE", "FEDQ", "TORCH", "TIER"], rows)
 
 
 def _rounds(info: RunInfo) -> str:

@@ -9,6 +9,7 @@ from pathlib import Path
 from fedq._doctor import machine
 from fedq._doctor.broker import examine_broker
 from fedq._doctor.findings import Finding, ok, problem
+from fedq._doctor.gpu import examine_devices
 from fedq._doctor.site import examine_site
 from fedq._worker import load_site
 from fedq_common.blob_store import open_blob_store
@@ -24,6 +25,8 @@ class Patient:
     blob_store: str | None
     cache_bytes: int
     variables: Set[str]
+    capture: bool
+    benchmark: bool
 
 
 async def doctor(patient: Patient, *, as_json: bool) -> None:
@@ -51,7 +54,8 @@ async def _examine(patient: Patient) -> AsyncIterator[Finding]:
         name, coordinating = site.name if site else None, bool(patient.state)
         async for finding in examine_broker(address, name, coordinating=coordinating):
             yield finding
-    for finding in machine.examine_devices(patient.device):
+    gpus = examine_devices(patient.device, capture=patient.capture, timed=patient.benchmark)
+    async for finding in gpus:
         yield finding
     if file and site and site.is_private:
         sys.path[:0] = [str(file.absolute().parent), str(Path.cwd())]

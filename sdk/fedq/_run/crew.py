@@ -19,7 +19,7 @@ from fedq_common.transport.memory import MemoryTransport
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_common.transport.reconnect import unreachable
 from fedq_protos.names import POOL
-from fedq_worker.trainer.devices import devices_for, names_several
+from fedq_worker.trainer.device_choice import devices_for, names_several
 from fedq_worker.worker import Worker, WorkerSettings
 
 LOCAL = "local"
@@ -33,6 +33,7 @@ class CrewSettings:
     log_level: str
     site_files: tuple[Path, ...] = ()
     blob_store: str | None = None
+    capture: bool = True
 
     def posts(self, sites: list[str]) -> list[Path | None]:
         """For each worker to start for a job on these sites, its site's file. The pool has none."""
@@ -71,9 +72,10 @@ class CrewSettings:
         starts_workers = bool(self.seats(sites))
         if not starts_workers and self.broker in (None, LOCAL):
             raise InvalidInput("--workers 0 needs a --broker URL, through which others can join")
-        if not starts_workers and self.device != "auto":
+        if not starts_workers and (self.device != "auto" or not self.capture):
+            option = "--device" if self.capture else "--capture"
             raise InvalidInput(
-                "--device is for workers that this command starts; add --workers N, "
+                f"{option} is for workers that this command starts; add --workers N, "
                 "or give the option to `fedq worker`"
             )
         if (transport := await self.lasting_transport()) and not resuming:
@@ -135,6 +137,7 @@ async def assemble(
             options = [f"--config={file}"] if file else [f"--trust={run}", f"--path={folder}"]
             options += [f"--device={device}", f"--log-level={settings.log_level}"]
             options += [f"--blob-store={settings.blob_store or ''}"]
+            options += [] if settings.capture else ["--capture=off"]
             worker = WorkerProcess(url, options)
             crew.duties.append(worker.keep_running)
             crew.workers.append(worker)
@@ -146,8 +149,9 @@ def _embedded(settings: CrewSettings, seats: list[tuple[Path | None, str]]) -> C
     for file, device in seats:
         each = WorkerSettings(
             device=device,
+            capture=settings.capture,
             log_level=settings.log_level,
-            in_process=settings.workers is None and len(seats) == 1,
+            in_process=settings.workers is None and len(seats) == 1 and device == "cpu",
         )
         if file:
             each = replace(

@@ -1,4 +1,4 @@
-"""Choosing a device, and setting it up to give the same bits every time."""
+"""Setting a device up to give the same bits every time, and asking how it is."""
 
 import gc
 import os
@@ -8,71 +8,47 @@ import warnings
 import psutil
 import torch
 
-from fedq_common.errors import InvalidInput
+from fedq_common.errors import one_line
 from fedq_worker.orders import GpuMemory
 
-
-def choose_device(choice: str) -> torch.device:
-    if choice == "auto":
-        choice = "cuda" if torch.cuda.is_available() else "cpu"
-    if choice == "cpu":
-        return torch.device("cpu")
-    index, count = int(choice.partition(":")[2] or 0), torch.cuda.device_count()
-    if index >= count:
-        raise InvalidInput(
-            f"--device {choice} was asked for, but torch {torch.__version__} finds "
-            f"{count or 'no'} CUDA GPU here; use --device cpu or --device auto"
-        )
-    return torch.device("cuda", index)
+CPU = torch.device("cpu")
 
 
-def names_several(choice: str) -> bool:
-    return choice == "all" or "," in choice
+class DeviceLost(BaseException):
+    """This process can no longer use its GPU.
+
+    Not an Exception, so that no handler tidies up: freeing a tensor now could abort the process.
+    """
+
+    def __init__(self, reason: str, *, would_recur: bool = False) -> None:
+        super().__init__(reason)
+        self.would_recur = would_recur
 
 
-def devices_for(choice: str) -> list[str]:
-    """Those over which a command spreads its workers."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    if choice == "all" and not gpus:
-        raise InvalidInput(
-            f"--device all starts a worker on each CUDA GPU, but torch {torch.__version__} "
-            "finds none here; use --device cpu or --device auto"
-        )
-    if choice == "all":
-        return gpus
-    chosen = [str(choose_device(each)) for each in choice.split(",")]
-    if choice in ("auto", "cuda") and chosen != ["cpu"] and len(gpus) > 1:
-        # Another kind of GPU would give other bits.
-        return [
-            gpu for gpu in gpus if describe(torch.device(gpu)) == describe(torch.device(gpus[0]))
-        ]
-    return chosen
-
-
-def require_lanes(device: torch.device, lanes: int | None) -> None:
-    if device.type != "cuda" and (lanes or 1) > 1:
-        raise InvalidInput(
-            f"--lanes {lanes} needs a GPU, and this worker trains on the CPU; "
-            "there, start more workers instead"
-        )
-
-
-def open_device(choice: str) -> torch.device:
+def open_device(device: torch.device) -> torch.device:
     # cuBLAS reads this as it starts, and is not repeatable without it.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     # With the default of 8 queues, two of the lanes' and the transfers' streams would share one.
     os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")
-    device = choose_device(choice)
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.allow_tf32 = False  # It would round float32 to 10 bits.
+        _use_only_prebuilt_kernels()
         # Adam is capturable on purpose, although a few of its steps are eager.
         warnings.filterwarnings("ignore", "This instance was constructed with capturable=True")
     # The first optimizer costs a second of imports, which no task should wait for.
     torch.optim.SGD([torch.zeros(1, device=device, requires_grad=True)]).zero_grad()
     return device
+
+
+def _use_only_prebuilt_kernels() -> None:
+    """Newer torch compiles a few kernels at first use, and fails where there is no C compiler."""
+    if overrides := getattr(torch.backends, "python_native", None):
+        for language in overrides.all_dsls:
+            getattr(overrides, language).enabled = False
 
 
 def describe(device: torch.device) -> str:
@@ -115,10 +91,12 @@ def gpu_memory(device: torch.device) -> GpuMemory | None:
     )
 
 
-def is_out_of_memory(error: RuntimeError) -> bool:
-    """Only torch's own allocator raises OutOfMemoryError."""
-    signs = ("out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
-    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)
+def is_device_fault(error: Exception) -> bool:
+    """Whether it lies with the device or its memory, and not with the model or its input."""
+    signs = ("out of memory", "CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "cuDNN error")
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
+        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
+    )
 
 
 def seed_device(device: torch.device, seed: int) -> None:
@@ -128,13 +106,23 @@ def seed_device(device: torch.device, seed: int) -> None:
         torch.default_generator.manual_seed(seed)
 
 
-def recover(device: torch.device) -> bool:
-    """Free what a failed task left. False after an error that CUDA keeps for the process."""
+def require_alive(device: torch.device) -> None:
+    """After some errors, CUDA refuses all further work from the process. Ask before freeing."""
+    if device.type != "cuda":
+        return
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        reason = one_line(error).partition("\n")[0]
+        if is_assertion := "device-side assert" in reason:
+            reason += (
+                "; most likely an index, such as a token id, is out of range for the model, "
+                "and with --device cpu the error shows the line"
+            )
+        raise DeviceLost(reason, would_recur=is_assertion) from error
+
+
+def free_garbage(device: torch.device) -> None:
     if device.type == "cuda":
         gc.collect()
-        try:
-            torch.cuda.synchronize(device)
-            torch.cuda.empty_cache()
-        except RuntimeError:
-            return False
-    return True
+        torch.cuda.empty_cache()

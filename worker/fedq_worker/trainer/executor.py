@@ -28,12 +28,16 @@ from fedq_protos.reports import (
 from fedq_protos.shards import AtSite
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Evaluate, Patch, Predict, Task, Train
-from fedq_worker.orders import Setup
+from fedq_worker.orders import Setup, Tier
 from fedq_worker.trainer import inference
-from fedq_worker.trainer.devices import is_out_of_memory, recover, seed_device
+from fedq_worker.trainer.devices import free_garbage, require_alive, seed_device
 from fedq_worker.trainer.feeds import pick
 from fedq_worker.trainer.group import Group
-from fedq_worker.trainer.private.client import require_private_model, score_privately
+from fedq_worker.trainer.private.client import (
+    require_private_model,
+    require_working_model,
+    score_privately,
+)
 from fedq_worker.trainer.private.discretion import keeping_errors_here
 from fedq_worker.trainer.private.guard import Guard
 from fedq_worker.trainer.replica import Replica
@@ -45,14 +49,16 @@ ABILITIES = frozenset(
     {"train", "evaluate", "predict", "survey", "compression", "personal", "shared", "privacy"}
     | {"bf16", "channels_last"}
 )
+_NOT_DETERMINISTIC = " does not have a deterministic implementation"
 
 
 class Executor:
     def __init__(self, setup: Setup, device: torch.device, pulse: Callable[[], None]) -> None:
-        self._setup, self._device, self._pulse = setup, device, pulse
+        self._setup, self.device, self._pulse = setup, device, pulse
         self._bench = Workbench(setup, device)
         self._guard = Guard(setup, self._bench, pulse)
         self._runs_without_determinism: set[str] = set()
+        warnings.filterwarnings("ignore", f".*{_NOT_DETERMINISTIC}")
 
     def forget(self) -> None:
         self._bench.clear()
@@ -61,7 +67,8 @@ class Executor:
         base, change = (load_tensors(self._setup.path(b)) for b in (patch.base, patch.blob))
         save_tensors(apply_patch(base, change), self._setup.incoming)
 
-    def perform(self, task: Task | Survey) -> Outcome:
+    def perform(self, task: Task | Survey, tier: Tier = "eager") -> Outcome:
+        self._bench.tier = tier
         if lacking := set(task.needs) - ABILITIES:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
         if isinstance(task, Survey):
@@ -80,25 +87,23 @@ class Executor:
     def _compute(self, task: Task) -> Outcome:
         torch.set_num_threads(task.threads)
         # Some kernels, such as attention's, are deterministic only if torch is told to insist.
-        lenient = task.run in self._runs_without_determinism
+        # Noise is never repeatable, and there a refusal to run could pass for a bad record.
+        lenient = task.is_private or task.run in self._runs_without_determinism
         torch.use_deterministic_algorithms(True, warn_only=lenient)
         try:
             return self._perform(task)
-        except RuntimeError as error:
-            if is_out_of_memory(error) and self._bench.give_up_lanes(task.run):
-                log.warning("out of memory, so this run goes on with one lane")
-            elif not lenient and "does not have a deterministic implementation" in str(error):
-                self._do_without_determinism(task, str(error).partition(" does not have")[0])
-            else:
+        except Exception as error:
+            require_alive(self.device)
+            if lenient or _NOT_DETERMINISTIC not in str(error):
                 raise
+            self._do_without_determinism(task, str(error).partition(_NOT_DETERMINISTIC)[0])
         finally:  # An embedded trainer shares the setting with its host.
             torch.use_deterministic_algorithms(True, warn_only=True)
-        recover(self._device)
+        free_garbage(self.device)
         return self._compute(task)
 
     def _do_without_determinism(self, task: Task, operator: str) -> None:
         log.warning("an operator is not deterministic, so results may vary", operator=operator)
-        warnings.filterwarnings("ignore", ".* does not have a deterministic implementation")
         self._runs_without_determinism.add(task.run)
         self.forget()
 
@@ -115,7 +120,7 @@ class Executor:
 
     def _seed(self, seed: int) -> None:
         seed_globals(seed)
-        seed_device(self._device, seed)
+        seed_device(self.device, seed)
 
     def _in_order(self, task: Task, work: Evaluate | Predict) -> tuple[Replica, Iterator[Tensors]]:
         """The model with the task's weights, and every example of its shard."""
@@ -170,6 +175,10 @@ class Executor:
         setting = Setting(self._bench, task, first.shard)
         if work.privacy:
             require_private_model(task, setting.model.replica)
+        if work.privacy and task.is_limited:  # A private site has done this before its charge.
+            require_working_model(
+                setting.loaded_replica(None), setting.feed(first.shard), self._pulse
+            )
         return Group(setting, work, self._pulse, self._save).train()
 
     def _save(self, tensors: Tensors, upload: str) -> Upload:

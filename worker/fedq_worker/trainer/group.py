@@ -46,9 +46,6 @@ class Group:
             self._save_state(index)
         seconds = max(0, time.perf_counter() - lanes.setup_seconds - started)
         lanes.close_unusable()
-        if setting.uses_lanes:
-            # What these clients would cost in a group that filled the lanes, so that one is sent.
-            seconds *= min(1, len(clients) / lanes.count)
         if self._work.privacy and isinstance(clients[0].shard.source, AtSite):
             seconds = 0  # It would count the records that were sampled.
         outcomes = [
@@ -62,7 +59,10 @@ class Group:
             for done, loss, deviation in zip(clients, losses, self._deviations, strict=True)
         ]
         return Trained(
-            clients=outcomes, update=self._save(result(), UPDATE_UPLOAD), seconds=seconds
+            clients=outcomes,
+            update=self._save(result(), UPDATE_UPLOAD),
+            seconds=seconds,
+            lanes=lanes.count if lanes.is_captured else 0,
         )
 
     def _update(self) -> Tensors:
@@ -73,7 +73,7 @@ class Group:
             return self._train_one(clients[0], lanes.open[0])
         total = PartialSum()
         for turn, assignment in enumerate(clients):
-            lane = lanes.lane_for(turn if setting.uses_lanes else 0, setting.new_replica)
+            lane = lanes.lane_for(turn, setting.new_replica)
             # The main stream adds, in the order of positions, whichever lane finishes first.
             total.add(
                 assignment.position, self._train_one(assignment, lane), examples_in(assignment)

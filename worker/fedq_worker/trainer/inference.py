@@ -15,7 +15,7 @@ from fedq_worker.trainer.replica import Replica
 
 @torch.no_grad()
 def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
-    replica.model.eval()
+    replica.enter_eval_mode()
     loss_sum = torch.zeros((), dtype=torch.float64, device=replica.device)
     terms, correct, predictions = (torch.zeros_like(loss_sum) for _ in range(3))
     for batch in batches:
@@ -33,7 +33,7 @@ def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
 
 @torch.no_grad()
 def predict(replica: Replica, batches: Iterable[Tensors]) -> Iterator[Tensor]:
-    replica.model.eval()
+    replica.enter_eval_mode()
     for batch in batches:
         with replica.autocasting():
             scores = scores_in(replica.output(batch), replica.objective.entry).cpu()

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 import structlog
 
+from fedq_worker.orders import Tier
 from fedq_worker.trainer.devices import unreserved_bytes
 from fedq_worker.trainer.graphs import stepper_for
 from fedq_worker.trainer.replica import Replica
@@ -21,14 +22,14 @@ _STEPPERS_PER_LANE = 2
 class Lane:
     """A replica with its steppers, and so its graphs. It trains one client at a time."""
 
-    def __init__(self, index: int, replica: Replica, streams: Streams) -> None:
-        self.index, self.replica, self._streams = index, replica, streams
+    def __init__(self, index: int, replica: Replica, streams: Streams, tier: Tier) -> None:
+        self.index, self.replica, self._streams, self._tier = index, replica, streams, tier
         self.steppers: list[Stepper] = []  # The one last used comes first.
         self._free_from: Mark = streams.mark()
 
     def stepper(self, rule: StepRule) -> Stepper:
         known = next((each for each in self.steppers if each.rule == rule), None)
-        stepper = known or stepper_for(self.replica, rule)
+        stepper = known or stepper_for(self.replica, rule, may_capture=self._tier != "eager")
         others = [each for each in self.steppers if each is not stepper]
         self.steppers = [stepper, *others][:_STEPPERS_PER_LANE]
         return stepper
@@ -55,11 +56,10 @@ class Lane:
 class Lanes:
     """One to begin with. More open once its step is captured, which also tells what each costs."""
 
-    def __init__(self, first: Replica, streams: Streams, asked: int | None) -> None:
-        self._streams = streams
-        self.open = [Lane(0, first, streams)]
-        self.has_spread = False
-        self._asked = self._limit = asked
+    def __init__(self, first: Replica, streams: Streams, tier: Tier, asked: int | None) -> None:
+        self._streams, self._tier = streams, tier
+        self.open = [Lane(0, first, streams, tier)]
+        self._asked = self._limit = asked if tier == "lanes" else 1
         self._opening_seconds = 0.0
 
     @property
@@ -73,14 +73,18 @@ class Lanes:
         return self._opening_seconds + sum(captures)
 
     @property
+    def is_captured(self) -> bool:
+        latest = [lane.steppers[0] for lane in self.open if lane.steppers]
+        return bool(latest) and latest[0].is_captured and not any(s.why_eager for s in latest)
+
+    @property
     def count(self) -> int:
         """How many may be used. Eager steps keep the host busy, so they gain nothing from more."""
-        latest = [lane.steppers[0] for lane in self.open if lane.steppers]
-        if not latest or not latest[0].is_captured or any(each.why_eager for each in latest):
+        if not self.is_captured:
             return 1
         if self._limit is None:
             # An eager short batch needs as much again as the graph. Half is left for data.
-            each = self.replica.nbytes + 2 * latest[0].captured_bytes
+            each = self.replica.nbytes + 2 * self.open[0].steppers[0].captured_bytes
             self._limit = 1 + unreserved_bytes(self.replica.device) // 2 // each
         return min(self._limit, self._streams.lanes)
 
@@ -88,14 +92,14 @@ class Lanes:
         index = turn % self.count
         if index < len(self.open):
             return self.open[index]
-        self.has_spread, started = True, time.perf_counter()
+        started = time.perf_counter()
         replica = build()
         self._opening_seconds += time.perf_counter() - started
         if replica.shares_tensors_with(self.replica):
             log.warning("training on one lane: the factory returns the same tensors every time")
             self._limit = 1
             return self.open[0]
-        self.open.append(Lane(len(self.open), replica, self._streams))
+        self.open.append(Lane(len(self.open), replica, self._streams, self._tier))
         log.debug("lane opened", lanes=len(self.open))
         return self.open[-1]
 
@@ -107,5 +111,5 @@ class Lanes:
 
     def rest(self) -> None:
         """Give back all the memory but the first replica's."""
-        self.open = [Lane(0, self.replica, self._streams)]
-        self._limit, self.has_spread = self._asked, False
+        self.open = [Lane(0, self.replica, self._streams, self._tier)]
+        self._limit = self._asked

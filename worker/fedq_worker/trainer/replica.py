@@ -12,8 +12,9 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from fedq_common.arithmetic import autocasting, lay_out_input, lay_out_model
 from fedq_common.code import Unavailable
 from fedq_common.columns import TARGET, call_for, input_columns
-from fedq_common.models import parts_of, seed_globals
+from fedq_common.models import converted, parts_of, seed_globals
 from fedq_common.objectives import Objective
+from fedq_common.snapshots import Snapshot
 from fedq_common.tensors import Spec, Tensors, mismatches
 from fedq_protos.tasks import Arithmetic, CallStyle
 from fedq_worker.trainer.devices import seed_device
@@ -32,20 +33,23 @@ class Replica:
     ) -> None:
         self.call = call
         self.arithmetic = arithmetic
-        self.model = lay_out_model(arithmetic, model.to(device))
+        self.model = lay_out_model(arithmetic, converted(model, device))
         self.objective = objective
+        if isinstance(objective.rule, nn.Module):  # It may hold class weights.
+            converted(objective.rule, device)
         self.device = device
         self._parts = parts_of(self.model)
-        self.parameters = self._parts.parameters
-        saved = self.model.state_dict().keys()
-        self._unsaved_buffers = {
-            name: buffer.clone() for name, buffer in model.named_buffers() if name not in saved
-        }
+        self.parameters, self.frozen = self._parts.parameters, self._parts.frozen
+        # Whatever a step may read or change is reached from these.
+        self.holders: dict[str, object] = {"": self.model, "loss": objective.rule}
+        # Ways in which it has run besides full training batches, each of which may change it.
+        self.other_uses: set[str] = set()
         # Walking the tree of modules for each client would cost more than launching its steps.
         self._modules = list(self.model.modules())
         self._buffer_homes = _homes(self.model, self._parts.buffers)
         self._has_plain_modes = all(map(_has_plain_mode, self._modules))
-        self._first_attributes = self.attributes()
+        loaded = [*self.tensors().values(), *self.frozen.values()]
+        self._as_built = Snapshot(self.holders, without_values=loaded)
 
     @property
     def nbytes(self) -> int:
@@ -68,23 +72,16 @@ class Replica:
         ours, theirs = ({t.data_ptr() for t in its.tensors().values()} for its in (self, other))
         return bool(ours & theirs - {0})
 
-    def attributes(self) -> list[dict[str, Any]]:
-        """Each module's plain numbers, such as a count of calls."""
-        return [
-            {key: value for key, value in vars(module).items() if type(value) in (int, float, bool)}
-            for module in self._modules
-        ]
-
-    def set_attributes(self, attributes: list[dict[str, Any]]) -> None:
-        for module, values in zip(self._modules, attributes, strict=True):
-            vars(module).update(values)
-
     def enter_train_mode(self) -> None:
         if not self._has_plain_modes:
             self.model.train()
             return
         for module in self._modules:
             vars(module)["training"] = True
+
+    def enter_eval_mode(self) -> None:
+        self.model.eval()
+        self.other_uses.add("inference")
 
     def load_frozen(self, tensors: Tensors) -> None:
         _require_alike(tensors, self._parts.frozen)
@@ -96,11 +93,8 @@ class Replica:
 
     def load(self, weights: Tensors) -> None:
         """Make this the model as the factory built it, but for these parameters and buffers."""
+        self._as_built.restore()
         _copy(weights, into=self.tensors())
-        self.set_attributes(self._first_attributes)
-        for name, first in self._unsaved_buffers.items():
-            if (buffer := self.model.get_buffer(name)).shape == first.shape:
-                buffer.copy_(first)
 
     def seed(self, seed: int) -> None:
         seed_globals(seed)

@@ -7,7 +7,7 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from importlib.metadata import version
 
 import structlog
@@ -17,21 +17,26 @@ from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput, one_line, users_traceback, with_notes
 from fedq_common.logs import configure_logs
 from fedq_protos.reports import Environment, Failed, Outcome
+from fedq_protos.tasks import Task
 from fedq_protos.wire import Message, decode
 from fedq_worker.orders import (
     LENGTH,
     Cancel,
+    CheckFailed,
     Done,
     Order,
     Pulse,
     Ready,
     Rebuild,
     Setup,
+    Tier,
     Unusable,
     frame,
 )
-from fedq_worker.trainer import devices
+from fedq_worker.trainer import devices, self_check
+from fedq_worker.trainer.device_choice import choose_device, require_lanes
 from fedq_worker.trainer.executor import ABILITIES, Executor
+from fedq_worker.trainer.private.limits import needs_cpu
 
 log = structlog.get_logger()
 
@@ -49,12 +54,13 @@ class _Line:
 
     def __init__(self, line: socket.socket, own_process: bool) -> None:
         self._socket = line
+        self._own_process = own_process
         self._cancelled = False
         self._last_pulse = 0.0
         self.received: queue.SimpleQueue[Message | None] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, args=[own_process], daemon=True).start()
+        threading.Thread(target=self._listen, daemon=True).start()
 
-    def _listen(self, own_process: bool) -> None:
+    def _listen(self) -> None:
         with suppress(OSError), self._socket.makefile("rb") as inbound:
             while length := inbound.read(LENGTH.size):
                 message = decode(
@@ -65,12 +71,18 @@ class _Line:
                     self.received.put(message)
         self._cancelled = True
         self.received.put(None)
-        if own_process:
+        if self._own_process:
             os._exit(0)  # Even if the step under way would never end.
 
     def send(self, message: Message) -> None:
         with suppress(ConnectionError):
             self._socket.sendall(frame(message))
+
+    def send_last(self, message: Message) -> None:
+        """A process then ends at once: with CUDA broken, even freeing a tensor can abort it."""
+        self.send(message)
+        if self._own_process:
+            os._exit(1)
 
     def pulse(self, device: torch.device) -> None:
         if self._cancelled:
@@ -86,28 +98,61 @@ def serve(worker: socket.socket, *, own_process: bool) -> None:
         if not isinstance(setup := line.received.get(), Setup):
             return None
         if own_process:
-            configure_logs(setup.log_level)
-        sys.path[:0] = setup.import_folders
+            configure_logs("error")  # The self-check's tasks are nobody's.
         try:
-            device = devices.open_device(setup.device)
-            devices.require_lanes(device, setup.lanes)
+            device = choose_device(setup.device)
+            require_lanes(device, setup.lanes)
         except InvalidInput as error:
             return line.send(Unusable(reason=str(error)))
-        executor = Executor(setup, device, partial(line.pulse, device))
-        environment = Environment(
-            fedq=version("fedq"),
-            torch=str(torch.__version__),
-            device=devices.describe(device),
-            abilities=sorted(ABILITIES),
-        )
-        line.send(Ready(environment=environment, memory=devices.gpu_memory(device)))
-        while isinstance(order := line.received.get(), Order | Rebuild):
-            outcome = _perform(executor, order)
-            # Only now, with the traceback gone, can a failed step's memory be freed.
-            spent = isinstance(outcome, Failed) and not devices.recover(device)
-            memory = None if spent else devices.gpu_memory(device)
-            line.send(Done(outcome=outcome, spent=spent, memory=memory))
+        tier: Tier = "eager"
+        try:
+            if device.type == "cuda":
+                tier = self_check.earn_tier(setup, device, announce=line.send)
+        except (Exception, devices.DeviceLost) as error:
+            reason = str(error).strip().partition("\n")[0] or one_line(error)
+            return line.send_last(CheckFailed(reason=_sendable(reason)))
+        devices.open_device(device)
+        if own_process:
+            configure_logs(setup.log_level)
+        sys.path[:0] = setup.import_folders
+        line.send(_ready(device, tier))
+        try:
+            _take_orders(line, setup, device)
+        except devices.DeviceLost as error:
+            reason = _sendable(str(error))[:_REASON_CHARACTERS]
+            failure = Failed(reason=reason, cause="error" if error.would_recur else "crash")
+            line.send_last(Done(outcome=failure, spent=True))
     return None
+
+
+def _ready(device: torch.device, tier: Tier) -> Ready:
+    environment = Environment(
+        fedq=version("fedq"),
+        torch=str(torch.__version__),
+        device=devices.describe(device),
+        abilities=sorted(ABILITIES),
+        tier=tier,
+    )
+    memory = devices.gpu_memory(device)
+    return Ready(environment=environment, device=str(device), tier=tier, memory=memory)
+
+
+def _take_orders(line: _Line, setup: Setup, device: torch.device) -> None:
+    @cache
+    def executor_on(chosen: torch.device) -> Executor:
+        if chosen != device:
+            log.warning("data with a privacy_limit is trained and scored on the CPU")
+        return Executor(setup, chosen, partial(line.pulse, device))
+
+    while isinstance(order := line.received.get(), Order | Rebuild):
+        task = order.task if isinstance(order, Order) else None
+        on_cpu = isinstance(task, Task) and needs_cpu(task, setup.datasets)
+        outcome = _perform(executor_on(devices.CPU if on_cpu else device), order)
+        if isinstance(outcome, Failed):
+            # Only now, with the traceback gone, can a failed step's memory be freed.
+            devices.require_alive(device)
+            devices.free_garbage(device)
+        line.send(Done(outcome=outcome, memory=devices.gpu_memory(device)))
 
 
 def _perform(executor: Executor, order: Order | Rebuild) -> Outcome | None:
@@ -116,7 +161,7 @@ def _perform(executor: Executor, order: Order | Rebuild) -> Outcome | None:
             executor.rebuild(order.patch)
             return None
         with structlog.contextvars.bound_contextvars(**order.task.log_fields()):
-            return executor.perform(order.task)
+            return executor.perform(order.task, order.tier)
     except _Cancelled:
         failure = Failed(reason="cancelled")
     except Unavailable as error:
@@ -125,6 +170,7 @@ def _perform(executor: Executor, order: Order | Rebuild) -> Outcome | None:
         log.warning("bad input", reason=with_notes(error))
         failure = Failed(reason=_sendable(str(error))[:_REASON_CHARACTERS])
     except (Exception, SystemExit) as error:
+        devices.require_alive(executor.device)
         executor.forget()  # A model that raised in mid-step cannot be trusted again.
         failure = Failed(
             reason=_sendable(one_line(error))[:_REASON_CHARACTERS],

@@ -89,6 +89,11 @@ class Stepper:
     def optimizer_state(self) -> Tensors:
         return optimizers.state_of(self._optimizer, self.replica.parameters)
 
+    def own_tensors(self) -> list[object]:
+        """Nested: all that a step uses besides the model's and its batch."""
+        rate = self._optimizer.param_groups[0]["lr"]
+        return [self.loss_sum, self.gradient_sums, self._anchors, rate, self.optimizer_state()]
+
     def load_optimizer_state(self, saved: Tensors) -> None:
         if saved:
             optimizers.load_state(self._optimizer, self.replica.parameters, saved)

@@ -14,13 +14,13 @@ from safetensors.torch import load_file
 from fedq_common.casting import cast
 from fedq_common.columns import call_for
 from fedq_common.forms.loading import load_model
-from fedq_common.models import materialise
+from fedq_common.models import converted, materialise
 from fedq_common.objectives import objective
 from fedq_common.tensors import Spec, Tensors, under
 from fedq_protos.names import Blob
 from fedq_protos.shards import AtSite, Shard, Uploaded
 from fedq_protos.tasks import Task, Train
-from fedq_worker.orders import Setup
+from fedq_worker.orders import Setup, Tier
 from fedq_worker.trainer.devices import free_bytes
 from fedq_worker.trainer.feeds import Feed, Streamed, pick
 from fedq_worker.trainer.lanes import Lanes
@@ -48,23 +48,15 @@ class Workbench:
         )
         self._in_use = WeakKeyDictionary[Lanes, None]()  # The one last used comes last.
         self._weights: Tensors = {}
-        self._crowded_runs: set[str] = set()
+        # A task's data must not push its own model out, or every task would capture anew.
+        self._last_model: dict[tuple[Hashable, ...], Lanes] = {}
+        self.tier: Tier = "eager"
 
     def clear(self) -> None:
         self._held.clear()
         self._in_use.clear()
+        self._last_model = {}
         self._weights = {}
-
-    def uses_lanes(self, task: Task) -> bool:
-        return not task.is_private and task.run not in self._crowded_runs
-
-    def give_up_lanes(self, run: str) -> bool:
-        """For the rest of this run, which ran out of memory. False if lanes were not the cause."""
-        if not any(model.has_spread for model in self._in_use):
-            return False
-        self._crowded_runs.add(run)
-        self.clear()
-        return True
 
     def close_site_data(self, run: str) -> None:
         """The run's next task reads the site's files as they are then."""
@@ -129,20 +121,28 @@ class Workbench:
 
     def model(self, task: Task, shard: Shard) -> Lanes:
         def build() -> tuple[Lanes, int]:
-            first, asked = self.replica(task, shard), self._setup.lanes
-            # One that is too large for the cache would capture every lane anew for each task.
-            is_kept = first.nbytes <= self._setup.cache_bytes
-            lanes = Lanes(first, self.streams, asked or (None if is_kept else 1))
+            first, tier = self.replica(task, shard), self.tier
+            if not self._keeps(first) and tier != "eager":
+                log.warning("training eagerly, which is slower: the model exceeds --cache-mb")
+                tier = "eager"  # It would be captured anew for each task.
             log.info("model built", form=task.blueprint.form.kind)
-            return lanes, lanes.replica.nbytes
+            return Lanes(first, self.streams, tier, self._setup.lanes), first.nbytes
 
-        model = self._cached((task.blueprint.model_dump_json(), task.seed), build)
+        key = task.blueprint.model_dump_json(), task.seed, self.tier
+        if key not in self._last_model:
+            self._last_model = {}
+        model = self._last_model.get(key) or self._cached(key, build)
+        if self._keeps(model.replica):
+            self._last_model, self._held[key] = {key: model}, (model, model.replica.nbytes)
         self._in_use.pop(model, None)
         self._in_use[model] = None
         for oldest in list(self._in_use)[:-_MODELS_IN_TRAINING]:
             del self._in_use[oldest]
             oldest.rest()
         return model
+
+    def _keeps(self, replica: Replica) -> bool:
+        return replica.nbytes <= self._setup.cache_bytes
 
     def replica(self, task: Task, shard: Shard) -> Replica:
         """A new one."""
@@ -153,7 +153,7 @@ class Workbench:
             args, kwargs = call_for(pick(*first), blueprint.casting.call)
             module(*args, **kwargs)
 
-        module = load_model(blueprint.form, self._setup.path, task.seed).to(self._device)
+        module = converted(load_model(blueprint.form, self._setup.path, task.seed), self._device)
         materialise(module, run_once)
         scoring = objective(blueprint.loss, blueprint.output)
         replica = Replica(
@@ -182,7 +182,6 @@ class Setting:
         self._bench = bench
         self.seed = task.seed
         self.is_limited = bench.is_limited(task, shard)
-        self.uses_lanes = bench.uses_lanes(task)
         self.streams = bench.streams
         self.feed = bench.feeds(task)
         self.model = bench.model(task, shard)

@@ -5,9 +5,13 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 import numpy as np
+import structlog
+import torch
 
 from fedq_common.batches import examples_in
+from fedq_common.columns import input_columns
 from fedq_common.data.partitions import Rows
+from fedq_common.errors import users_traceback
 from fedq_common.privacy.accounting import sampling_rate
 from fedq_common.privacy.objections import form_objection, model_objection
 from fedq_common.privacy.randomness import poisson_sample
@@ -28,10 +32,34 @@ from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.stepper import Stepper, StepRule
 from fedq_worker.trainer.workbench import Setting
 
+log = structlog.get_logger()
+
 
 def require_private_model(task: Task, replica: Replica) -> None:
     if reason := model_objection(replica.model) or form_objection(task.blueprint.form):
         raise Refused(reason)
+
+
+def require_working_model(replica: Replica, feed: Feed, pulse: Callable[[], None]) -> None:
+    """Under a limit a failing record is left out, so a model that fails on all would get noise.
+
+    Made-up records tell the two apart. Only their shapes come from the data.
+    """
+    (first,) = _read(feed, [np.zeros(1, np.intp)])
+    inputs, errors = input_columns(first), []
+    replica.enter_train_mode()
+    for value in (1, 0):
+        record = {k: torch.full_like(v, value if k in inputs else 0) for k, v in first.items()}
+        try:
+            list(Records(replica, pulse, tolerant=False).gradients(record))
+            return
+        except Exception as error:
+            errors.append(error)
+    log.warning("the model fails on made-up records", error=users_traceback(errors[0]))
+    raise Refused(
+        "the model or its loss fails here even on made-up records, so it would "
+        "learn from noise alone; the worker's log says how"
+    )
 
 
 def _secret_seed() -> int:

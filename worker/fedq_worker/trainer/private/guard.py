@@ -29,11 +29,11 @@ from fedq_worker.orders import Setup
 from fedq_worker.site_store import STORE_FAILED, connect
 from fedq_worker.trainer import survey
 from fedq_worker.trainer.private import limits
-from fedq_worker.trainer.private.client import require_private_model
+from fedq_worker.trainer.private.client import require_private_model, require_working_model
 from fedq_worker.trainer.private.discretion import Refused, keeping_errors_here
 from fedq_worker.trainer.private.identity import Division, division_of, marks_of
 from fedq_worker.trainer.private.releases import Release
-from fedq_worker.trainer.workbench import Workbench
+from fedq_worker.trainer.workbench import Setting, Workbench
 
 log = structlog.get_logger()
 
@@ -96,6 +96,11 @@ class Guard:
                 log.info("sending a stored result again")
                 return stored
             require_private_model(task, self._bench.model(task, shard).replica)
+            if is_limited and isinstance(task.work, Train):
+                setting = Setting(self._bench, task, shard)
+                require_working_model(
+                    setting.loaded_replica(None), setting.feed(shard), self._pulse
+                )
             self._pay(task, source, release.name)
             return release.keep(compute(task))
 

@@ -1,5 +1,6 @@
 """What a dataset with a privacy_limit refuses, whatever is left of its budget."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from fedq_common.casting import CLASS_AXES
@@ -10,6 +11,14 @@ from fedq_protos.tasks import Blueprint, Evaluate, Predict, Task
 
 # With these a job could test a column for a value, by whether the data can still be read.
 _SITES_OWN_KEYS = ("label", "classes", "sample_weight")
+
+
+def needs_cpu(task: Task, datasets: Mapping[str, SiteDataset]) -> bool:
+    """On a GPU, a record with an index out of range cannot be left out: it ends the whole task."""
+    sources = (shard.source for shard in task.work.shards())
+    own = [datasets[each.dataset] for each in sources if isinstance(each, AtSite)]
+    is_limited = any(each.privacy_limit and not each.privacy_allows_gpu for each in own)
+    return task.is_private and (is_limited or task.is_limited)
 
 
 def task_objection(task: Task, source: AtSite, dataset: SiteDataset) -> str | None:

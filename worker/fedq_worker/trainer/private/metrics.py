@@ -29,7 +29,7 @@ def noised_scores(
         accuracy = torch.zeros_like(loss) if hits is None else hits.double().nanmean()
         return torch.stack([loss.nan_to_num(1), accuracy.nan_to_num(0)]).clamp(0, 1)
 
-    replica.model.eval()
+    replica.enter_eval_mode()
     sums = torch.zeros(2, dtype=torch.float64, device=replica.device)
     for batch in batches:
         for measures in records.measures(batch, measure):

@@ -13,6 +13,7 @@ from torch.func import functional_call, grad, vmap
 from fedq_common.columns import TARGET, call_for
 from fedq_common.errors import one_line
 from fedq_common.tensors import Tensors
+from fedq_worker.trainer.devices import is_device_fault
 from fedq_worker.trainer.replica import Replica
 
 log = structlog.get_logger()
@@ -102,7 +103,7 @@ class Records:
             with self._isolated():
                 return [run(record)]
         except Exception as error:
-            if not self._tolerant or isinstance(error, torch.OutOfMemoryError):
+            if not self._tolerant or is_device_fault(error):
                 raise
             if not self._has_warned:
                 log.warning("leaving out records that the model fails on", reason=one_line(error))

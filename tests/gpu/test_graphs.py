@@ -1,16 +1,13 @@
-"""The captured step against the eager one.
-
-On a GPU these use CUDA graphs. Everywhere they also use a recorder that, like a graph, replays
-operators on the tensors it saw and skips all Python. That tests the logic around a capture, not
-CUDA's part in it.
-"""
+"""The captured step against the eager one."""
 
 import random
+from functools import lru_cache
 
 import pytest
 import torch
 from structlog.testing import capture_logs
 from torch import nn
+from torch.nn.utils import weight_norm
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
@@ -19,15 +16,12 @@ from fedq_common.optimizers import load_state, make_optimizer
 from fedq_common.strategies.fed_prox import FedProx
 from fedq_protos.tasks import Named
 from fedq_worker.trainer.devices import open_device
-from fedq_worker.trainer.graphs import CapturingStepper, record_cuda_graph
+from fedq_worker.trainer.graphs import CapturingStepper
+from fedq_worker.trainer.inference import evaluate
 from fedq_worker.trainer.replica import Replica
 from fedq_worker.trainer.stepper import Stepper, StepRule
 from support import zoo
 from support.jobs import Job, examples
-from support.marks import needs_gpu
-from support.mock_gpu import OperatorTape
-
-on_each_device = pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=needs_gpu)])
 
 
 def convolutional():
@@ -70,20 +64,42 @@ class Reassigning(nn.Linear):
         return super().forward(x - self.mean)
 
 
-def train(build, optimizer, kind, *, captured, **rule):
+class Recurring(nn.Linear):
+    last = None
+
+    def forward(self, x):
+        output = super().forward(x) + (0 if self.last is None else self.last)
+        self.last = output.detach().mean(0)
+        return output
+
+
+class Renormalising(nn.Linear):
+    def forward(self, x):
+        self.weight.data = self.weight.data.renorm(2, 0, 0.5)
+        return super().forward(x)
+
+
+@lru_cache(maxsize=1)
+def ramp(rows, device):
+    return torch.arange(rows, device=device)[:, None] / 10
+
+
+class Borrowing(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + ramp(len(x), x.device))
+
+
+def train(build, optimizer, *, captured, sizes=(37, 33, 16), **rule):
     """Three clients in turn, each with its own rate; the last has the first's optimizer state."""
-    device = open_device(kind)
+    device = open_device(torch.device("cuda", 0))
     torch.manual_seed(0)
     replica = Replica(build(), objective("cross_entropy"), device)
-    record = record_cuda_graph if kind == "cuda" else OperatorTape
     anchored = frozenset(replica.parameters if rule.pop("anchored", False) else ())
     rule = StepRule(optimizer, FedProx(mu=0.5), anchored, **rule)
-    stepper = (
-        CapturingStepper(replica, rule, record) if captured else Stepper(replica, rule, fused=True)
-    )
+    stepper = CapturingStepper(replica, rule) if captured else Stepper(replica, rule, fused=True)
     start = {name: value.clone() for name, value in replica.model.state_dict().items()}
     ends = []
-    for client, (rows, lr) in enumerate([(37, 0.05), (33, 0.02), (16, 0.01)]):
+    for client, (rows, lr) in enumerate(zip(sizes, [0.05, 0.02, 0.01], strict=False)):
         x, y = (torch.tensor(array, device=device) for array in examples(rows, client))
         replica.load(start)
         anchors = {name: start[name] + client for name in anchored}
@@ -100,7 +116,6 @@ def train(build, optimizer, kind, *, captured, **rule):
     return stepper, ends
 
 
-@on_each_device
 @pytest.mark.parametrize("build", [zoo.noisy, convolutional])
 @pytest.mark.parametrize(
     "optimizer",
@@ -112,16 +127,15 @@ def train(build, optimizer, kind, *, captured, **rule):
     ],
     ids=str,
 )
-def test_the_captured_step_equals_the_eager_one_to_the_bit(kind, build, optimizer):
-    stepper, captured = train(build, optimizer, kind, captured=True)
-    _, eager = train(build, optimizer, kind, captured=False)
+def test_the_captured_step_equals_the_eager_one_to_the_bit(gpu, build, optimizer):
+    stepper, captured = train(build, optimizer, captured=True)
+    _, eager = train(build, optimizer, captured=False)
 
     assert stepper.why_eager is None
     assert stepper.replayed_steps == 2 * (4 + 4 + 2)
     assert_close(captured, eager, atol=0, rtol=0)
 
 
-@on_each_device
 @pytest.mark.parametrize(
     "rule",
     [
@@ -131,36 +145,39 @@ def test_the_captured_step_equals_the_eager_one_to_the_bit(kind, build, optimize
     ],
     ids=["fed_prox", "scaffold", "fed_avg_g"],
 )
-def test_a_strategys_part_of_the_step_is_captured_with_it(kind, rule):
+def test_a_strategys_part_of_the_step_is_captured_with_it(gpu, rule):
     momentum = Named(name="sgd", args={"momentum": 0.9})
-    stepper, captured = train(zoo.noisy, momentum, kind, captured=True, **rule)
-    _, eager = train(zoo.noisy, momentum, kind, captured=False, **rule)
-    _, plain = train(zoo.noisy, momentum, kind, captured=False)
+    stepper, captured = train(zoo.noisy, momentum, captured=True, **rule)
+    _, eager = train(zoo.noisy, momentum, captured=False, **rule)
+    _, plain = train(zoo.noisy, momentum, captured=False)
 
     assert stepper.replayed_steps == 2 * (4 + 4 + 2)
     assert_close(captured, eager, atol=0, rtol=0)
     assert not captured[-1]["model"]["0.weight"].equal(plain[-1]["model"]["0.weight"])
 
 
-@on_each_device
 @pytest.mark.parametrize(
     ("layer", "reason"),
     [
         (Branching, "synchronizing"),
-        (Late, "changes an attribute"),
-        (Jittery, "draws on the host"),
-        (Reassigning, "replayed and eager steps disagree"),
+        (Late, "replaces the model's attribute 1.calls"),
+        (Jittery, "draws random numbers on the host"),
+        (Reassigning, "replaces the model's attribute 1.mean"),
+        (Recurring, "reads 1.last, which an earlier step has made"),
+        (Renormalising, "replaces the model's attribute 1.weight"),
+        (Borrowing, "kept outside the model"),
     ],
 )
-def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why_once(kind, layer, reason):
+def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why_once(gpu, layer, reason):
     def build():
         model = nn.Sequential(nn.Dropout(0.1), layer(6, 3))
         model[1].calls = 0
+        ramp.cache_clear()
         return model
 
     with capture_logs() as logs:
-        stepper, fallen_back = train(build, Named(name="adam"), kind, captured=True)
-    _, eager = train(build, Named(name="adam"), kind, captured=False)
+        stepper, fallen_back = train(build, Named(name="adam"), captured=True)
+    _, eager = train(build, Named(name="adam"), captured=False)
 
     (line,) = logs
     assert reason in line["reason"]
@@ -168,23 +185,70 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_and_says_why_once(kind, la
     assert_close(fallen_back, eager, atol=0, rtol=0)
 
 
-class Stubborn(nn.Linear):
+class Watched(nn.Linear):
     def forward(self, x):
-        if torch.cuda.is_current_stream_capturing():
-            torch.cuda.synchronize()
-        return super().forward(x)
+        self.last_output = super().forward(x)
+        return self.last_output
 
 
-@needs_gpu
-def test_the_gpu_still_trains_and_captures_after_a_capture_that_broke():
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+def test_a_tensor_that_is_only_put_aside_is_no_obstacle(gpu):
     def build():
-        return nn.Sequential(nn.Dropout(0.1), Stubborn(6, 3))
+        return nn.Sequential(weight_norm(nn.Linear(6, 6)), Watched(6, 3))
 
-    stepper, fallen_back = train(build, Named(name="adam"), "cuda", captured=True)
+    stepper, captured = train(build, Named(name="adam"), captured=True)
+    _, eager = train(build, Named(name="adam"), captured=False)
 
-    assert stepper.why_eager
-    assert_close(fallen_back, train(build, Named(name="adam"), "cuda", captured=False)[1])
-    assert train(zoo.noisy, Named(name="adam"), "cuda", captured=True)[0].replayed_steps
+    assert stepper.replayed_steps == 2 * (4 + 4 + 2)
+    assert_close(captured, eager, atol=0, rtol=0)
+
+
+class ChangedByShortBatches(nn.Linear):
+    def __init__(self):
+        super().__init__(6, 3)
+        self.register_buffer("offset", torch.zeros(6), persistent=False)
+
+    def forward(self, x):
+        if len(x) < 8:
+            self.offset = x.mean(0)
+        return super().forward(x + self.offset)
+
+
+class SwitchedOutside(nn.Linear):
+    scale = 1
+
+    def __init__(self):
+        super().__init__(6, 3)
+        SwitchedOutside.scale = 1
+
+    def forward(self, x):
+        SwitchedOutside.scale = 2 if len(x) < 8 else self.scale
+        return super().forward(x * self.scale)
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [(ChangedByShortBatches, "attribute offset"), (SwitchedOutside, "steps disagree")],
+)
+def test_a_graph_is_given_up_once_an_eager_step_has_outdated_it(gpu, build, reason):
+    stepper, mixed = train(build, Named(name="adam"), captured=True)
+    _, eager = train(build, Named(name="adam"), captured=False)
+
+    assert reason in stepper.why_eager
+    assert stepper.replayed_steps == 4
+    assert_close(mixed, eager, atol=0, rtol=0)
+
+
+def test_a_graph_is_checked_again_after_scoring(gpu):
+    stepper, _ = train(SwitchedOutside, Named(name="sgd"), captured=True, sizes=[16])
+    batch = {k: torch.tensor(v, device=gpu) for k, v in zip("xy", examples(8), strict=True)}
+    assert stepper.is_captured
+
+    evaluate(stepper.replica, [{name: column[:3] for name, column in batch.items()}])
+    stepper.begin(0.1, {}, {})
+    stepper.step(batch, torch.arange(8, device=gpu), seed=0, short=False)
+
+    assert "steps disagree" in stepper.why_eager
 
 
 def test_saved_optimizer_state_takes_its_parameters_layout():
@@ -197,8 +261,7 @@ def test_saved_optimizer_state_takes_its_parameters_layout():
     assert adam.state[parameters["w"]]["step"] == 2
 
 
-@needs_gpu
-async def test_a_job_on_the_gpu_is_captured_repeatable_and_close_to_the_cpu(tmp_path):
+async def test_a_job_on_the_gpu_is_captured_repeatable_and_close_to_the_cpu(tmp_path, gpu):
     settings = {"rounds": 3, "data": {"test": "test.npz"}, "train": {"optimizer": "adam"}}
     with capture_logs() as logs:
         singly = await Job(tmp_path / "a", **settings).run(

@@ -1,0 +1,169 @@
+"""All that a model holds, at any depth, so that a change to it can be seen and undone.
+
+A state dict leaves out much that `forward` may change: counters, caches, hidden states, lists.
+"""
+
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
+from operator import is_
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+MISSING = object()
+
+_PLAIN = (bool, int, float, complex, str, bytes, type(None))
+_NOT_MODELS = sys.stdlib_module_names | {"fedq_common", "structlog"}
+
+
+class Change(NamedTuple):
+    name: str
+    before: object
+    after: object
+
+
+class _Container(NamedTuple):
+    name: str
+    live: Any  # a dict, list, set or deque
+    saved: Any
+
+    def is_unchanged(self) -> bool:
+        live, saved = self.live, self.saved
+        if isinstance(saved, dict):
+            return live.keys() == saved.keys() and all(map(is_, live.values(), saved.values()))
+        return len(live) == len(saved) and all(map(is_, live, saved))
+
+    def changes(self) -> Iterator[Change]:
+        if self.is_unchanged():
+            return
+        if not isinstance(self.saved, dict):
+            yield Change(self.name, self.saved, self.live)
+            return
+        for key in self.saved | dict(self.live):
+            before, after = self.saved.get(key, MISSING), self.live.get(key, MISSING)
+            is_equal = type(before) is type(after) and type(after) in _PLAIN and before == after
+            if before is not after and not is_equal:
+                yield Change(_joined(self.name, key), before, after)
+
+    def restore(self) -> None:
+        if not self.is_unchanged():
+            self.live.clear()
+            (self.live.update if isinstance(self.live, dict | set) else self.live.extend)(
+                self.saved
+            )
+
+
+class HeldTensor(NamedTuple):
+    name: str
+    live: Tensor
+    # Its memory as it was, which `live.data = ...` or `resize_` would otherwise let go of.
+    memory: Tensor
+    address: int
+
+    def has_moved(self) -> bool:
+        return _address(self.live) != self.address or self.live.shape != self.memory.shape
+
+
+class Snapshot:
+    """Of attributes, of the containers and objects in them, and of tensors' places and values."""
+
+    def __init__(
+        self,
+        roots: Mapping[str, object],
+        *,
+        without_values: Iterable[Tensor] | None = (),
+        values_on: str | None = None,
+    ) -> None:
+        """No copy is made of the tensors in `without_values`, or with None of any tensor."""
+        self.tensors: list[HeldTensor] = []
+        self._containers: list[_Container] = []
+        self._empties: list[_Container] = []  # Most of them: a module has a dozen for hooks.
+        seen: set[int] = set()
+        for name, root in roots.items():
+            self._visit(name, root, seen)
+        self._values: list[tuple[Tensor, Tensor]] = []
+        if without_values is not None:
+            left_out = {_memory_id(each) for each in without_values}
+            for held in (each for each in self.tensors if _memory_id(each.live) not in left_out):
+                memory = _without_repeats(held.memory)
+                self._values.append((memory, memory.to(values_on or memory.device, copy=True)))
+
+    def _visit(self, name: str, value: Any, seen: set[int]) -> None:
+        if type(value) in _PLAIN or id(value) in seen:
+            return
+        seen.add(id(value))
+        if isinstance(value, Tensor):
+            if not nn.parameter.is_lazy(value):
+                self.tensors.append(HeldTensor(name, value, value.detach(), _address(value)))
+            return
+        if isinstance(value, dict | list | set | deque):
+            saved = dict(value) if isinstance(value, dict) else list(value)
+            (self._containers if saved else self._empties).append(_Container(name, value, saved))
+        for key, item in _items(value):
+            self._visit(_joined(name, key), item, seen)
+
+    def changes(self) -> Iterator[Change]:
+        """What has been put in another's place. A tensor that was only written to is not one."""
+        for container in self._possibly_changed():
+            yield from container.changes()
+        for held in self.tensors:
+            if held.has_moved():
+                yield Change(held.name, held.memory, held.live)
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        for container in self._possibly_changed():
+            container.restore()
+        for held in self.tensors:
+            if held.has_moved():
+                held.live.data = held.memory
+        for memory, value in self._values:
+            memory.copy_(value)
+
+    def _possibly_changed(self) -> list[_Container]:
+        return self._containers + [each for each in self._empties if each.live]
+
+
+def _items(value: Any) -> Iterable[tuple[object, object]]:
+    if isinstance(value, dict):
+        return value.items()
+    if isinstance(value, list | tuple | set | deque):
+        return enumerate(value)
+    if isinstance(value, partial):
+        return [("args", value.args), ("keywords", value.keywords)]
+    if isinstance(value, torch.jit.ScriptModule):  # Its attributes live outside Python.
+        return [*value.named_parameters(), *value.named_buffers()]
+    package = type(value).__module__.partition(".")[0]
+    is_searched = package not in _NOT_MODELS or isinstance(value, nn.Module | SimpleNamespace)
+    return [("", vars(value))] if is_searched and hasattr(value, "__dict__") else []
+
+
+def _joined(name: str, key: object) -> str:
+    """As the user would write it, so without the dicts in which a module keeps its parts."""
+    if key in ("", "_modules", "_parameters", "_buffers"):
+        return name
+    return f"{name}.{key}" if name else str(key)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided
+
+
+def _address(tensor: Tensor) -> int:
+    return tensor.data_ptr() if _is_dense(tensor) else 0
+
+
+def _memory_id(tensor: Tensor) -> int:
+    """The same for a tensor and its views."""
+    return tensor.untyped_storage().data_ptr() if _is_dense(tensor) else id(tensor)
+
+
+def _without_repeats(tensor: Tensor) -> Tensor:
+    """An expanded tensor cannot be written to."""
+    if not _is_dense(tensor) or 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]

@@ -1,0 +1,35 @@
+"""Which tier a trainer may use, after what has failed so far. No I/O and no clock."""
+
+from cachetools import LRUCache
+
+from fedq_protos.surveys import Survey
+from fedq_protos.tasks import Task, Train
+from fedq_worker.orders import TIERS, Tier
+
+_REMEMBERED_RUNS = 1024
+
+
+def highest_tier(*, capture: bool, lanes: int | None) -> Tier:
+    return "eager" if not capture else "graph" if lanes == 1 else "lanes"
+
+
+def below(tier: Tier) -> Tier:
+    return TIERS[TIERS.index(tier) - 1]
+
+
+class Fallbacks:
+    """The runs whose tasks have succeeded only below the trainer's tier."""
+
+    def __init__(self) -> None:
+        self._tiers: LRUCache[str, Tier] = LRUCache(_REMEMBERED_RUNS)
+
+    def to_try(self, task: Task | Survey, earned: Tier) -> list[Tier]:
+        """Each in turn, for as long as the task fails."""
+        first = min(earned, self._tiers.get(task.run, earned), key=TIERS.index)
+        if isinstance(task, Survey) or not isinstance(task.work, Train) or task.is_private:
+            return [first]
+        used = "graph" if first == "lanes" and len(task.work.clients) == 1 else first
+        return [first, *reversed(TIERS[: TIERS.index(used)])]
+
+    def keep(self, run: str, tier: Tier) -> None:
+        self._tiers[run] = tier
