@@ -11,15 +11,43 @@ Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
 
 
+class _Group(asyncio.TaskGroup):
+    def __init__(self) -> None:
+        super().__init__()
+        self.running: set[asyncio.Task[Any]] = set()
+
+    def create_task(self, coro: Any, **options: Any) -> asyncio.Task[Any]:
+        self.running.add(task := super().create_task(coro, **options))
+        task.add_done_callback(self.running.discard)
+        return task
+
+
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """A TaskGroup that raises its first error as it is, not wrapped in a group."""
+    """A TaskGroup that raises its first error as it is, and never in place of a cancellation.
+
+    A caller that handled such an error would go on, and whoever cancelled it would wait for ever.
+    """
+    caller = asyncio.current_task()
+    assert caller
+    cancellations = caller.cancelling()
     try:
-        async with asyncio.TaskGroup() as group:
+        async with _Group() as group:
             yield group
+            # In here, since before Python 3.13 a group that waits as it exits miscounts them.
+            while group.running:
+                await asyncio.wait(group.running)
     except BaseExceptionGroup as errors:
+        if caller.cancelling() > cancellations:
+            raise asyncio.CancelledError from errors
         first = errors.exceptions[0]
         raise first from first.__cause__
+
+
+async def within(seconds: float | None, work: Awaitable[Value]) -> Value:
+    """As asyncio.wait_for, which in Python 3.11 loses a cancellation if the work ends just then."""
+    async with asyncio.timeout(seconds):
+        return await work
 
 
 async def race(*contenders: Coroutine[Any, Any, Value]) -> Value:

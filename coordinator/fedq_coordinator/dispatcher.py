@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import structlog
 
-from fedq_common.concurrency import in_thread, race, task_group
+from fedq_common.concurrency import in_thread, race, task_group, within
 from fedq_common.transport.interface import CoordinatorLink, Letter, LinkLost, Transport
 from fedq_common.transport.reconnect import Reconnector, until_lost
 from fedq_coordinator.blobs import BlobFolder
@@ -181,9 +181,9 @@ class Dispatcher:
         if self._depot:
             await self._depot.close()
         with suppress(LinkLost, TimeoutError):
-            link = await asyncio.wait_for(self._connect([]), _LEAVE_SECONDS)
+            link = await within(_LEAVE_SECONDS, self._connect([]))
             try:
-                await asyncio.wait_for(link.delete_inbox(), _LEAVE_SECONDS)
+                await within(_LEAVE_SECONDS, link.delete_inbox())
                 await delete_streams(link, list(self._markers.iterdir()))
             finally:
                 await link.close()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import structlog
 
-from fedq_common.concurrency import in_thread, race, task_group
+from fedq_common.concurrency import in_thread, race, task_group, within
 from fedq_common.errors import RunFailed
 from fedq_coordinator import costs, tasks
 from fedq_coordinator.checks import Checker, Contribution
@@ -114,7 +114,7 @@ class SynchronousRounds(Rounds):
 
         async def decision() -> None:
             with suppress(TimeoutError):
-                await asyncio.wait_for(decided.wait(), settings.deadline)
+                await within(settings.deadline, decided.wait())
             if settings.deadline:
                 tally.expire(settings.deadline)
 

@@ -9,7 +9,7 @@ from contextlib import suppress
 
 import structlog
 
-from fedq_common.concurrency import task_group
+from fedq_common.concurrency import task_group, within
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.startup import environment_for_children
 from fedq_worker.vitals import HasVitals, Vitals
@@ -79,7 +79,7 @@ class WorkerProcess:
             self._lifeline.close()
             self._lifeline = None
             with suppress(TimeoutError):
-                await asyncio.wait_for(process.wait(), _STOP_SECONDS)
+                await within(_STOP_SECONDS, process.wait())
             with suppress(ProcessLookupError):
                 process.kill()
 

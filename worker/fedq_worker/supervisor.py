@@ -11,7 +11,7 @@ from typing import Protocol
 
 import structlog
 
-from fedq_common.concurrency import in_thread
+from fedq_common.concurrency import in_thread, within
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.startup import environment_for_children
 from fedq_protos.reports import Environment, Failed, Outcome
@@ -67,7 +67,7 @@ class _Process:
 
     async def stop(self) -> str:
         with suppress(TimeoutError):  # One that is already dying should tell its own cause.
-            await asyncio.wait_for(self._process.wait(), 0.2)
+            await within(0.2, self._process.wait())
         with suppress(ProcessLookupError):
             self._process.kill()
         status = await self._process.wait()

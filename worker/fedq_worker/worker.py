@@ -11,7 +11,7 @@ from typing import NoReturn
 import structlog
 
 from fedq_common.blob_files import empty
-from fedq_common.concurrency import in_thread, race
+from fedq_common.concurrency import in_thread, race, within
 from fedq_common.files import scratch_folder
 from fedq_common.transport.interface import (
     Delivery,
@@ -150,11 +150,11 @@ class Worker:
         if self._errand:
             log.info("finishing the current task", grace_seconds=self._settings.grace_seconds)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._out_of_grace.wait(), self._settings.grace_seconds)
+                await within(self._settings.grace_seconds, self._out_of_grace.wait())
         if self._errand and self._link:
             log.info("handing the task back")
             with suppress(LinkLost, Gone, InboxFull, TimeoutError):
-                await asyncio.wait_for(self._errand.hand_back(self._link), _HAND_BACK_SECONDS)
+                await within(_HAND_BACK_SECONDS, self._errand.hand_back(self._link))
 
     async def _handle(self, delivery: Delivery, link: WorkerLink) -> None:
         try:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
+from fedq_common.concurrency import within
 from fedq_common.transport.interface import (
     AlreadyServed,
     Census,
@@ -237,4 +238,4 @@ class _CallerLink(_Link):
             raise Gone("there is no service")
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         calls.append(_Post(self._broker.user, body, answer))
-        return await asyncio.wait_for(answer, timeout)
+        return await within(timeout, answer)

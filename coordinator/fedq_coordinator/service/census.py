@@ -5,6 +5,7 @@ from contextlib import suppress
 from time import monotonic
 from typing import NoReturn
 
+from fedq_common.concurrency import within
 from fedq_common.errors import Unreachable
 from fedq_common.transport.interface import CoordinatorLink, LinkLost, Transport
 from fedq_coordinator.monitoring.monitor import Monitor
@@ -37,7 +38,7 @@ async def count_workers(monitor: Monitor, transport: Transport, inbox: str) -> N
 async def _leave(link: CoordinatorLink) -> None:
     try:
         with suppress(LinkLost, TimeoutError):
-            await asyncio.wait_for(link.delete_inbox(), _LEAVE_SECONDS)
+            await within(_LEAVE_SECONDS, link.delete_inbox())
     finally:
         await link.close()
 

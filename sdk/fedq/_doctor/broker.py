@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 from yarl import URL
 
 from fedq._doctor.findings import Finding, ok, problem, warning
+from fedq_common.concurrency import within
 from fedq_common.errors import InvalidInput, one_line
 from fedq_common.transport.address import (
     is_loopback,
@@ -83,7 +84,7 @@ async def _encryption(node: URL) -> Finding:
         )
     try:
         opening = asyncio.open_connection(node.host, port_of(node), ssl=tls_context(node))
-        _, line = await asyncio.wait_for(opening, _HANDSHAKE_SECONDS)
+        _, line = await within(_HANDSHAKE_SECONDS, opening)
     except OSError as error:
         raise LinkLost(one_line(error)) from error
     expiry = ssl.cert_time_to_seconds(line.get_extra_info("peercert")["notAfter"])
