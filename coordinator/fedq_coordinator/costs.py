@@ -9,6 +9,7 @@ from fedq_common.privacy import accounting
 from fedq_common.privacy.accounting import noise_for, sampling_rate
 from fedq_coordinator.plan import Calibration, Past, Plan, Record
 from fedq_coordinator.store import StoredRun
+from fedq_protos.canonical import canonical_json
 from fedq_protos.names import POOL
 from fedq_protos.privacy import Charge, Planned, ScoreNoise
 from fedq_protos.shards import AtSite, Shard
@@ -154,7 +155,7 @@ def _charges(plan: Plan, amount: _Amount) -> list[Charge]:
     earlier, rate = _past(plan).charges, plan.job.round.fraction
     if plan.privacy and (noise := plan.privacy.central_noise):
         return [*earlier, Charge(split="clients", noise=noise, rate=rate, steps=amount.rounds)]
-    shards = " ".join(shard.model_dump_json() for shard in plan.clients.values())
+    shards = " ".join(map(canonical_json, plan.clients.values()))
     division = hashlib.sha256(shards.encode()).hexdigest()[:16]
     return earlier + [
         Charge(

@@ -7,6 +7,7 @@ from fedq_common.concurrency import in_thread, race, task_group
 from fedq_common.errors import InvalidInput
 from fedq_coordinator.dispatcher import Dispatcher
 from fedq_coordinator.watch import say_what_is_awaited
+from fedq_protos.canonical import canonical_json
 from fedq_protos.forms import RecipeForm
 from fedq_protos.job import Job
 from fedq_protos.reports import Failed, Result
@@ -59,7 +60,7 @@ async def survey(dispatcher: Dispatcher, question: Survey) -> dict[str, Surveyed
 
     def addressed(site: str) -> Survey:
         # Named by its content, so that an answer left from an earlier start fits or is dropped.
-        content = f"{site} {question.model_dump_json(exclude={'run'})}"
+        content = f"{site} {canonical_json(question, without={'run'})}"
         name = f"survey-0-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
         return question.model_copy(update={"id": name, "inbox": dispatcher.inbox, "site": site})
 

@@ -10,6 +10,7 @@ from fedq_common.seeds import derive_seed
 from fedq_coordinator import costs
 from fedq_coordinator.plan import Plan
 from fedq_coordinator.store import StoredRun
+from fedq_protos.canonical import canonical_json
 from fedq_protos.privacy import ScoreNoise, StepNoise
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import Assignment, Evaluate, Predict, Task, Train, Work
@@ -144,7 +145,7 @@ def round_of(task_id: str) -> int:
 def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Task:
     job = run.plan.job
     # Named by its inputs, so a result can never answer any task but the one it was made for.
-    inputs = f"{run.id} {work.model_dump_json()}"
+    inputs = f"{run.id} {canonical_json(work)}"
     optional = {
         "compression": job.compression,
         "personal": job.personal,

@@ -21,7 +21,7 @@ from fedq_protos.privacy import PrivacySettings
 from fedq_protos.settings import LISTED, Settings, as_table, named, unknown
 from fedq_protos.sources import FilePath, Importable, Source
 from fedq_protos.tasks import Arithmetic, Compression, Named, Precision
-from fedq_protos.wire import leaving_out_unused
+from fedq_protos.wire import added
 
 LOSSES = ("cross_entropy", "nll", "bce", "l2", "next_token")
 
@@ -159,10 +159,8 @@ class TrainSettings(Settings):
     schedule: Schedule = Constant()
     keep_optimizer_state: bool | None = None
     threads: PositiveInt = 1
-    precision: Precision = "fp32"
-    channels_last: bool = False
-
-    _dump = leaving_out_unused("precision", "channels_last")
+    precision: Precision = added("fp32")
+    channels_last: bool = added(False)
 
     @property
     def arithmetic(self) -> Arithmetic:

@@ -88,7 +88,7 @@ class Charge(Message):
     steps: NonNegativeInt
 
 
-class Balance(Message):
+class Balance(Message, wire_type="Balance"):
     """Where a ledger stands, in epsilon at its delta."""
 
     limit: float | None

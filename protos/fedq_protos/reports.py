@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt
 
 from fedq_protos.names import Blob, Identifier, Sha256
 from fedq_protos.surveys import Surveyed
-from fedq_protos.wire import Message, leaving_out_unused
+from fedq_protos.wire import Message, added
 
 CHUNK_BYTES = 2 * 2**20
 UPDATE_UPLOAD = "update"
@@ -28,9 +28,7 @@ class Environment(Message):
     device: str
     abilities: list[str]
     # The fastest way of training that its device has proved. All give the same bits.
-    tier: str | None = None
-
-    _dump = leaving_out_unused("tier")
+    tier: str | None = added(None)
 
     def as_recorded(self) -> str:
         return self.model_dump_json(exclude={"tier"})
@@ -44,28 +42,28 @@ class Report(Message):
         return f"{self.task}.{self.worker}.{upload}"
 
 
-class Claim(Report):
+class Claim(Report, wire_type="Claim"):
     """May I start? Answered with a Verdict."""
 
     redelivered: bool
     environment: Environment
 
 
-class Heartbeat(Report):
+class Heartbeat(Report, wire_type="Heartbeat"):
     """I am still at it. Answered with a Verdict."""
 
 
-class Verdict(Message):
+class Verdict(Message, wire_type="Verdict"):
     proceed: bool
     # The coordinator has a blob store, and it works.
     has_shelf: bool = False
 
 
-class HandBack(Report):
+class HandBack(Report, wire_type="HandBack"):
     """I am shutting down, through no fault of the task."""
 
 
-class Fetch(Report):
+class Fetch(Report, wire_type="Fetch"):
     """Where can I read this blob? Answered with a Location."""
 
     sha256: Sha256
@@ -74,7 +72,7 @@ class Fetch(Report):
     from_shelf: bool = False
 
 
-class Location(Message):
+class Location(Message, wire_type="Location"):
     """A small blob itself, or where a large one is. With no field set, it is refused."""
 
     data: bytes | None = None
@@ -84,14 +82,14 @@ class Location(Message):
     ask_again: bool = False
 
 
-class Chunk(Message):
+class Chunk(Message, wire_type="Chunk"):
     """A piece of a blob on a stream."""
 
     position: NonNegativeInt
     data: bytes
 
 
-class UploadChunk(Report, Chunk):
+class UploadChunk(Report, Chunk, wire_type="UploadChunk"):
     upload: Identifier
 
 
@@ -118,9 +116,7 @@ class Trained(Message):
     update: Upload | None
     seconds: Annotated[float, Field(ge=0, allow_inf_nan=False)]
     # How many clients of one task its captured step could train side by side. 0 if it is eager.
-    lanes: NonNegativeInt = 0
-
-    _dump = leaving_out_unused("lanes")
+    lanes: NonNegativeInt = added(0)
 
 
 class Scored(Message):
@@ -157,7 +153,7 @@ class Failed(Message):
 Outcome = Annotated[Trained | Scored | Predicted | Surveyed | Failed, Field(discriminator="kind")]
 
 
-class Result(Report):
+class Result(Report, wire_type="Result"):
     outcome: Outcome
     # The uploads that are in the blob store, under `upload_name`, and did not come as chunks.
     shelved: list[Identifier] = Field(default_factory=list)

@@ -43,12 +43,12 @@ class Info(Message):
     description: str = ""
 
 
-class TensorInfo(Info):
+class TensorInfo(Info, wire_type="TensorInfo"):
     dtype: str
     shape: list[NonNegativeInt]
 
 
-class DatasetInfo(Info):
+class DatasetInfo(Info, wire_type="DatasetInfo"):
     profile: Profile
     # The dataset that this one divides among clients.
     whole: Identifier | None = None
@@ -59,7 +59,7 @@ class DatasetInfo(Info):
     privacy_delta: Delta | None = None
 
 
-class ModelInfo(Info):
+class ModelInfo(Info, wire_type="ModelInfo"):
     size: NonNegativeInt
     # The run that holds its newest checkpoint.
     run: Identifier | None = None
@@ -78,7 +78,7 @@ class Leg(Message):
     checkpoint_intervals: list[PositiveInt] = Field(default_factory=list)
 
 
-class RunInfo(Info):
+class RunInfo(Info, wire_type="RunInfo"):
     kind: RunKind
     state: RunState = "running"
     error: str | None = None
@@ -132,26 +132,26 @@ class Call(Message):
     id: Identifier = "unsent"
 
 
-class Done(Message):
+class Done(Message, wire_type="Done"):
     pass
 
 
-class Pending(Message):
+class Pending(Message, wire_type="Pending"):
     """Send the call again to learn how it ends."""
 
     waiting: str | None = None
 
 
-class Refusal(Message):
+class Refusal(Message, wire_type="Refusal"):
     error: str  # the name of a class in fedq_common.errors
     reason: str
 
 
-class Hello(Call):
+class Hello(Call, wire_type="Hello"):
     pass
 
 
-class Welcome(Message):
+class Welcome(Message, wire_type="Welcome"):
     user: str
     sites: list[SiteName]
     # The pool's workers run whatever they are sent, so there is no need to ask for their terms.
@@ -164,36 +164,36 @@ class Transfer(Call):
     transfer: Identifier
 
 
-class Offer(Transfer):
+class Offer(Transfer, wire_type="Offer"):
     """Answered with the Files that must be sent. The others this user has sent before."""
 
     blobs: Annotated[list[Blob], Field(max_length=MAX_OFFERED_BLOBS)]
 
 
-class Put(Transfer):
+class Put(Transfer, wire_type="Put"):
     blob: Blob
     position: NonNegativeInt
     data: bytes
 
 
-class Get(Transfer):
+class Get(Transfer, wire_type="Get"):
     blob: Blob
     position: NonNegativeInt
 
 
-class Piece(Message):
+class Piece(Message, wire_type="Piece"):
     data: bytes
 
 
-class EndTransfer(Transfer):
+class EndTransfer(Transfer, wire_type="EndTransfer"):
     pass
 
 
-class Files(Message):
+class Files(Message, wire_type="Files"):
     blobs: dict[str, Blob]
 
 
-class KeepTensor(Transfer):
+class KeepTensor(Transfer, wire_type="KeepTensor"):
     blob: Blob
 
 
@@ -202,7 +202,7 @@ class Limit(Message):
     privacy_delta: Delta | None = None
 
 
-class KeepDataset(Transfer, Limit):
+class KeepDataset(Transfer, Limit, wire_type="KeepDataset"):
     blob: Blob
     name: Name
     description: Description
@@ -222,13 +222,13 @@ class Parcel(Message):
         return [*self.form.blobs(), *self.weights]
 
 
-class KeepModel(Transfer):
+class KeepModel(Transfer, wire_type="KeepModel"):
     parcel: Parcel
     name: Name
     description: Description
 
 
-class AddToModel(Transfer):
+class AddToModel(Transfer, wire_type="AddToModel"):
     """Keep these blobs for as long as the model, for its runs to name."""
 
     model: Identifier
@@ -242,12 +242,12 @@ class TensorName(Message):
     column: Name = TENSOR
 
 
-class Convert(Call):
+class Convert(Call, wire_type="Convert"):
     tensor: TensorName
     dtype: Name
 
 
-class Join(Call, Limit):
+class Join(Call, Limit, wire_type="Join"):
     inputs: Annotated[list[TensorName], Field(min_length=1)]
     labels: TensorName
     name: Name
@@ -255,50 +255,50 @@ class Join(Call, Limit):
     tests: Identifier | None = None
 
 
-class Federate(Call):
+class Federate(Call, wire_type="Federate"):
     dataset: Identifier
     clients: Annotated[int, Field(gt=0, le=MAX_CLIENTS)]
     partition: Partition
     seed: Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class Delete(Call):
+class Delete(Call, wire_type="Delete"):
     kind: Literal["data", "model", "run"]
     identifier: Identifier
 
 
-class Describe(Call):
+class Describe(Call, wire_type="Describe"):
     """Answered with a DatasetInfo or ModelInfo."""
 
     kind: Literal["dataset", "model"]
     identifier: Identifier
 
 
-class FindTestSet(Call):
+class FindTestSet(Call, wire_type="FindTestSet"):
     """Answered with a Listing of the newest test set linked to the dataset, if there is one."""
 
     dataset: Identifier
 
 
-class AskBudget(Call):
+class AskBudget(Call, wire_type="AskBudget"):
     """Answered with a Balance."""
 
     dataset: Identifier
 
 
-class ListAll(Call):
+class ListAll(Call, wire_type="ListAll"):
     kind: Literal["datasets", "models", "runs"]
     skip: NonNegativeInt = 0
 
 
-class Listing(Message):
+class Listing(Message, wire_type="Listing"):
     datasets: list[DatasetInfo] = Field(default_factory=list)
     models: list[ModelInfo] = Field(default_factory=list)
     runs: list[RunInfo] = Field(default_factory=list)
     more: bool = False
 
 
-class Release(Transfer):
+class Release(Transfer, wire_type="Release"):
     """Put Files in the transfer's folder, to be fetched with Get."""
 
     what: Literal["dataset", "parcel", "weights", "outputs", "predictions"]
@@ -307,7 +307,7 @@ class Release(Transfer):
     round: PositiveInt | None = None
 
 
-class Released(Files):
+class Released(Files, wire_type="Released"):
     parcel: Parcel | None = None
 
 
@@ -322,12 +322,12 @@ class Launch(Transfer):
     device: Device = "auto"
 
 
-class StartTraining(Launch):
+class StartTraining(Launch, wire_type="StartTraining"):
     pace: Pace | None = None
     settings: dict[str, JsonValue] = Field(default_factory=dict)
 
 
-class StartInference(Launch):
+class StartInference(Launch, wire_type="StartInference"):
     """With the model's newest checkpoint, or with `start` if it has none."""
 
     kind: Literal["test", "predict"]
@@ -340,7 +340,7 @@ class StartInference(Launch):
     metric_epsilon_per_batch: Epsilon | None = None
 
 
-class Resume(Call):
+class Resume(Call, wire_type="Resume"):
     """Without a pace, go on to where the run was meant to end."""
 
     run: Identifier
@@ -348,17 +348,17 @@ class Resume(Call):
     device: Device | None = None
 
 
-class Stop(Call):
+class Stop(Call, wire_type="Stop"):
     run: Identifier
 
 
-class Look(Call):
+class Look(Call, wire_type="Look"):
     run: Identifier
     # How many lines of the history the caller has.
     known: NonNegativeInt = 0
 
 
-class Standing(Message):
+class Standing(Message, wire_type="Standing"):
     run: RunInfo
     history: list[dict[str, JsonValue]]
     more: bool = False
@@ -373,30 +373,30 @@ class Standing(Message):
     stalls: int = 0
 
 
-class AskSites(Call):
+class AskSites(Call, wire_type="AskSites"):
     sites: Annotated[list[SiteName], Field(min_length=1)]
     question: Survey
 
 
-class Answers(Message):
+class Answers(Message, wire_type="Answers"):
     by_site: dict[SiteName, Surveyed]
 
 
-class ListOffers(Call):
+class ListOffers(Call, wire_type="ListOffers"):
     pass
 
 
-class Offers(Message):
+class Offers(Message, wire_type="Offers"):
     """By private site, the names of its datasets."""
 
     by_site: dict[SiteName, list[str]]
 
 
-class CallRoll(Call):
+class CallRoll(Call, wire_type="CallRoll"):
     pass
 
 
-class Roll(Message):
+class Roll(Message, wire_type="Roll"):
     sites: list[SiteInfo]
 
 

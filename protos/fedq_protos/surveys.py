@@ -11,7 +11,7 @@ from fedq_protos.tasks import Request
 from fedq_protos.wire import Message
 
 
-class Survey(Request):
+class Survey(Request, wire_type="Survey"):
     # Those that the job could use, to learn which of them the site can build.
     recipes: list[RecipeForm] = Field(default_factory=list)
     dataset: str | None = None
@@ -21,6 +21,10 @@ class Survey(Request):
     is_private: bool = False
     # Of a trained model, to ask what it could predict on.
     layout: Layout | None = None
+
+    @property
+    def kind(self) -> str:
+        return "survey"
 
 
 class Column(Message):

@@ -8,7 +8,7 @@ from fedq_protos.forms import Form
 from fedq_protos.names import POOL, Blob, Code, Identifier, SiteName
 from fedq_protos.privacy import Planned, ScoreNoise, StepNoise
 from fedq_protos.shards import Shard
-from fedq_protos.wire import Message, leaving_out_unused
+from fedq_protos.wire import Message, added
 
 # How a model takes its inputs: model(a, b), model(a=a, b=b) or model({"a": a, "b": b}).
 CallStyle = Literal["positional", "keywords", "dict"]
@@ -62,9 +62,7 @@ class Blueprint(Message):
     # The entry of a dict or tuple that the loss takes.
     output: str | int | None = None
     casting: Casting
-    arithmetic: Arithmetic = Arithmetic()
-
-    _dump = leaving_out_unused("arithmetic")
+    arithmetic: Arithmetic = added(Arithmetic())
 
     def blobs(self) -> list[Blob]:
         return [*self.form.blobs(), *filter(None, [self.frozen, self.personal])]
@@ -165,7 +163,7 @@ class Request(TaskHeader):
 
     @property
     def kind(self) -> str:
-        return type(self).__name__.lower()
+        raise NotImplementedError
 
     @property
     def clients(self) -> list[str]:
@@ -180,7 +178,7 @@ class Request(TaskHeader):
         return {"run": self.run, "round": self.round, "task": self.id, "client": client}
 
 
-class Task(Request):
+class Task(Request, wire_type="Task"):
     seed: int
     threads: PositiveInt
     blueprint: Blueprint

@@ -1,15 +1,9 @@
 """The envelope around every message: msgpack, a version and a type."""
 
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import msgpack
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    SerializerFunctionWrapHandler,
-    ValidationError,
-    model_serializer,
-)
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 4 * 2**20
@@ -19,22 +13,22 @@ class Message(BaseModel):
     """Typed data that ignores unknown fields, so that a newer sender may add some."""
 
     model_config = ConfigDict(frozen=True, extra="ignore")
+    # Its `type` in the envelope, if it travels on its own. Stored too, so it can never change.
+    wire_type: ClassVar[str | None] = None
+
+    def __init_subclass__(cls, wire_type: str | None = None) -> None:
+        cls.wire_type = wire_type
 
 
 AnyMessage = TypeVar("AnyMessage", bound=Message)
+Value = TypeVar("Value")
 
 
-def leaving_out_unused(*names: str) -> Any:
-    """A serializer for fields that came late, so that dumps and their hashes stay as they were."""
-
-    def dump(self: BaseModel, handler: SerializerFunctionWrapHandler) -> Any:
-        fields = handler(self)
-        for name in names:
-            if getattr(self, name) == type(self).model_fields[name].default:
-                fields.pop(name, None)
-        return fields
-
-    return model_serializer(mode="wrap")(dump)
+def added(default: Value) -> Value:
+    """Declares a field that came after a release. While unused it is left out of every dump, so
+    that what is stored or sent stays as that release wrote it, and can still read it.
+    """
+    return Field(default=default, exclude_if=lambda value: value == default)
 
 
 class BadMessage(ValueError):
@@ -42,7 +36,8 @@ class BadMessage(ValueError):
 
 
 def encode(message: Message) -> bytes:
-    return msgpack.packb({"v": VERSION, "type": type(message).__name__, **message.model_dump()})
+    assert message.wire_type, f"{type(message).__name__} is only a part of other messages"
+    return msgpack.packb({"v": VERSION, "type": message.wire_type, **message.model_dump()})
 
 
 def decode(body: bytes, *kinds: type[AnyMessage]) -> AnyMessage:
@@ -51,7 +46,7 @@ def decode(body: bytes, *kinds: type[AnyMessage]) -> AnyMessage:
     if fields.get("v") != VERSION:
         raise BadMessage(f"message version {fields.get('v')!r:.20} is not the supported {VERSION}")
     for kind in kinds:
-        if fields.get("type") == kind.__name__:
+        if kind.wire_type and fields.get("type") == kind.wire_type:
             return _validate(fields, kind)
     raise BadMessage(f"unexpected message type {fields.get('type')!r:.40}")
 

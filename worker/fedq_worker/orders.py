@@ -31,7 +31,7 @@ class StoreAddress(Message):
         return cls(place=site.state, options=options)
 
 
-class Setup(Message):
+class Setup(Message, wire_type="Setup"):
     device: str
     lanes: int | None = None  # None for as many as fit
     # The highest that it may try to earn on a GPU.
@@ -73,7 +73,7 @@ class GpuMemory(Message):
     capacity: int
 
 
-class Checking(Message):
+class Checking(Message, wire_type="Checking"):
     """Sent before each stage of the self-check, so that a crash or a hang can be put down to it."""
 
     tier: Tier
@@ -81,45 +81,45 @@ class Checking(Message):
     versions: str
 
 
-class CheckFailed(Message):
+class CheckFailed(Message, wire_type="CheckFailed"):
     reason: str
 
 
-class Ready(Message):
+class Ready(Message, wire_type="Ready"):
     environment: Environment
     device: str
     tier: Tier
     memory: GpuMemory | None = None
 
 
-class Unusable(Message):
+class Unusable(Message, wire_type="Unusable"):
     reason: str
 
 
-class Order(Message):
+class Order(Message, wire_type="Order"):
     """Every blob that the task names is in the `blobs` folder."""
 
     task: Task | Survey = Field(union_mode="left_to_right")
     tier: Tier
 
 
-class Rebuild(Message):
+class Rebuild(Message, wire_type="Rebuild"):
     """Apply the patch, both of whose blobs are in the `blobs` folder, and write `incoming`."""
 
     patch: Patch
 
 
-class Cancel(Message):
+class Cancel(Message, wire_type="Cancel"):
     pass
 
 
-class Pulse(Message):
+class Pulse(Message, wire_type="Pulse"):
     """Another step is done."""
 
     memory: GpuMemory | None = None
 
 
-class Done(Message):
+class Done(Message, wire_type="Done"):
     """The outcome's uploads are in the `outbox` folder."""
 
     outcome: Outcome | None  # None for a Rebuild that went well

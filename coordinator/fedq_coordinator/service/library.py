@@ -25,6 +25,7 @@ from fedq_coordinator.service.folders import Folders, make_durable
 from fedq_coordinator.service.limits import terms_of, with_limits, write_limit
 from fedq_coordinator.service.transfers import Transfers, take
 from fedq_protos import service as calls
+from fedq_protos.canonical import canonical_json
 from fedq_protos.names import Blob
 from fedq_protos.service import DatasetInfo, Info, ModelInfo, TensorInfo
 
@@ -98,7 +99,7 @@ class Library:
         if call.partition.name != "iid":
             why = "it can only be divided iid: the clients' sizes would count its labels"
             await in_thread(self._budgets.refuse, whole, why)
-        division = call.model_dump_json(exclude={"id", "dataset"})
+        division = canonical_json(call, without={"id", "dataset"})
         for earlier in self._catalog.all(KeptDataset):
             its = earlier.info.owner, earlier.info.whole, earlier.division
             if its == (caller.user, whole.info.identifier, division):

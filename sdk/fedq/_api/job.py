@@ -56,6 +56,13 @@ def job_for(
     return job
 
 
+def with_defaults(settings: Table) -> dict[str, Any]:
+    """An earlier release stored no keys that came after it, and meant their defaults."""
+    tables = {key: value for key, value in settings.items() if key in Job.model_fields}
+    job = Job.model_validate(tables | {"rounds": 1})
+    return dict(settings) | job.model_dump(mode="json", exclude={"rounds"})
+
+
 def differences(was: Table, now: Table, within: str = "") -> Iterator[str]:
     for key in dict(was) | dict(now):
         before, after = was.get(key), now.get(key)

@@ -9,7 +9,7 @@ from typing import Any
 
 from fedq._api import models
 from fedq._api.data import SCRATCH, RemoteDataset
-from fedq._api.job import Table, differences
+from fedq._api.job import Table, differences, with_defaults
 from fedq._api.line import Line
 from fedq._api.local_data import inputs_of, table_of
 from fedq._api.planning import Planner, require_same_scale
@@ -73,8 +73,7 @@ class Launcher:
         line = self.planner.line
         if not (run := models.describe(line, self.model.identifier).run):
             raise NotFound("there is nothing to resume: the model has not been fitted")
-        was: dict[str, Any] = look(line, run).run.settings
-        now = self._settings()
+        was, now = with_defaults(look(line, run).run.settings), self._settings()
         if any_optimizer:
             now["train"]["optimizer"] = was["train"]["optimizer"]
         if changed := list(differences(was, now)):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fedq_common.data.readers import files_of
 from fedq_common.files import blob_of
 from fedq_common.holdings import Holdings
+from fedq_protos.canonical import canonical_json
 from fedq_protos.site import SiteDataset
 
 
@@ -21,7 +22,7 @@ class Division(NamedTuple):
 def division_of(
     dataset: SiteDataset, holdings: Holdings, seed: int, pulse: Callable[[], None]
 ) -> Division:
-    how = dataset.model_dump_json(include={"factory", "args", "clients", "partition"})
+    how = canonical_json(dataset, only={"factory", "args", "clients", "partition"})
     sizes = {split: [each.rows for each in parts] for split, parts in holdings.splits.items()}
     contents = [_hashes(path, "train", pulse) for path in dataset.train]
     name = hashlib.sha256(f"{how} {dataset.seed_for(seed)} {sizes} {contents}".encode())
@@ -33,7 +34,7 @@ def division_of(
 def marks_of(dataset: SiteDataset, pulse: Callable[[], None]) -> Iterator[str]:
     """Two datasets that have one in common have the same records."""
     if dataset.factory:
-        yield dataset.model_dump_json(include={"factory", "args"})
+        yield canonical_json(dataset, only={"factory", "args"})
     for split, paths in dataset.files.items():
         yield from (_mark(_hashes(path, split, pulse)) for path in paths)
 

@@ -8,6 +8,7 @@ from obstore.store import ObjectStore
 
 from fedq_common.files import blob_of
 from fedq_common.privacy.ledger import create_once, make_durable, read
+from fedq_protos.canonical import canonical_json
 from fedq_protos.reports import Outcome, Result, Upload
 from fedq_protos.tasks import Task
 from fedq_protos.wire import decode, encode
@@ -19,7 +20,7 @@ _NOT_INPUTS = {"id", "inbox", "needs", "stall_timeout", "patch", "planned", "is_
 
 class Release:
     def __init__(self, store: ObjectStore, task: Task, outbox: Path) -> None:
-        self.name = hashlib.sha256(task.model_dump_json(exclude=_NOT_INPUTS).encode()).hexdigest()
+        self.name = hashlib.sha256(canonical_json(task, without=_NOT_INPUTS).encode()).hexdigest()
         self._store, self._run, self._outbox = store, task.run, outbox
         # Apart from the run's files: were it deleted with them, one charge could pay twice.
         self._key = f"privacy/releases/{task.run}/{self.name}"

@@ -1,0 +1,72 @@
+"""The one form of a message that may be hashed.
+
+Task ids, releases, ledger keys and dataset fingerprints are such hashes. Were one to change, a
+resumed run would train again, or a site be charged twice. So the fields that a class had when it
+was first hashed are listed here, in order, and any later field counts only once it is used.
+"""
+
+from collections.abc import Set
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from fedq_protos import data, forms, names, privacy, service, shards, site, sources, surveys, tasks
+
+_FIRST_FIELDS: dict[type[BaseModel], str] = {
+    names.Blob: "sha256 size",
+    names.Code: "name digest",
+    forms.RecipeForm: "kind factory args",
+    forms.GraphForm: "kind program operators",
+    forms.CodeForm: "kind format module python",
+    data.Reading: "label sample_weight features classes shape divide_by decimal",
+    data.Layout: "features classes",
+    shards.Uploaded: "kind blob",
+    shards.FromFactory: "kind factory args split part picks loader_workers",
+    shards.AtSite: "kind site dataset split part reading layout",
+    shards.Shard: "source rows",
+    privacy.StepNoise: "noise max_grad_norm loss_noise",
+    privacy.ScoreNoise: "noise accuracy",
+    tasks.Named: "name args",
+    tasks.Casting: "inputs floats divide_by call output_shape",
+    tasks.Arithmetic: "precision channels_last",
+    tasks.Blueprint: "form frozen personal loss output casting",
+    tasks.Assignment: "client position shard batch_size first_step steps state",
+    tasks.Compression: "top_k dtype error_feedback",
+    tasks.Train: "kind clients strategy optimizer lr shuffle keep_optimizer_state compression "
+    "shared privacy",
+    tasks.Evaluate: "shard batch_size client state kind privacy",
+    tasks.Predict: "shard batch_size client state kind",
+    tasks.Task: "site run round seed threads blueprint weights work is_limited",
+    surveys.Survey: "id inbox site run round needs stall_timeout recipes dataset reading seed "
+    "is_private layout",
+    sources.Iid: "name",
+    sources.Dirichlet: "name alpha min_size",
+    sources.KLabels: "name k",
+    site.SiteDataset: "factory args clients partition",
+    service.Federate: "clients partition seed",
+}
+
+
+def canonical_json(
+    model: BaseModel, *, only: Set[str] | None = None, without: Set[str] = frozenset()
+) -> str:
+    names = (type(model).model_fields.keys() if only is None else only) - without
+    return to_json(_fields(model, names), inf_nan_mode="null").decode()
+
+
+def _fields(model: BaseModel, names: Set[str]) -> dict[str, object]:
+    first, declared = _FIRST_FIELDS[type(model)].split(), type(model).model_fields
+    used_later = (
+        name
+        for name in sorted(names - set(first))
+        if getattr(model, name) != declared[name].get_default(call_default_factory=True)
+    )
+    return {name: _plain(getattr(model, name)) for name in (*first, *used_later) if name in names}
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, BaseModel):
+        return _fields(value, type(value).model_fields.keys())
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    return [*map(_plain, value)] if isinstance(value, list) else value

@@ -1,0 +1,74 @@
+"""Beside the code of 017b84e itself, taken from the repository's history."""
+
+import io
+import os
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from fedq._budget import budget
+from formats.job import variants
+from support.jobs import Job
+from support.privacy import NOISY
+from support.processes import TESTS
+from support.sites import CLASSES, Site, SiteJob
+
+RELEASE = "017b84e"
+FOLDERS = ["sdk", "coordinator", "worker", "common", "protos"]
+
+
+@pytest.fixture(scope="module")
+def released(tmp_path_factory):
+    """The variable that makes a process run that code."""
+    folder, command = tmp_path_factory.mktemp("released"), ["git", "archive", RELEASE, *FOLDERS]
+    archive = subprocess.run(command, cwd=TESTS.parent, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs a clone that has commit {RELEASE}")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(folder, filter="data")
+    return {"PYTHONPATH": os.pathsep.join(map(str, [*(folder / f for f in FOLDERS), TESTS]))}
+
+
+async def test_every_reference_job_gives_the_same_bits(tmp_path, fleet, released):
+    program = [sys.executable, variants.__file__]
+    then = fleet.start(str(tmp_path / "then"), program=program, **released)
+    now = fleet.start(str(tmp_path / "now"), program=program)
+
+    await then.succeeds()
+    await now.succeeds()
+
+    for name in variants.VARIANTS:
+        old, new = (tmp_path / each / name / "model.safetensors" for each in ("then", "now"))
+        assert old.read_bytes() == new.read_bytes(), name
+
+
+@pytest.mark.parametrize("older", ["workers", "coordinator"])
+async def test_old_and_new_processes_work_together(tmp_path, url, fleet, released, older):
+    async def run(job):
+        if older == "coordinator":
+            await fleet.run(job, f"--broker={url}", **released).succeeds()
+        else:
+            await job.run(broker=url)
+
+    def pooled(name):
+        tables = {"strategy": "scaffold", "data": {"test": "test.npz"}}
+        return Job(tmp_path / name, factory="noisy", model={"form": "recipe"}, **tables)
+
+    site = Site(tmp_path, "north")
+    site.pets |= {"classes": CLASSES, "privacy_limit": 50.0}
+    private = SiteJob(
+        tmp_path / "private", [site.change()], privacy=NOISY | {"metric_epsilon": 2.0}
+    )
+    variables = released if older == "workers" else {}
+    worker = fleet.worker(url, **variables)
+    fleet.worker(url, f"--config={site.file}", **variables)
+
+    await run(mixed := pooled("mixed"))
+    await run(private)
+
+    assert ("tier" in await worker.logs("ready")) == (older == "coordinator")
+    assert mixed.bits == (await pooled("alone").run()).bits
+    assert [("test_loss" in each, each["epsilon"] > 0) for each in private.history] == [(1, 1)] * 2
+    assert "reserved" not in budget(site.file)
