@@ -3,14 +3,17 @@
 A state dict leaves out much that `forward` may change: counters, caches, hidden states, lists.
 """
 
+import pickle
+import random
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -68,6 +71,38 @@ class HeldTensor(NamedTuple):
         return _address(self.live) != self.address or self.live.shape != self.memory.shape
 
 
+class _Value(NamedTuple):
+    """Something that changes in place: a tensor, an array or a random generator."""
+
+    name: str
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    saved: Any
+
+    def is_unchanged(self) -> bool:
+        now = self.read()
+        if isinstance(now, Tensor):
+            return _bytes_of(now).equal(_bytes_of(self.saved.to(now.device)))
+        return pickle.dumps(now) == pickle.dumps(self.saved)
+
+
+def _value_of(name: str, held: object) -> _Value | None:
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+    if isinstance(held, np.ndarray) and held.flags.writeable:
+        read, write = held.copy, partial(np.copyto, held)
+    elif isinstance(held, np.random.Generator):
+        read = partial(getattr, held.bit_generator, "state")
+        write = partial(setattr, held.bit_generator, "state")
+    elif isinstance(held, torch.Generator | np.random.RandomState):
+        read, write = held.get_state, held.set_state
+    elif type(held) is random.Random:
+        read, write = held.getstate, held.setstate
+    else:
+        return None
+    return _Value(name, read, write, read())
+
+
 class Snapshot:
     """Of attributes, of the containers and objects in them, and of tensors' places and values."""
 
@@ -82,15 +117,16 @@ class Snapshot:
         self.tensors: list[HeldTensor] = []
         self._containers: list[_Container] = []
         self._empties: list[_Container] = []  # Most of them: a module has a dozen for hooks.
+        self._values: list[_Value] = []
         seen: set[int] = set()
         for name, root in roots.items():
             self._visit(name, root, seen)
-        self._values: list[tuple[Tensor, Tensor]] = []
         if without_values is not None:
             left_out = {_memory_id(each) for each in without_values}
             for held in (each for each in self.tensors if _memory_id(each.live) not in left_out):
                 memory = _without_repeats(held.memory)
-                self._values.append((memory, memory.to(values_on or memory.device, copy=True)))
+                saved = memory.to(values_on or memory.device, copy=True)
+                self._values.append(_Value(held.name, memory.detach, memory.copy_, saved))
 
     def _visit(self, name: str, value: Any, seen: set[int]) -> None:
         if type(value) in _PLAIN or id(value) in seen:
@@ -99,6 +135,9 @@ class Snapshot:
         if isinstance(value, Tensor):
             if not nn.parameter.is_lazy(value):
                 self.tensors.append(HeldTensor(name, value, value.detach(), _address(value)))
+            return
+        if changing := _value_of(name, value):
+            self._values.append(changing)
             return
         if isinstance(value, dict | list | set | deque):
             saved = dict(value) if isinstance(value, dict) else list(value)
@@ -114,6 +153,10 @@ class Snapshot:
             if held.has_moved():
                 yield Change(held.name, held.memory, held.live)
 
+    def written(self) -> Iterator[str]:
+        """The names of the values that it has copied, and that have changed in place."""
+        return (each.name for each in self._values if not each.is_unchanged())
+
     @torch.no_grad()
     def restore(self) -> None:
         for container in self._possibly_changed():
@@ -121,8 +164,8 @@ class Snapshot:
         for held in self.tensors:
             if held.has_moved():
                 held.live.data = held.memory
-        for memory, value in self._values:
-            memory.copy_(value)
+        for value in self._values:
+            value.write(value.saved)
 
     def _possibly_changed(self) -> list[_Container]:
         return self._containers + [each for each in self._empties if each.live]
@@ -151,6 +194,11 @@ def _joined(name: str, key: object) -> str:
 
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """So that NaN equals NaN."""
+    return tensor.to_dense().resolve_conj().contiguous().view(-1).view(torch.uint8)
 
 
 def _address(tensor: Tensor) -> int:

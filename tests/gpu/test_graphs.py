@@ -3,6 +3,7 @@
 import random
 from functools import lru_cache
 
+import numpy as np
 import pytest
 import torch
 from structlog.testing import capture_logs
@@ -71,6 +72,27 @@ class Recurring(nn.Linear):
         output = super().forward(x) + (0 if self.last is None else self.last)
         self.last = output.detach().mean(0)
         return output
+
+
+class WarmingUp(nn.Linear):
+    """Counts its steps in a tensor that stays on the host."""
+
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.steps = torch.tensor(0)
+
+    def forward(self, x):
+        self.steps += 1
+        return super().forward(x * (2 if self.steps > 12 else 1))
+
+
+class Drawing(nn.Linear):
+    def __init__(self, *sizes):
+        super().__init__(*sizes)
+        self.rng = np.random.default_rng(0)
+
+    def forward(self, x):
+        return super().forward(x * self.rng.uniform())
 
 
 class Renormalising(nn.Linear):
@@ -165,6 +187,8 @@ def test_a_strategys_part_of_the_step_is_captured_with_it(gpu, rule):
         (Reassigning, "replaces the model's attribute 1.mean"),
         (Recurring, "reads 1.last, which an earlier step has made"),
         (Renormalising, "replaces the model's attribute 1.weight"),
+        (WarmingUp, "attribute 1.steps on the host"),
+        (Drawing, "attribute 1.rng on the host"),
         (Borrowing, "kept outside the model"),
     ],
 )

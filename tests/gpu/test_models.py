@@ -7,7 +7,7 @@ import torch
 from structlog.testing import capture_logs
 from torch.testing import assert_close
 
-from fedq_worker.trainer import graphs
+from fedq_worker.trainer import graphs, inference
 from fedq_worker.trainer.devices import open_device
 from support.jobs import Job
 
@@ -99,3 +99,21 @@ def test_float32_means_float32_and_no_kernel_needs_a_compiler(gpu, monkeypatch):
     assert torch.backends.cudnn.rnn.fp32_precision != "tf32"
     kernels = torch._C._dispatch_dump("aten::bmm").splitlines()
     assert all("RegisterCUDA" in line for line in kernels if line.startswith("CUDA:"))
+
+
+async def test_scoring_that_lacks_the_memory_of_a_graph_gets_it(
+    tmp_path, monkeypatch, pretend_gpu, with_workers
+):
+    def crowded(replica, batches):
+        if pretend_gpu.replays:
+            pretend_gpu.forget()
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return evaluate(replica, batches)
+
+    evaluate = inference.evaluate
+    monkeypatch.setattr(inference, "evaluate", crowded)
+
+    job = await job_of(tmp_path, "NamesALayerTwice", rounds=4).run(device="cuda")
+
+    assert [record["test_loss"] > 0 for record in job.history] == [True] * 4
+    assert not pretend_gpu.replays

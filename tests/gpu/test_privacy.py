@@ -1,5 +1,7 @@
 """Under a privacy_limit, only a bad record is left out, and never with the whole task."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,8 @@ from fedq._budget import budget
 from fedq._worker import load_site
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.objectives import objective
+from fedq_worker.trainer.device_choice import choose_device
+from fedq_worker.trainer.devices import open_device
 from fedq_worker.trainer.private.records import Records
 from fedq_worker.trainer.replica import Replica
 from support.privacy import NOISY, QUIET
@@ -70,16 +74,16 @@ async def test_a_model_that_fails_on_every_record_is_refused_at_no_cost(tmp_path
 @pytest.mark.parametrize(
     "message", ["CUDA error: CUBLAS_STATUS_ALLOC_FAILED", "cuDNN error: CUDNN_STATUS_NOT_SUPPORTED"]
 )
-def test_a_fault_of_the_device_is_not_taken_for_a_bad_record(message):
+def test_a_fault_of_a_gpu_is_no_bad_record_but_on_the_cpu_no_model_can_feign_one(device, message):
     def fail(*_):
         raise RuntimeError(message)
 
     (model := nn.Linear(6, 3)).register_forward_hook(fail)
-    replica = Replica(model, objective("cross_entropy"), torch.device("cpu"))
-    batch = {"x": torch.ones(2, 6), "y": torch.zeros(2, dtype=torch.long)}
+    replica = Replica(model, objective("cross_entropy"), open_device(choose_device(device)))
+    batch = {"x": torch.ones(2, 6, device=device), "y": torch.zeros(2, device=device).long()}
 
-    with pytest.raises(RuntimeError, match=message):
-        list(Records(replica, lambda: None, tolerant=True).gradients(batch))
+    with pytest.raises(RuntimeError, match=message) if device == "cuda" else nullcontext():
+        assert list(Records(replica, lambda: None, tolerant=True).gradients(batch)) == []
 
 
 async def test_a_bad_index_under_a_limit_is_left_out_because_the_cpu_trains(tmp_path, gpu):

@@ -26,9 +26,11 @@ class Fallbacks:
     def to_try(self, task: Task | Survey, earned: Tier) -> list[Tier]:
         """Each in turn, for as long as the task fails."""
         first = min(earned, self._tiers.get(task.run, earned), key=TIERS.index)
-        if isinstance(task, Survey) or not isinstance(task.work, Train) or task.is_private:
+        if isinstance(task, Survey) or task.is_private:
             return [first]
-        used = "graph" if first == "lanes" and len(task.work.clients) == 1 else first
+        # Scoring replays no graph, but may lack the memory that graphs and lanes hold.
+        is_alone = isinstance(task.work, Train) and len(task.work.clients) == 1
+        used = "graph" if first == "lanes" and is_alone else first
         return [first, *reversed(TIERS[: TIERS.index(used)])]
 
     def keep(self, run: str, tier: Tier) -> None:

@@ -1,7 +1,7 @@
 """Whole fedq rounds beside the usual federated loop, from the same weights on the same examples.
 
 fedq's time is from commit to commit, with one worker. The usual loop's leaves out averaging and
-saving. Both compute in float32, without TF32.
+saving. It is timed with torch's default of TF32 in convolutions, and compared without.
 """
 
 import json
@@ -129,23 +129,24 @@ def usual_round(
     model: nn.Module, data: list[TensorDataset], workload: Workload, device: torch.device
 ) -> tuple[float, Tensors]:
     """Its usual time, taken after one round to warm up, and the mean of its clients' weights."""
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        torch.backends.cudnn.allow_tf32 = False
-    start = {name: each.numpy().copy() for name, each in model.state_dict().items()}
-    model.to(device)
-    seconds = []
-    for _ in range(1 + workload.timed_rounds):
-        total = {name: np.zeros(each.shape) for name, each in start.items()}
-        seconds.append(0.0)
+
+    def one_round(*, tf32: bool) -> tuple[float, Tensors]:
+        torch.backends.cudnn.allow_tf32 = tf32
+        seconds, total = 0.0, {name: np.zeros(each.shape) for name, each in start.items()}
         for examples in data:
             started = time.perf_counter()
             trained = _usual_client(model, start, DataLoader(examples, workload.batch), device)
-            seconds[-1] += time.perf_counter() - started
+            seconds += time.perf_counter() - started
             for name, each in trained.items():
                 total[name] += each
-    mean = {name: torch.tensor(each / len(data)) for name, each in total.items()}
-    return statistics.median(seconds[1:]), mean
+        return seconds, {name: torch.tensor(each / len(data)) for name, each in total.items()}
+
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    start = {name: each.numpy().copy() for name, each in model.state_dict().items()}
+    model.to(device)
+    times = [one_round(tf32=True)[0] for _ in range(1 + workload.timed_rounds)]
+    return statistics.median(times[1:]), one_round(tf32=False)[1]
 
 
 def _usual_client(

@@ -86,7 +86,7 @@ def _run(card, operator, args, kwargs, given):
         card.error = "CUDA error: device-side assert triggered"
         card.require_alive()
     if operator is _FLAWED and card.settings.fault == "wrong kernels":
-        result[1].neg_()
+        result[1].mul_(0.95)
     old = {storage_of(each) for each in given}
     fresh = [storage for each in tensors_in(result) if (storage := storage_of(each)) not in old]
     for storage in () if card.thread.is_computing is False else fresh:

@@ -91,12 +91,14 @@ def gpu_memory(device: torch.device) -> GpuMemory | None:
     )
 
 
-def is_device_fault(error: Exception) -> bool:
-    """Whether it lies with the device or its memory, and not with the model or its input."""
+def is_device_fault(error: Exception, device: torch.device) -> bool:
+    """Whether it lies with the device or its memory, and not with the model or its input.
+
+    A model can choose the text of an error, so that counts only where CUDA leaves no other way.
+    """
     signs = ("out of memory", "CUDA error", "CUBLAS_STATUS", "CUDNN_STATUS", "cuDNN error")
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or (
-        isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-    )
+    says_so = device.type == "cuda" and any(sign in str(error) for sign in signs)
+    return isinstance(error, torch.OutOfMemoryError) or says_so
 
 
 def seed_device(device: torch.device, seed: int) -> None:

@@ -63,8 +63,11 @@ class _Assumptions(NamedTuple):
     def require(self) -> None:
         for name, before, after in self.model.changes():
             # A tensor that is only put somewhere, as attention maps are for plotting, is harmless.
-            if not isinstance(after, Tensor) or not self.memory.isdisjoint(storages_in(before)):
+            is_on_gpu = isinstance(after, Tensor) and after.is_cuda
+            if not is_on_gpu or not self.memory.isdisjoint(storages_in(before)):
                 raise _Uncapturable(f"a step replaces the model's attribute {name}")
+        for name in self.model.written():
+            raise _Uncapturable(f"a step changes the model's attribute {name} on the host")
 
 
 class _Graph(NamedTuple):
@@ -169,7 +172,9 @@ class CapturingStepper(Stepper):
         return graph._replace(checked_after=frozenset(self.replica.other_uses))
 
     def _assumptions(self) -> _Assumptions:
-        model = Snapshot(self.replica.holders, without_values=None)
+        held = Snapshot(self.replica.holders, without_values=None).tensors
+        on_gpu = [each.live for each in held if each.live.is_cuda]
+        model = Snapshot(self.replica.holders, without_values=on_gpu)
         return _Assumptions(model, set(storages_in(self.replica.tensors())))
 
     def _eager_result(

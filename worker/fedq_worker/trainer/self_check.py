@@ -113,12 +113,12 @@ class _Trials:
             raise Mismatch("the step of a simple model could not be captured")
         return _Result(done.update.blob, [each.loss_sum for each in done.clients])
 
-    def last_change(self) -> torch.Tensor:
-        """Of all the weights, in the task before."""
+    def last_change(self) -> Tensors:
+        """Of each weight, in the task before."""
         (file,) = self._setup.outbox.iterdir()
         ends = load_tensors(file)
         floats = (name for name, each in self.start.items() if each.is_floating_point())
-        return torch.cat([(ends[name] - self.start[name]).flatten() for name in floats])
+        return {name: ends[name] - self.start[name] for name in floats}
 
     def _assignment(self, position: int) -> Assignment:
         return Assignment(
@@ -162,7 +162,8 @@ def _check_eager(trials: _Trials, device: torch.device) -> None:
         for each in (device, CPU):  # Without dropout, which each draws in its own way.
             trials.train(each, "eager", optimizer, _RATES[0], dropout=0)
             changes.append(trials.last_change())
-        _require_close(f"training with {optimizer.name}", *changes)
+        for name in changes[0]:
+            _require_close(f"training with {optimizer.name}", *(each[name] for each in changes))
 
 
 def _require_close(what: str, found: torch.Tensor, expected: torch.Tensor) -> None:

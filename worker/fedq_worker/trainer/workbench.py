@@ -136,7 +136,8 @@ class Workbench:
             self._last_model, self._held[key] = {key: model}, (model, model.replica.nbytes)
         self._in_use.pop(model, None)
         self._in_use[model] = None
-        for oldest in list(self._in_use)[:-_MODELS_IN_TRAINING]:
+        # A private task is never tried again at a lower tier, so it gets all the memory at once.
+        for oldest in list(self._in_use)[: -1 if task.is_private else -_MODELS_IN_TRAINING]:
             del self._in_use[oldest]
             oldest.rest()
         return model

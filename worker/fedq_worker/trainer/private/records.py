@@ -103,7 +103,7 @@ class Records:
             with self._isolated():
                 return [run(record)]
         except Exception as error:
-            if not self._tolerant or is_device_fault(error):
+            if not self._tolerant or is_device_fault(error, self._replica.device):
                 raise
             if not self._has_warned:
                 log.warning("leaving out records that the model fails on", reason=one_line(error))
