@@ -1,4 +1,7 @@
-"""Install fedq and run its tests, which start a real RabbitMQ. Arguments go to pytest."""
+"""Install fedq and run its tests, which start a real RabbitMQ. Arguments go to pytest.
+
+With --fast, only those that start no process, in about a minute.
+"""
 
 import sys
 
@@ -8,4 +11,5 @@ install("dev")
 # Tests start many processes, and where Python writes no bytecode each would compile fedq again.
 run("python", "-m", "compileall", "-q", "sdk", "coordinator", "worker", "common", "protos")
 # Many tests wait on other processes, so three at once help even on a small machine.
-become("pytest", "--numprocesses=3", "--dist=loadgroup", *sys.argv[1:])
+at_once = "auto" if "--fast" in sys.argv else "3"
+become("pytest", f"--numprocesses={at_once}", "--dist=loadgroup", *sys.argv[1:])

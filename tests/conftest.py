@@ -16,6 +16,7 @@ from fedq_worker.trainer import self_check
 from fedq_worker.worker import Worker
 from support.pretend_gpu import STARTUP, VARIABLE, PretendGpu
 from support.processes import TESTS, Broker, Fleet
+from support.thread_host import host_in_thread
 from support.wiretap import Wiretap
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -108,3 +109,9 @@ def gpu(any_gpu, with_workers):
 @pytest.fixture(params=["cpu", "cuda"])
 def device(request):
     return request.getfixturevalue("gpu") if request.param == "cuda" else "cpu"
+
+
+@pytest.fixture(scope="module")
+def thread_host():
+    with host_in_thread():
+        yield

@@ -113,6 +113,7 @@ def test_other_results_of_a_factory_are_refused(splits, form, message):
         splits(form)
 
 
+@pytest.mark.processes
 def test_random_transforms_follow_each_batchs_seed_with_any_number_of_subprocesses():
     alone, with_one, with_two = (listed(load_batches(Noisy(), PLAN, n)) for n in (0, 1, 2))
 
@@ -121,6 +122,7 @@ def test_random_transforms_follow_each_batchs_seed_with_any_number_of_subprocess
     assert [batch["y"] for batch in alone] == [rows for _, rows in PLAN]
 
 
+@pytest.mark.processes
 def test_subprocesses_do_the_loading():
     class Whereabouts(Noisy):
         def __getitem__(self, row):
@@ -131,6 +133,7 @@ def test_subprocesses_do_the_loading():
     assert len(loaders - {multiprocessing.current_process().pid}) == 2
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_loading_leaves_the_callers_randomness_alone(workers):
     def states():
@@ -141,6 +144,7 @@ def test_loading_leaves_the_callers_randomness_alone(workers):
     assert all(states() == before for _ in load_batches(Noisy(), PLAN, workers))
 
 
+@pytest.mark.processes
 def test_no_subprocess_outlives_an_iterator_that_is_closed_early():
     others = set(multiprocessing.active_children())
     batches = load_batches(Noisy(), PLAN * 9, 2)
@@ -152,6 +156,7 @@ def test_no_subprocess_outlives_an_iterator_that_is_closed_early():
     assert set(multiprocessing.active_children()) <= others
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_users_own_exception_passes_through(workers):
     others = set(multiprocessing.active_children())

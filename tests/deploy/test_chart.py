@@ -5,6 +5,8 @@ from yarl import URL
 
 from deploy.rig import helm, options_of, pod_of, rendered, variables_of
 
+pytestmark = pytest.mark.processes
+
 SECRETS = {"rabbit-default-user": {"connection_string": "amqp://a:b@rabbit/"}}
 OPERATORS = {"name": "rabbit-default-user", "key": "connection_string"}
 SITE = {"siteSecret": {"name": "north"}, "dataClaim": "scans", "stateClaim": "ledger"}

@@ -12,6 +12,8 @@ import pytest
 from deploy.rig import DEPLOY, ROOT, compose_program, dashboard_queries, options_of, run
 from support.processes import FEDQ
 
+pytestmark = pytest.mark.processes
+
 PASSWORDS = {"BROKER_PASSWORD": "one", "GRAFANA_PASSWORD": "two"}
 OVERLAYS = ("gpu", "monitoring", "tls")
 

@@ -21,6 +21,7 @@ from support.jobs import Job, PuppetJob, trusting
 from support.processes import until
 
 
+@pytest.mark.processes
 async def test_a_hung_thread_that_wakes_does_not_disturb_the_trainer_after_it(tmp_path):
     job = PuppetJob(tmp_path, sizes=[80], rounds=1, round={"stall_timeout": 2})
     job.tell(0, "wait", once=True)
@@ -110,6 +111,7 @@ async def test_a_blob_deleted_from_under_a_run_is_an_error(tmp_path):
         await running
 
 
+@pytest.mark.processes
 async def test_a_trainer_whose_start_was_interrupted_is_started_afresh(tmp_path):
     setup = Setup(device="cpu", cache_bytes=0, scratch=str(tmp_path), log_level="error")
     supervisor = Supervisor(setup, in_process=False)

@@ -8,6 +8,7 @@ import pytest
 
 from fedq._run.crew import CrewSettings
 from fedq_common.errors import InvalidInput
+from support.guarded import invoke
 from support.jobs import PuppetJob
 from support.processes import is_running, until
 
@@ -34,11 +35,10 @@ def test_a_run_spreads_its_workers_over_the_gpus(pretend_gpu):
         devices("all", None)
 
 
-async def test_lanes_are_refused_on_the_cpu(fleet):
-    worker = fleet.worker("amqp://127.0.0.1:1", "--device=cpu,cpu", "--lanes=4")
+def test_lanes_are_refused_on_the_cpu():
+    options = "--broker=amqp://127.0.0.1:1", "--device=cpu,cpu", "--lanes=4"
 
-    assert await worker.status() == 2
-    assert "--lanes 4 needs a GPU" in worker.stderr
+    assert "--lanes 4 needs a GPU" in invoke("worker", *options, status=2)
 
 
 @pytest.mark.slow

@@ -9,6 +9,8 @@ from fedq_common.errors import RunFailed
 from support.guarded import invoke
 from support.jobs import Job, examples
 
+pytestmark = pytest.mark.processes
+
 
 def job_of(folder, factory, sizes=(20,), **args):
     model = {"factory": f"support.gpu_models:{factory}", "args": args, "form": "recipe"}

@@ -16,6 +16,8 @@ from fedq_worker.orders import Setup
 from fedq_worker.supervisor import Supervisor
 from support.guarded import invoke
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture
 async def start(tmp_path):

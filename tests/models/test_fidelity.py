@@ -178,6 +178,7 @@ def test_vmap_gives_a_graphs_gradient_for_each_example(pair, name):
         assert_close({key: value[index] for key, value in found.items()}, expected)
 
 
+@pytest.mark.processes
 def test_a_process_that_lacks_the_class_trains_it(tmp_path):
     original = SPECIMENS["small_vgg"].build()
     columns = SPECIMENS["small_vgg"].columns(4)

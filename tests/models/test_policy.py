@@ -30,6 +30,7 @@ def named(name, /, **args):
     return RecipeForm(factory=Code(name=name), args=args)
 
 
+@pytest.mark.processes
 def test_deciding_needs_no_torch():
     check = "import sys, fedq_common.forms.policy; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)

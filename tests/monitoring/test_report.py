@@ -42,6 +42,7 @@ def page_of(folder, content):
     return (folder / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.processes
 def test_a_report_needs_neither_torch_nor_a_server(tmp_path):
     (tmp_path / "history.jsonl").write_text(lines(ROUNDS))
     command = [sys.executable, "-X", "importtime", "-m", "fedq", "report", tmp_path]

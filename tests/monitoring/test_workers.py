@@ -102,6 +102,7 @@ def test_gpu_memory_follows_a_tensor(gpu):
     assert after.allocated <= after.reserved < after.capacity
 
 
+@pytest.mark.processes
 async def test_a_site_shows_what_any_of_its_workers_has_spent(tmp_path):
     def epsilon(which):
         return server.scrape()(f"fedq_dataset_epsilon_{which}", site="north", dataset="pets")

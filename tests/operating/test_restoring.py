@@ -17,6 +17,8 @@ from support.processes import TESTS
 PLAIN = QUIET | {"form": "graph"}
 PRIVATE = PLAIN | {"privacy": {"noise_multiplier": 2.0}}
 ENDLESS = 30_000  # epochs, and so many steps that the ledger counts them by RDP
+pytestmark = pytest.mark.usefixtures("thread_host")
+
 FIXTURE = TESTS / "fixtures" / "service-1"
 ITS_UPLOAD = "9958cefb-7f34-422e-95c6-847a3abed496"
 

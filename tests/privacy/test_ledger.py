@@ -104,6 +104,7 @@ def test_of_writers_that_all_saw_room_only_one_gets_the_last_of_it(address, monk
         assert sorted(pool.map(reserves, rivals, "abc")) == [False, False, True]
 
 
+@pytest.mark.processes
 def test_two_processes_cannot_both_spend_the_last_of_it(tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["opacus", "fedq_common.privacy.ledger"])

@@ -354,6 +354,7 @@ async def test_a_copy_under_a_new_name_must_share_the_ledger(tmp_path):
         await job.run()
 
 
+@pytest.mark.processes
 def test_the_worker_process_still_imports_no_torch():
     check = "import sys, fedq._worker; sys.exit('torch' in sys.modules)"
 

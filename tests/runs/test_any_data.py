@@ -108,6 +108,7 @@ async def test_a_factorys_datasets_are_the_clients(tmp_path):
     assert "bytes_data" not in job.history[0]
 
 
+@pytest.mark.processes
 async def test_random_transforms_run_on_workers_with_the_same_bits_in_subprocesses(tmp_path):
     split = {"clients": 3, "partition": {"name": "k_labels", "k": 1}}
     plain = await factory_job(tmp_path / "a", args={"jitter": 0}, **split).run("rounds=1")

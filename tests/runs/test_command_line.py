@@ -17,6 +17,7 @@ import psutil
 import pytest
 from yarl import URL
 
+from support.guarded import invoke
 from support.jobs import Job, PuppetJob
 from support.marks import needs_fashion_mnist
 from support.processes import FEDQ, TESTS, environment, is_running, until
@@ -68,13 +69,16 @@ async def test_an_invalid_job_exits_with_2_and_one_line(tmp_path, fleet):
     assert not job.out.exists()
 
 
-async def test_an_unreachable_broker_is_named_without_its_password(tmp_path, fleet, closed_port):
+def test_an_unreachable_broker_is_named_without_its_password(tmp_path, closed_port):
     job, address = Job(tmp_path), f"127.0.0.1:{closed_port}"
+    broker = f"amqp://ada:{PASSWORD}@{address}/"
 
-    run = fleet.run(job, FEDQ_BROKER=f"amqp://ada:{PASSWORD}@{address}/")
+    (message,) = invoke(
+        "run", job.file, "--out", job.out, status=2, FEDQ_BROKER=broker
+    ).splitlines()
 
-    assert address in await error_of(run)
-    assert PASSWORD not in run.stderr
+    assert address in message
+    assert PASSWORD not in message
     assert not job.out.exists()
 
 
@@ -87,12 +91,13 @@ async def test_a_wrong_password_is_refused_and_not_shown(tmp_path, url, refusal)
     assert PASSWORD not in message
 
 
-async def test_cuda_with_no_gpu_is_an_error(tmp_path, fleet):
+def test_cuda_with_no_gpu_is_an_error(tmp_path, pretend_gpu):
     job = Job(tmp_path)
+    pretend_gpu.change(names=[])
 
-    run = fleet.run(job, "--device", "cuda", CUDA_VISIBLE_DEVICES="")
+    (message,) = invoke("run", job.file, "--out", job.out, "--device=cuda", status=2).splitlines()
 
-    assert "--device cuda" in await error_of(run)
+    assert "--device cuda" in message
     assert not job.out.exists()
 
 
@@ -122,6 +127,7 @@ async def test_logs_say_what_is_awaited_and_where_but_never_the_password(tmp_pat
         assert password.encode() not in path.read_bytes(), path
 
 
+@pytest.mark.processes
 async def test_a_terminal_shows_a_progress_bar_and_then_a_summary(tmp_path):
     job = PuppetJob(tmp_path, [8] * 4, rounds=1, data={"test": "test.npz"})
     await job.run()

@@ -211,6 +211,7 @@ def test_a_tensor_goes_to_the_gpu_that_is_asked_for(zipped):
     assert (tensor.is_cuda, tensor.tolist()) == (True, [0, 1, 2])
 
 
+@pytest.mark.processes
 def test_fedq_needs_no_torch_and_only_the_syft_package_needs_protobuf():
     program = (
         "import sys, fedq; assert 'torch' not in sys.modules\n"

@@ -22,6 +22,7 @@ from support.processes import TESTS, is_running
 from support.service_fixture import EPOCHS, SETTINGS
 
 
+@pytest.mark.processes
 def test_importing_fedq_and_asking_for_help_do_not_import_torch():
     script = (
         "import sys, fedq, fedq._cli, fedq._api.tables; fedq.SGD, fedq.NotFound;"
@@ -97,6 +98,7 @@ def test_a_device_that_no_worker_has_is_an_error_and_not_a_fallback(embedded, st
         learner.fit(1)
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("fixture", sorted(TESTS.glob("fixtures/service-*")), ids=lambda p: p.name)
 def test_a_stored_service_opens_and_finishes_its_run(fixture, tmp_path):
     shutil.copytree(fixture, tmp_path / "state")

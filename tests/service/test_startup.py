@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 RACE = """
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -18,5 +20,6 @@ assert 0 < spent[0] < spent[1] < spent[2] < spent[3]
 """
 
 
+@pytest.mark.processes
 def test_a_new_services_threads_can_all_start_accounting_at_once():
     subprocess.run([sys.executable, "-c", RACE], check=True)

@@ -39,14 +39,28 @@ def sampled_job(folder, name, factory="noisy", **tables):
 
 
 @pytest.mark.parametrize("name", BUILT_IN)
-async def test_it_learns_with_its_defaults_batch_norm_and_sampling(tmp_path, name, device):
+async def test_it_learns_with_its_defaults_batch_norm_and_sampling(tmp_path, name):
     with capture_logs() as logs:
-        job = await sampled_job(tmp_path, name, rounds=20).run(device=device)
+        job = await sampled_job(tmp_path, name, rounds=20).run()
 
     assert not [line for line in logs if line["log_level"] == "warning"]
     assert job.history[-1]["test_loss"] < 0.9 * job.history[0]["test_loss"]
     assert job.weights["1.running_var"].min() > 0
     zoo.noisy().load_state_dict(job.weights, strict=True)
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+async def test_on_a_gpu_it_ends_as_on_the_cpu(tmp_path, name, gpu):
+    def job(folder):
+        # With one client at work, no order of arrival can matter.
+        lone = {"strategy": {"name": name, "buffer_size": 1}, "round": {"fraction": 0.1}}
+        return sampled_job(folder, name, "mlp", rounds=3, **(lone if name == "fed_buff" else {}))
+
+    with capture_logs() as logs:
+        on_gpu = await job(tmp_path / "gpu").run(device=gpu)
+
+    assert not [line for line in logs if line["log_level"] == "warning"]
+    assert_close(on_gpu.weights, (await job(tmp_path / "cpu").run()).weights, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", BUILT_IN)

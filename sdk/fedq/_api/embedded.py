@@ -7,9 +7,9 @@ import asyncio
 import itertools
 import socket
 import struct
-import subprocess
 import sys
 from contextlib import suppress
+from subprocess import Popen, TimeoutExpired
 
 from fedq._api.line import error_in
 from fedq_common.errors import FedqError
@@ -49,7 +49,7 @@ class HostLink:
     def __init__(self, settings: HostSettings) -> None:
         self._socket, theirs = socket.socketpair()
         with theirs:
-            self._process = subprocess.Popen(
+            self._process = Popen(
                 [sys.executable, "-P", "-m", "fedq._api.host", settings.model_dump_json()],
                 stdin=theirs.fileno(),
                 env=environment_for_children(),
@@ -98,7 +98,7 @@ class HostLink:
             self._socket.shutdown(socket.SHUT_RDWR)
         self._outbound.close()
         # Blocks a loop that has nothing left to do, since no thread can start as Python exits.
-        with suppress(subprocess.TimeoutExpired):
+        with suppress(TimeoutExpired):
             self._process.wait(_STOP_SECONDS)
         self._process.kill()
         self._process.wait()

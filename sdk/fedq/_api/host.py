@@ -30,8 +30,8 @@ _LOG_LEVEL = "error"
 _ANSWER_SECONDS = 600
 
 
-async def _host(settings: HostSettings) -> None:
-    inbound, outbound = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
+async def host(settings: HostSettings, caller: socket.socket) -> None:
+    inbound, outbound = await asyncio.open_unix_connection(sock=caller)
     transport = MemoryTransport()
     try:
         with ExitStack() as files:
@@ -91,4 +91,4 @@ if __name__ == "__main__":
     sys.path[:] = _settings.import_path
     configure_logs(_LOG_LEVEL)
     torch.set_num_threads(1)
-    asyncio.run(_host(_settings))
+    asyncio.run(host(_settings, socket.socket(fileno=0)))
