@@ -12,11 +12,11 @@ from functools import partial
 
 import torch
 
-from fedq_common.compression import approximate, with_error_feedback
-from fedq_common.packing import pack_all, unpack_all
 from fedq_common.strategies.fed_scr import FedScr
 from fedq_common.strategies.fed_stc import FedStc
 from fedq_common.tensors import Spec, Tensors
+from fedq_common.updates.compression import approximate, with_error_feedback
+from fedq_common.updates.packing import pack_all, unpack_all
 from fedq_protos.job import CompressionSettings
 
 Compressor = Callable[[torch.Tensor], torch.Tensor]

@@ -26,16 +26,16 @@ from torch import nn
 from fedq._doctor import benchmark
 from fedq._doctor.benchmark import Workload
 from fedq._doctor.workloads import cnn
-from fedq._run import crew
+from fedq._run import local_cluster
 from fedq._run.command import run_job
 from fedq._run.job_file import load_job
 from fedq_common.logs import configure_logs
 from fedq_protos.reports import Outcome
 from fedq_protos.tasks import Task
-from fedq_worker.orders import Tier
-from fedq_worker.trainer.device_choice import choose_device
-from fedq_worker.trainer.devices import describe
 from fedq_worker.trainer.executor import Executor
+from fedq_worker.trainer.pytorch.device_choice import choose_device
+from fedq_worker.trainer.pytorch.devices import describe
+from fedq_worker.trainer_protocol import Tier
 from fedq_worker.worker import Worker
 
 TARGETS = {"embedded": 12, "RabbitMQ": 8}
@@ -119,7 +119,7 @@ def memory_rows(options: argparse.Namespace) -> list[str]:
         tempfile.TemporaryDirectory() as place,
         mock.patch.object(Executor, "perform", measuring),
         mock.patch.object(
-            crew,
+            local_cluster,
             "Worker",
             lambda to, its: Worker(to, replace(its, cache_bytes=cache, in_process=True)),
         ),
@@ -128,7 +128,7 @@ def memory_rows(options: argparse.Namespace) -> list[str]:
         workload = replace(sized("cnn", options), clients=options.memory_clients)
         benchmark.write_job(folder := Path(place), workload)
         job = load_job(folder / "job.toml", ["rounds=1", f"round.clients_per_task={group}"])
-        settings = crew.CrewSettings(None, None, str(device), "warning")
+        settings = local_cluster.CrewSettings(None, None, str(device), "warning")
         asyncio.run(run_job(job, folder / "job.toml", folder / "out", settings))
     shown = sorted({held[(len(held) - 1) * tenths // 10] for tenths in (1, 2, 5, 10)})
     return [f"| {done} | {used / 1e6:.0f} MB | {kept / 1e6:.0f} MB |" for done, used, kept in shown]

@@ -50,14 +50,14 @@ class OwnClass(nn.Module):
 
 
 def fedq_step(model: nn.Module, device: torch.device) -> Step:
-    from fedq_common.objectives import objective
     from fedq_common.strategies import strategy_named
+    from fedq_common.training.losses import objective
     from fedq_protos.privacy import StepNoise
     from fedq_protos.tasks import Named
-    from fedq_worker.trainer.private.client import PrivateStepper
-    from fedq_worker.trainer.private.gradients import piece_size
-    from fedq_worker.trainer.replica import Replica
-    from fedq_worker.trainer.stepper import StepRule
+    from fedq_worker.trainer.pytorch.dp_sgd.client import PrivateStepper
+    from fedq_worker.trainer.pytorch.dp_sgd.gradients import piece_size
+    from fedq_worker.trainer.pytorch.replica import Replica
+    from fedq_worker.trainer.pytorch.stepper import StepRule
 
     sgd = Named(name="sgd", args={"momentum": MOMENTUM})
     rule = StepRule(sgd, strategy_named(Named(name="fed_avg_w")))

@@ -11,7 +11,7 @@ import structlog
 import torch
 from hypothesis import settings
 
-from fedq._run import crew
+from fedq._run import local_cluster
 from fedq_worker.trainer import self_check
 from fedq_worker.worker import Worker
 from support.pretend_gpu import STARTUP, VARIABLE, PretendGpu
@@ -88,7 +88,9 @@ def pretend_gpu(tmp_path_factory, monkeypatch):
 def with_workers(monkeypatch):
     """Change the settings of embedded workers. Their trainers are threads, with no self-check."""
     changes = {"in_process": True}
-    monkeypatch.setattr(crew, "Worker", lambda link, its: Worker(link, replace(its, **changes)))
+    monkeypatch.setattr(
+        local_cluster, "Worker", lambda link, its: Worker(link, replace(its, **changes))
+    )
     monkeypatch.setattr(self_check, "earn_tier", lambda setup, device, announce: setup.tier)
     return changes.update
 

@@ -31,7 +31,7 @@ from fedq_protos.reports import UPDATE_UPLOAD, ClientOutcome, Environment, Train
 from fedq_protos.surveys import Column, Profile, Survey, Surveyed
 from fedq_protos.tasks import Task
 from fedq_protos.wire import decode
-from fedq_worker.errand import Dropped, Errand
+from fedq_worker.task_session import Dropped, Errand
 
 log = structlog.get_logger()
 

@@ -19,19 +19,20 @@ from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import RunFailed
 from fedq_common.strategies import strategy_named
 from fedq_common.transport.interface import Transport
-from fedq_coordinator import commits, evaluation, standings
-from fedq_coordinator.board import Patience
-from fedq_coordinator.buffered import BufferedRounds
-from fedq_coordinator.checks import Checker
-from fedq_coordinator.dispatcher import Dispatcher, inbox_of
+from fedq_coordinator.aggregation.checks import Checker
+from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
+from fedq_coordinator.dispatch.leases import Patience
+from fedq_coordinator.dispatch.progress import say_what_is_awaited
 from fedq_coordinator.monitoring.event_file import EventFile
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.monitoring.witness import witness_of_training
-from fedq_coordinator.outputs import BEST, Outputs
-from fedq_coordinator.plan import Commit, Record
-from fedq_coordinator.rounds import Harvest, Rounds, SynchronousRounds
-from fedq_coordinator.store import StoredRun
-from fedq_coordinator.watch import say_what_is_awaited
+from fedq_coordinator.monitoring.reporter import witness_of_training
+from fedq_coordinator.rounds import commits, early_stopping, evaluation
+from fedq_coordinator.rounds.asynchronous import BufferedRounds
+from fedq_coordinator.rounds.base import Harvest, Rounds
+from fedq_coordinator.rounds.synchronous import SynchronousRounds
+from fedq_coordinator.state.outputs import BEST, Outputs
+from fedq_coordinator.state.plan import Commit, Record
+from fedq_coordinator.state.store import StoredRun
 from fedq_protos.names import Blob
 from fedq_protos.service import Device
 
@@ -145,7 +146,7 @@ class Engine:
 
     async def _loop(self) -> None:
         self._committed_at = time.monotonic()
-        while not standings.is_finished(self.run):
+        while not early_stopping.is_finished(self.run):
             if self.run.head.round == self.run.plan.job.rounds:
                 await self._evaluate()
                 break
@@ -154,7 +155,7 @@ class Engine:
             try:
                 await self._free_blobs()
                 await self._evaluate()
-                if not standings.is_finished(self.run):
+                if not early_stopping.is_finished(self.run):
                     await self._commit(await collecting)
             finally:
                 collecting.cancel()
@@ -212,7 +213,7 @@ class Engine:
         run, job = self.run, self.run.plan.job
         record = run.history[-1] | scores
         if job.best_metric in record and (
-            standings.best_round(job, [*run.history[:-1], record]) == run.head.round
+            early_stopping.best_round(job, [*run.history[:-1], record]) == run.head.round
         ):
             self._outputs.write_model(BEST)
         self._outputs.write_checkpoint(checkpoint_is_due)

@@ -8,12 +8,12 @@ from fedq._worker import load_site
 from fedq_common.errors import InvalidInput
 from fedq_common.privacy.accounting import require_opacus
 from fedq_common.privacy.ledger import Ledger
-from fedq_coordinator import costs
-from fedq_coordinator.store import DATABASE, open_store
+from fedq_coordinator.state import privacy_cost
+from fedq_coordinator.state.store import DATABASE, open_store
 from fedq_protos.settings import unknown
-from fedq_worker.ledgers import ledger_of
-from fedq_worker.orders import StoreAddress
-from fedq_worker.site_store import connect
+from fedq_worker.site.ledgers import ledger_of
+from fedq_worker.site.store import connect
+from fedq_worker.trainer_protocol import StoreAddress
 
 
 def budget(path: Path, refund: str | None = None) -> str:
@@ -38,7 +38,10 @@ def _of_run(out: Path) -> str:
     if run is None or run.plan.privacy is None:
         raise InvalidInput(f"{out} holds no run with [privacy], so nothing bounds what it reveals")
     plan, job, delta = run.plan, run.plan.job, run.plan.privacy.delta
-    spent, most = (costs.epsilon_of(plan, c) for c in (costs.cost_so_far(run), costs.cost_of(plan)))
+    spent, most = (
+        privacy_cost.epsilon_of(plan, c)
+        for c in (privacy_cost.cost_so_far(run), privacy_cost.cost_of(plan))
+    )
     return (
         f"run {run.id}: epsilon {spent:.3g} spent in {run.head.round} of {job.rounds} rounds, "
         f"and at most {most:.3g} in all (delta {delta:.3g}, for each {job.protects})"

@@ -21,7 +21,7 @@ from fedq_common.transport.address import with_files_beside
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_protos.names import importable
 from fedq_protos.site import Site
-from fedq_worker.vitals import HasVitals
+from fedq_worker.stats import HasVitals
 from fedq_worker.worker import Worker, WorkerSettings
 
 _VITALS_SECONDS = 1

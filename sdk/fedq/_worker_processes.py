@@ -12,7 +12,7 @@ import structlog
 from fedq_common.concurrency import task_group, within
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.startup import environment_for_children
-from fedq_worker.vitals import HasVitals, Vitals
+from fedq_worker.stats import HasVitals, Vitals
 
 log = structlog.get_logger()
 

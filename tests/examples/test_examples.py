@@ -14,8 +14,8 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 from fedq._run.command import run_job
-from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
+from fedq._run.local_cluster import CrewSettings
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.rabbit import RabbitTransport

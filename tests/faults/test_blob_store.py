@@ -9,14 +9,14 @@ import pytest
 from structlog.testing import capture_logs
 
 from fedq._run.command import run_job
-from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
+from fedq._run.local_cluster import CrewSettings
 from fedq_common.blob_store import open_blob_store
 from fedq_common.blob_store.folder import FolderShelf
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport import rabbit
-from fedq_coordinator import depot
+from fedq_coordinator.dispatch import blob_store
 from fedq_worker.worker import Worker
 from support.jobs import BallastJob, trusting
 from support.processes import until
@@ -135,7 +135,9 @@ async def test_a_task_loses_its_update_to_the_store_only_once(job, url, folder, 
         await get(shelf, name, size, file)
 
     monkeypatch.setattr(FolderShelf, "get", unreadable_updates)
-    monkeypatch.setattr(depot, "_REST_SECONDS", 0)  # As if each task took longer than the rest.
+    monkeypatch.setattr(
+        blob_store, "_REST_SECONDS", 0
+    )  # As if each task took longer than the rest.
 
     await train(job, url, folder, folder)
 
@@ -152,15 +154,15 @@ async def test_a_slow_store_is_waited_for(job, url, folder, published, monkeypat
         await put(shelf, name, file)
 
     monkeypatch.setattr(FolderShelf, "put", slow_put)
-    monkeypatch.setattr("fedq_coordinator.downlink._SHELVING_SECONDS", 0.01)
+    monkeypatch.setattr("fedq_coordinator.dispatch.publisher._SHELVING_SECONDS", 0.01)
 
     assert await train(job, url, folder, folder) == []
     assert sum(published) < MODEL_BYTES / 100
 
 
 async def test_what_a_crash_left_is_swept_away(folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(depot, "_SWEEP_SECONDS", 0.01)
-    ours = depot.Depot((await open_blob_store(str(folder)))("inbox"))
+    monkeypatch.setattr(blob_store, "_SWEEP_SECONDS", 0.01)
+    ours = blob_store.Depot((await open_blob_store(str(folder)))("inbox"))
     await ours.open()
     (weights := tmp_path / "weights").touch()
     stocked = await ours.put(weights)

@@ -11,11 +11,11 @@ from fedq_common.errors import RunFailed
 from fedq_common.transport import memory
 from fedq_common.transport.interface import Gone, LinkLost
 from fedq_common.transport.rabbit import RabbitTransport
-from fedq_coordinator.retries import Retries
+from fedq_coordinator.dispatch.retries import Retries
 from fedq_protos.reports import Failed
-from fedq_worker.errand import Errand
-from fedq_worker.orders import Setup
 from fedq_worker.supervisor import Supervisor
+from fedq_worker.task_session import Errand
+from fedq_worker.trainer_protocol import Setup
 from fedq_worker.worker import Worker
 from support.jobs import Job, PuppetJob, trusting
 from support.processes import until

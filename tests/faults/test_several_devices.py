@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from fedq._run.crew import CrewSettings
+from fedq._run.local_cluster import CrewSettings
 from fedq_common.errors import InvalidInput
 from support.guarded import invoke
 from support.jobs import PuppetJob

@@ -7,9 +7,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from fedq_common.errors import RunFailed
-from fedq_coordinator.desk import MAX_LOST_WORKERS
-from fedq_coordinator.dispatcher import inbox_of
-from fedq_coordinator.retries import MAX_CRASHES
+from fedq_coordinator.dispatch.dispatcher import inbox_of
+from fedq_coordinator.dispatch.pending import MAX_LOST_WORKERS
+from fedq_coordinator.dispatch.retries import MAX_CRASHES
 from support.jobs import BallastJob, Job, PuppetJob
 from support.processes import is_running, until
 from support.proxy import Proxy

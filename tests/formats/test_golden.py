@@ -16,16 +16,18 @@ from fedq._api.job import differences, job_for, with_defaults
 from fedq._api.optimizers import Adam
 from fedq_common import errors
 from fedq_common.seeds import derive_seed
-from fedq_coordinator import costs, tasks
-from fedq_coordinator.store import open_store
+from fedq_coordinator.rounds import tasks
+from fedq_coordinator.state import privacy_cost
+from fedq_coordinator.state.assignments import assign
+from fedq_coordinator.state.store import open_store
 from fedq_protos import canonical, privacy, reports, service, surveys
 from fedq_protos import tasks as task_messages
 from fedq_protos.canonical import canonical_json
 from fedq_protos.job import DataSettings
 from fedq_protos.site import SiteDataset
 from fedq_protos.wire import decode, encode
-from fedq_worker.trainer.private.identity import division_of, marks_of
-from fedq_worker.trainer.private.releases import Release
+from fedq_worker.trainer.privacy.fingerprints import division_of, marks_of
+from fedq_worker.trainer.privacy.releases import Release
 from support.processes import TESTS
 
 GOLDEN = Path(__file__).parent / "version-1"
@@ -94,10 +96,10 @@ def test_a_stored_run_makes_the_same_tasks_and_charges(tmp_path, name):
     with open_store(state) as store:
         run = store.find_run()
 
-    clients = tasks.assign(run, list(run.clients))
+    clients = assign(run, list(run.clients))
     assert {
         "tasks": [tasks.training_task(run, "inbox", [each], 3).id for each in clients],
-        "divisions": sorted({each.division for each in costs.cost_of(run.plan)}),
+        "divisions": sorted({each.division for each in privacy_cost.cost_of(run.plan)}),
     } == HASHES["runs"][name]
 
 

@@ -11,8 +11,8 @@ from torch.testing import assert_close
 
 from fedq._budget import budget
 from fedq._run.command import run_job
-from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
+from fedq._run.local_cluster import CrewSettings
 from fedq_common.tensors import under
 from formats.job.variants import JOB, VARIANTS
 from support.processes import TESTS

@@ -12,15 +12,15 @@ from torch.nn.utils import weight_norm
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map_only
 
-from fedq_common.objectives import objective
-from fedq_common.optimizers import load_state, make_optimizer
 from fedq_common.strategies.fed_prox import FedProx
+from fedq_common.training.losses import objective
+from fedq_common.training.optimizers import load_state, make_optimizer
 from fedq_protos.tasks import Named
-from fedq_worker.trainer.devices import open_device
-from fedq_worker.trainer.graphs import CapturingStepper
-from fedq_worker.trainer.inference import evaluate
-from fedq_worker.trainer.replica import Replica
-from fedq_worker.trainer.stepper import Stepper, StepRule
+from fedq_worker.trainer.pytorch.cuda_graphs import CapturingStepper
+from fedq_worker.trainer.pytorch.devices import open_device
+from fedq_worker.trainer.pytorch.inference import evaluate
+from fedq_worker.trainer.pytorch.replica import Replica
+from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule
 from support import zoo
 from support.jobs import Job, examples
 

@@ -10,12 +10,12 @@ from structlog.testing import capture_logs
 
 from fedq_common.strategies import BUILT_IN
 from fedq_common.strategies.fed_avg_u import FedAvgU
-from fedq_coordinator.tasks import next_group_size
+from fedq_coordinator.rounds.tasks import next_group_size
 from fedq_protos.job import RoundSettings
-from fedq_worker.trainer import lanes, recording, workbench
 from fedq_worker.trainer.executor import Executor
-from fedq_worker.trainer.graphs import CapturingStepper
-from fedq_worker.trainer.group import Group
+from fedq_worker.trainer.pytorch import device_cache, graph_recording, lanes
+from fedq_worker.trainer.pytorch.cuda_graphs import CapturingStepper
+from fedq_worker.trainer.pytorch.group import Group
 from support.jobs import Job
 
 SIZES = (20, 17, 16, 9, 24, 16, 12, 8)
@@ -152,7 +152,7 @@ async def test_a_capture_changes_none_of_a_strategys_draws(
     ("holder", "name", "flawed", "misuse"),
     [
         (lanes.Lane, "release", lambda lane: None, "_foreach_copy_"),
-        (recording, "_own_cublas_workspaces", nullcontext, "a replay"),
+        (graph_recording, "_own_cublas_workspaces", nullcontext, "a replay"),
     ],
 )
 async def test_the_pretend_gpu_sees_a_race(
@@ -183,8 +183,8 @@ async def test_lanes_take_half_of_the_free_memory(
 async def test_a_step_that_is_not_captured_leaves_one_lane(
     tmp_path, monkeypatch, gpu, eagerly, turns, captures, taken
 ):
-    recorders = iter([recording.record] * captures)
-    monkeypatch.setattr(recording, "record", lambda step: next(recorders)(step))
+    recorders = iter([graph_recording.record] * captures)
+    monkeypatch.setattr(graph_recording, "record", lambda step: next(recorders)(step))
 
     job = await job_in(tmp_path, 4, SIZES[:4]).run(device=gpu)
 
@@ -212,7 +212,7 @@ async def test_after_running_out_of_memory_a_run_goes_on_with_one_lane(
 
 async def test_streamed_batches_give_the_bits_of_resident_ones(tmp_path, monkeypatch, gpu):
     resident = await job_in(tmp_path / "resident", 4, SIZES[:4]).run(device=gpu)
-    monkeypatch.setattr(workbench.Streamed, "held", lambda feed, room: None)
+    monkeypatch.setattr(device_cache.Streamed, "held", lambda feed, room: None)
 
     streamed = await job_in(tmp_path / "streamed", 4, SIZES[:4]).run(device=gpu)
 

@@ -7,8 +7,8 @@ import torch
 from structlog.testing import capture_logs
 from torch.testing import assert_close
 
-from fedq_worker.trainer import graphs, inference
-from fedq_worker.trainer.devices import open_device
+from fedq_worker.trainer.pytorch import cuda_graphs, inference
+from fedq_worker.trainer.pytorch.devices import open_device
 from support.jobs import Job
 
 RECIPE, GRAPH = {"form": "recipe"}, {"form": "graph"}
@@ -82,7 +82,7 @@ async def test_a_model_is_not_captured_where_that_cannot_pay(
     if lacking == "--cache-mb":
         with_workers(cache_bytes=10**6)
     else:
-        monkeypatch.setattr(graphs, "free_bytes", lambda device: 10**6)
+        monkeypatch.setattr(cuda_graphs, "free_bytes", lambda device: 10**6)
 
     warnings = await warnings_of(job_of(tmp_path, "deep", rounds=1), "cuda")
 

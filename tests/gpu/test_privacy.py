@@ -12,11 +12,11 @@ from torch.testing import assert_close
 from fedq._budget import budget
 from fedq._worker import load_site
 from fedq_common.errors import InvalidInput, RunFailed
-from fedq_common.objectives import objective
-from fedq_worker.trainer.device_choice import choose_device
-from fedq_worker.trainer.devices import open_device
-from fedq_worker.trainer.private.records import Records
-from fedq_worker.trainer.replica import Replica
+from fedq_common.training.losses import objective
+from fedq_worker.trainer.pytorch.device_choice import choose_device
+from fedq_worker.trainer.pytorch.devices import open_device
+from fedq_worker.trainer.pytorch.dp_sgd.per_record import Records
+from fedq_worker.trainer.pytorch.replica import Replica
 from support.privacy import NOISY, QUIET
 from support.sites import CLASSES, Site, SiteJob, write_table
 
@@ -62,7 +62,7 @@ async def test_a_model_that_fails_on_every_record_is_refused_at_no_cost(tmp_path
     def failing(*_, **__):
         raise RuntimeError("a library is missing here")
 
-    monkeypatch.setattr("fedq_worker.trainer.private.records.functional_call", failing)
+    monkeypatch.setattr("fedq_worker.trainer.pytorch.dp_sgd.per_record.functional_call", failing)
     site, job = job_at_site(tmp_path / "it", "support.zoo:Unpooling", NOISY, privacy_limit=8.0)
 
     with pytest.raises(RunFailed, match="fails here even on made-up records"):

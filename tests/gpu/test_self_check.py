@@ -12,8 +12,8 @@ from fedq._doctor import benchmark
 from fedq._doctor.workloads import cnn
 from fedq_common.errors import InvalidInput
 from fedq_worker import supervisor
-from fedq_worker.orders import Setup
 from fedq_worker.supervisor import Supervisor
+from fedq_worker.trainer_protocol import Setup
 from support.guarded import invoke
 
 pytestmark = pytest.mark.processes

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from fedq._models import choice
 from fedq._models.choice import library_recipes
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 from fedq_common.errors import InvalidInput
 from fedq_common.forms.builders import TRANSFORMERS
 from fedq_common.forms.graph_form import WrongShape

@@ -15,7 +15,7 @@ from torch.func import functional_call, grad, vmap
 from torch.testing import assert_close
 from torch.utils._pytree import tree_map
 
-from fedq_common.columns import Call, call_for
+from fedq_common.data.columns import Call, call_for
 from fedq_common.forms.graph_form import WrongInput
 from fedq_common.models import parts_of
 from support.menagerie import SPECIMENS, Specimen, cross_entropy, images

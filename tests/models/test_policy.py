@@ -12,7 +12,7 @@ from safetensors.torch import load, save
 
 from fedq._models.choice import library_recipes
 from fedq_common.code import Unavailable
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 from fedq_common.errors import InvalidInput
 from fedq_common.forms import builders, program
 from fedq_common.forms.loading import load_model, why_unavailable

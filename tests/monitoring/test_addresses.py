@@ -3,7 +3,7 @@
 import pytest
 from structlog.testing import capture_logs
 
-from fedq._cli_monitoring import monitor_settings
+from fedq._cli.monitoring import monitor_settings
 from fedq_common.errors import InvalidInput
 from fedq_common.monitoring.address import parse_address
 from fedq_coordinator.monitoring.serving import monitored

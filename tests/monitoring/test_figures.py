@@ -3,7 +3,7 @@ import json
 import pytest
 
 from fedq._api.bars import notice
-from fedq_coordinator.outputs import HISTORY, read_last_records
+from fedq_coordinator.state.outputs import HISTORY, read_last_records
 from fedq_protos.service import latest_figures
 
 

@@ -7,16 +7,16 @@ from types import SimpleNamespace
 import pytest
 from structlog.testing import capture_logs
 
-from fedq._cli_monitoring import monitor_settings
+from fedq._cli.monitoring import monitor_settings
 from fedq._run.command import run_job
-from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
+from fedq._run.local_cluster import CrewSettings
 from fedq._run.watching import watched
 from fedq_common.concurrency import race
 from fedq_common.errors import RunFailed
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.monitoring.serving import monitored
-from fedq_coordinator.monitoring.subject import Subject
+from fedq_coordinator.monitoring.status_source import Subject
 from fedq_protos.names import POOL
 from fedq_protos.reports import Claim, Environment, Failed, Result
 from fedq_protos.service import RunInfo

@@ -18,8 +18,8 @@ from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.monitoring.serving import MonitorSettings, monitored
 from fedq_coordinator.service.service import ServiceSettings, serve
 from fedq_protos.site import Site as SiteSettings
-from fedq_worker.trainer import devices
-from fedq_worker.vitals import Vitals
+from fedq_worker.stats import Vitals
+from fedq_worker.trainer.pytorch import devices
 from fedq_worker.worker import Worker
 from monitoring.probes import READY, aside, server_in
 from support.jobs import Job, PuppetJob, trusting

@@ -8,7 +8,7 @@ import typer
 from typer.testing import CliRunner
 
 from fedq._cli import app as fedq
-from fedq._cli_settings import CommandsWithSettings, variables_of
+from fedq._cli.settings import CommandsWithSettings, variables_of
 from fedq._worker import load_site
 from fedq_common.errors import InvalidInput
 from support.jobs import Job

@@ -1,7 +1,7 @@
 import pytest
 
 from fedq_coordinator import engine
-from fedq_coordinator.board import Patience
+from fedq_coordinator.dispatch.leases import Patience
 
 
 @pytest.fixture(autouse=True)

@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from fedq_common.errors import InvalidInput
-from fedq_coordinator import tasks
-from fedq_coordinator.store import StoredRun
+from fedq_coordinator.rounds import tasks
+from fedq_coordinator.state.store import StoredRun
 from support.jobs import Job, PulledJob
 from support.privacy import NOISY, QUIET, rdp_epsilon
 

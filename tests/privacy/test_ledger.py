@@ -10,8 +10,8 @@ import pytest
 from fedq_common.errors import OverBudget
 from fedq_common.privacy import ledger as ledgers
 from fedq_common.privacy.ledger import DamagedLedger, Ledger
-from fedq_worker.orders import StoreAddress
-from fedq_worker.site_store import connect
+from fedq_worker.site.store import connect
+from fedq_worker.trainer_protocol import StoreAddress
 from support.budgets import cost, race, reserves, steps
 from support.s3 import KEYS, s3_server
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fedq_common.columns import call_for
+from fedq_common.data.columns import call_for
 from support import menagerie
 from support.jobs import Job
 from support.privacy import QUIET

@@ -12,17 +12,17 @@ from fedq import serde
 from fedq._budget import budget
 from fedq._run import display
 from fedq._run.job_file import load_job
-from fedq._run.resume import Opening
+from fedq._run.run_folder import Opening
 from fedq_common import strategies
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.privacy import accounting
 from fedq_common.privacy.objections import model_objection
 from fedq_common.strategies.fed_avg_w import FedAvgW
 from fedq_common.transport.memory import MemoryTransport
-from fedq_coordinator import costs
 from fedq_coordinator.engine import Engine
+from fedq_coordinator.state import privacy_cost
 from fedq_worker.trainer import executor
-from fedq_worker.trainer.private import client
+from fedq_worker.trainer.pytorch.dp_sgd import client
 from support import zoo
 from support.jobs import Job, PulledJob, examples
 from support.privacy import NOISY, QUIET, rdp_epsilon
@@ -110,7 +110,7 @@ async def test_a_target_is_met_by_each_client_and_cannot_be_stretched(tmp_path):
         noise, delta = run.plan.privacy.noise, 1 / 840
         assert 1.98 < rdp_epsilon((noise["0"], 8 / 20, 9), delta=delta) <= 2
         assert 1.98 < rdp_epsilon((noise["1"], 8 / 64, 24), delta=delta) <= 2
-        assert costs.cost_so_far(run) == costs.cost_of(run.plan)
+        assert privacy_cost.cost_so_far(run) == privacy_cost.cost_of(run.plan)
         run.set_rounds(4)
         with pytest.raises(RunFailed, match="target was spent on 3 rounds"):
             await Engine(run, MemoryTransport(), job.out).execute()

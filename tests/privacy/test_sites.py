@@ -10,20 +10,21 @@ import pytest
 import torch
 
 from fedq._budget import budget
-from fedq._run.crew import CrewSettings
+from fedq._run.local_cluster import CrewSettings
 from fedq._run.predict import predict_at_sites
 from fedq._worker import load_site
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import blob_of
 from fedq_common.privacy.accounting import epsilon
-from fedq_coordinator import tasks
-from fedq_coordinator.store import open_store
+from fedq_coordinator.rounds import tasks
+from fedq_coordinator.state.assignments import assign
+from fedq_coordinator.state.store import open_store
 from fedq_protos.forms import CodeForm
 from fedq_protos.privacy import Charge
 from fedq_protos.tasks import Evaluate, Predict
-from fedq_worker.orders import Setup, StoreAddress
 from fedq_worker.trainer.executor import Executor
-from fedq_worker.trainer.private import releases
+from fedq_worker.trainer.privacy import releases
+from fedq_worker.trainer_protocol import Setup, StoreAddress
 from support.jobs import Job
 from support.privacy import NOISY
 from support.s3 import KEYS, s3_server
@@ -73,7 +74,7 @@ class Trainers:
         self._site, self._job, self._started = site, job, 0
         with ExitStack() as resources:
             self.run = resources.enter_context(open_store(job.out / "state")).find_run()
-        client, *_ = tasks.assign(self.run, list(self.run.clients))
+        client, *_ = assign(self.run, list(self.run.clients))
         self.task = tasks.training_task(self.run, "inbox", [client], 2)
 
     def inference(self, kind):
@@ -195,7 +196,7 @@ async def test_a_site_refuses_what_a_coordinator_should_not_have_asked(tmp_path)
 @pytest.mark.parametrize("form", ["recipe", "graph"])
 async def test_a_site_looks_for_batch_norm_itself(tmp_path, monkeypatch, form):
     for check in ("model_objection", "form_objection"):
-        monkeypatch.setattr(f"fedq._run.prepare.{check}", lambda _: None)
+        monkeypatch.setattr(f"fedq._planning.prepare.{check}", lambda _: None)
     site = limited(tmp_path)
 
     with pytest.raises(RunFailed, match="mixes the records of a batch"):
@@ -246,7 +247,7 @@ async def test_clients_do_not_share_a_charge_once_their_records_may_have_moved(t
     trainers = Trainers(site, await job.change(train={"batch_size": 4}).run())
     first, second = (
         altered(tasks.training_task(trainers.run, "inbox", [client], 2), planned=[])
-        for client in tasks.assign(trainers.run, list(trainers.run.clients))
+        for client in assign(trainers.run, list(trainers.run.clients))
     )
     trainers.perform(first)
     assert has_spent(site, 2)

@@ -12,16 +12,16 @@ from torch import nn
 from torch.nn import functional
 
 from fedq._models.choice import choose_form
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 from fedq_common.forms.loading import load_model
-from fedq_common.objectives import objective
 from fedq_common.privacy.randomness import noised, poisson_sample
-from fedq_worker.trainer.device_choice import choose_device
-from fedq_worker.trainer.devices import open_device
-from fedq_worker.trainer.private import gradients, records
-from fedq_worker.trainer.private.gradients import PrivateGradients
-from fedq_worker.trainer.private.layerwise import Layerwise
-from fedq_worker.trainer.replica import Replica
+from fedq_common.training.losses import objective
+from fedq_worker.trainer.pytorch.device_choice import choose_device
+from fedq_worker.trainer.pytorch.devices import open_device
+from fedq_worker.trainer.pytorch.dp_sgd import gradients, per_record
+from fedq_worker.trainer.pytorch.dp_sgd.gradients import PrivateGradients
+from fedq_worker.trainer.pytorch.dp_sgd.layerwise import Layerwise
+from fedq_worker.trainer.pytorch.replica import Replica
 from support import menagerie, zoo
 from support.privacy import Hoarder, Telltale
 
@@ -100,9 +100,9 @@ def test_without_noise_a_step_equals_opacuss(path, bound, device, monkeypatch):
     model = cnn() if path == "layerwise" else Wrapped(branches=path == "loop")
     batch, replica = examples(2, 8, 8), replica_of(model, device)
     if path == "layerwise":
-        monkeypatch.setattr(records.Records, "gradients", None)
+        monkeypatch.setattr(per_record.Records, "gradients", None)
     elif path == "vmap":
-        monkeypatch.setattr(records.Records, "_alone", None)
+        monkeypatch.setattr(per_record.Records, "_alone", None)
     sgd = torch.optim.SGD(model.parameters(), lr=1)
     theirs = DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=bound, expected_batch_size=12)
     functional.cross_entropy(GradSampleModule(model)(batch["x"]), batch["y"]).backward()
@@ -153,7 +153,7 @@ def test_a_graph_is_vectorised_and_gives_its_originals_gradients(tmp_path, monke
     (tmp_path / "program").write_bytes(shipped.contents[shipped.form.program])
     graph = load_model(shipped.form, lambda _: tmp_path / "program", 0)
     graph.load_state_dict(model.state_dict())
-    monkeypatch.setattr(records.Records, "_alone", None)
+    monkeypatch.setattr(per_record.Records, "_alone", None)
 
     found = mean_of(Replica(graph, objective("cross_entropy"), torch.device("cpu")), batch)
 
@@ -200,7 +200,7 @@ def test_a_record_that_breaks_the_model_counts_as_absent(make):
 
 
 def test_a_batch_is_split_until_it_fits_in_memory(monkeypatch):
-    model, batch, sizes, real_vmap = Centred(6, 3), examples(6, rows=23), [], records.vmap
+    model, batch, sizes, real_vmap = Centred(6, 3), examples(6, rows=23), [], per_record.vmap
 
     def cramped(function, **options):
         def run(weights, some):
@@ -211,7 +211,7 @@ def test_a_batch_is_split_until_it_fits_in_memory(monkeypatch):
 
         return run
 
-    monkeypatch.setattr(records, "vmap", cramped)
+    monkeypatch.setattr(per_record, "vmap", cramped)
     monkeypatch.setattr(gradients, "free_bytes", lambda _: 12 * 2 * 4 * 21 * 4)
 
     torch.testing.assert_close(mean_of(replica_of(model), batch), by_hand(model, batch, 1))

@@ -9,8 +9,8 @@ from opacus.accountants import PRVAccountant
 
 from fedq._budget import budget
 from fedq._run.command import run_job
-from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
+from fedq._run.local_cluster import CrewSettings
 from support.processes import TESTS
 
 STORED = [TESTS / "fixtures" / "site-1"]

@@ -10,7 +10,7 @@ from structlog.testing import capture_logs
 from torch.nn import functional
 from torch.testing import assert_close
 
-from fedq_worker.trainer import workbench
+from fedq_worker.trainer.pytorch import device_cache
 from support import oracle, zoo
 from support.jobs import Job, examples
 from support.sites import CLASSES, FEATURES, write_table
@@ -81,7 +81,7 @@ async def test_an_image_folder_trains_and_moving_an_image_changes_the_job(tmp_pa
 
 async def test_data_that_does_not_fit_is_streamed_to_the_same_bits(tmp_path, monkeypatch):
     held = await Job(tmp_path / "a", factory="noisy", data={"test": "test.npz"}).run()
-    monkeypatch.setattr(workbench, "free_bytes", lambda device: 100)
+    monkeypatch.setattr(device_cache, "free_bytes", lambda device: 100)
 
     with capture_logs() as logs:
         streamed = await Job(tmp_path / "b", factory="noisy", data={"test": "test.npz"}).run()

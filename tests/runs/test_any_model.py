@@ -12,7 +12,7 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from fedq import serde
-from fedq_common.columns import call_for
+from fedq_common.data.columns import call_for
 from fedq_common.seeds import derive_seed
 from support import oracle, zoo
 from support.jobs import Job

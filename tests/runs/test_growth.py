@@ -10,12 +10,12 @@ import structlog
 from fedq_common.concurrency import race
 from fedq_common.logs import configure_logs
 from fedq_common.transport import memory
-from fedq_coordinator import errands
-from fedq_coordinator.blobs import BlobFolder
-from fedq_coordinator.board import Board, Patience
-from fedq_coordinator.dispatcher import Dispatcher
-from fedq_coordinator.plan import Plan
-from fedq_coordinator.store import StoredRun, open_store
+from fedq_coordinator.admission import survey
+from fedq_coordinator.dispatch.dispatcher import Dispatcher
+from fedq_coordinator.dispatch.leases import Board, Patience
+from fedq_coordinator.state.blobs import BlobFolder
+from fedq_coordinator.state.plan import Plan
+from fedq_coordinator.state.store import StoredRun, open_store
 from fedq_protos.forms import Terms
 from fedq_protos.reports import Result
 from fedq_protos.surveys import Survey, Surveyed
@@ -102,7 +102,7 @@ async def test_a_task_costs_the_same_however_many_sites_there_are(tmp_path, spy)
     dispatcher = Dispatcher(transport, "inbox", sites, tmp_path, Patience(claim=600))
     question = Survey(id="survey", inbox="inbox", run="run", round=0, stall_timeout=1)
     started = time.monotonic()
-    answers = await race(errands.survey(dispatcher, question), *map(serve, sites))
+    answers = await race(survey.ask_sites(dispatcher, question), *map(serve, sites))
 
     assert answers == dict.fromkeys(sites, answer)
     assert len(feeds) <= 2 * len(sites)

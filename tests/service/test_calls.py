@@ -15,9 +15,9 @@ from safetensors.torch import save
 
 import fedq
 from fedq._api import run as following
-from fedq._api.line import error_in
+from fedq._api.service_client import error_in
 from fedq_common.transport.memory import MemoryTransport
-from fedq_coordinator.service import exits, service, transfers
+from fedq_coordinator.service import exports, service, transfers
 from fedq_coordinator.service.service import ServiceSettings, serve
 from fedq_protos import service as calls
 from fedq_protos.names import Blob
@@ -197,7 +197,7 @@ async def test_what_cannot_fit_is_refused_before_it_is_sent(harness):
 
 
 async def test_a_long_listing_comes_in_pages(harness, monkeypatch):
-    monkeypatch.setattr(exits, "_PAGE_BYTES", 1)
+    monkeypatch.setattr(exports, "_PAGE_BYTES", 1)
     blob, loop = await harness.upload(TABLE), asyncio.get_running_loop()
     kept = [await harness.call(calls.KeepDataset, blob=blob) for _ in range(3)]
 

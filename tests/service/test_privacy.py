@@ -7,8 +7,8 @@ from opacus.accountants import PRVAccountant, RDPAccountant
 from torch import nn
 
 import fedq
-from fedq_coordinator import costs
-from fedq_coordinator.plan import Past, Plan
+from fedq_coordinator.state import privacy_cost
+from fedq_coordinator.state.plan import Past, Plan
 from fedq_protos.privacy import PrivacySettings
 from fedq_protos.shards import Shard, Uploaded
 from support import zoo
@@ -147,7 +147,7 @@ def test_a_score_that_is_still_due_is_in_the_noise_and_in_the_bill(embedded, sto
         update={"job": job, "clients": {"0": shard}, "held_out": {"test": [shard]}}
     )
 
-    bill = costs.cost_of(costs.calibrated(plan, Past(round=3), unscored=1))
+    bill = privacy_cost.cost_of(privacy_cost.calibrated(plan, Past(round=3), unscored=1))
 
     metrics = [each for each in bill if each.rate == 1]
     # The loss and accuracy of rounds 3 and 4, and the training loss of round 4.

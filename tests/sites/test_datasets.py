@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from fedq._run.crew import Crew, CrewSettings
+from fedq._run.local_cluster import Crew, CrewSettings
 from fedq._run.predict import predict_at_sites
 from fedq._worker import load_site
 from fedq_common.errors import InvalidInput, RunFailed
@@ -101,7 +101,7 @@ async def one_lasting_worker(site, monkeypatch):
     """Serves every command, as an operator's worker does."""
     transport = MemoryTransport()
     worker = Worker(transport, WorkerSettings("cpu", load_site(site.file), in_process=True))
-    monkeypatch.setattr("fedq._run.crew._embedded", lambda *_: Crew(transport))
+    monkeypatch.setattr("fedq._run.local_cluster._embedded", lambda *_: Crew(transport))
     serving = asyncio.create_task(worker.serve())
     try:
         yield

@@ -11,20 +11,20 @@ from torch import nn
 
 from fedq import serde
 from fedq._run.job_file import load_job
-from fedq._run.resume import Opening
+from fedq._run.run_folder import Opening
 from fedq_common.concurrency import race
 from fedq_common.errors import FedqError, InvalidInput, RunFailed
 from fedq_common.transport.memory import MemoryTransport
-from fedq_coordinator.board import Board, Patience
-from fedq_coordinator.desk import Desk
+from fedq_coordinator.dispatch.leases import Board, Patience
+from fedq_coordinator.dispatch.pending import Desk
+from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.engine import Engine
-from fedq_coordinator.spool import Spool
 from fedq_protos.forms import Policy
 from fedq_protos.reports import Failed, Result
 from fedq_protos.site import Site as SiteSettings
 from fedq_protos.tasks import Request
-from fedq_worker.errand import Errand
 from fedq_worker.supervisor import Supervisor
+from fedq_worker.task_session import Errand
 from fedq_worker.worker import Worker, WorkerSettings
 from support import zoo
 from support.jobs import Job

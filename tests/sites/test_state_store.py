@@ -8,8 +8,8 @@ from fedq._worker import load_site
 from fedq_common.errors import RunFailed
 from fedq_common.files import blob_of
 from fedq_coordinator import engine
-from fedq_coordinator.board import Patience
-from fedq_worker.site_store import SiteStore
+from fedq_coordinator.dispatch.leases import Patience
+from fedq_worker.site.store import SiteStore
 from support.s3 import KEYS, s3_server
 from support.sites import Site, SiteJob
 

@@ -10,8 +10,8 @@ from safetensors.torch import save_file
 from torch.testing import assert_close
 
 from fedq_common.errors import InvalidInput
-from fedq_common.packing import unpack_all
 from fedq_common.tensors import Spec, under
+from fedq_common.updates.packing import unpack_all
 from support.jobs import Job, PulledJob
 from support.processes import TESTS
 

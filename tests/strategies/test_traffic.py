@@ -7,7 +7,7 @@ import torch
 from fedq_common.concurrency import race
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_worker.trainer import executor
-from fedq_worker.trainer.client import LocalClient
+from fedq_worker.trainer.pytorch.client import LocalClient
 from fedq_worker.worker import Worker
 from support.jobs import Job, PulledJob, trusting
 from support.marks import FASHION_MNIST, needs_fashion_mnist

@@ -8,8 +8,8 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from fedq._run.command import run_job
-from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
+from fedq._run.local_cluster import CrewSettings
 from fedq_worker.worker import WorkerSettings
 from support import zoo
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from fedq_common.columns import call_for
+from fedq_common.data.columns import call_for
 
 CLASSES = 3
 WORDS = 20

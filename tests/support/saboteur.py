@@ -20,8 +20,8 @@ from pathlib import Path
 import torch
 
 from fedq._run.command import run_job
-from fedq._run.crew import CrewSettings
 from fedq._run.job_file import load_job
+from fedq._run.local_cluster import CrewSettings
 from fedq_common.errors import RunFailed
 from fedq_common.logs import configure_logs
 

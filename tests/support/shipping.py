@@ -4,7 +4,7 @@ import torch
 
 from fedq._models.choice import choose_form
 from fedq_common import code
-from fedq_common.columns import call_for
+from fedq_common.data.columns import call_for
 from fedq_common.forms.loading import load_model
 from fedq_protos.forms import Policy, RecipeForm, Terms
 from support.menagerie import cross_entropy

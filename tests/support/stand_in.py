@@ -7,9 +7,9 @@ from contextlib import ExitStack
 from safetensors.torch import load, save
 
 from fedq._run.job_file import load_job
-from fedq._run.resume import Opening
-from fedq_common.batches import examples_in
+from fedq._run.run_folder import Opening
 from fedq_common.concurrency import race
+from fedq_common.data.batches import examples_in
 from fedq_common.transport.memory import MemoryTransport
 from fedq_coordinator.engine import Engine
 from fedq_protos.names import POOL, Blob

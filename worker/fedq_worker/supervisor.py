@@ -18,7 +18,8 @@ from fedq_protos.reports import Environment, Failed, Outcome
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Patch, Task
 from fedq_protos.wire import AnyMessage, decode
-from fedq_worker.orders import (
+from fedq_worker.tiers import Fallbacks, below
+from fedq_worker.trainer_protocol import (
     LENGTH,
     Cancel,
     CheckFailed,
@@ -34,7 +35,6 @@ from fedq_worker.orders import (
     Unusable,
     frame,
 )
-from fedq_worker.tiers import Fallbacks, below
 
 log = structlog.get_logger()
 

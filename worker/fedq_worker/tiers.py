@@ -4,7 +4,7 @@ from cachetools import LRUCache
 
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Task, Train
-from fedq_worker.orders import TIERS, Tier
+from fedq_worker.trainer_protocol import TIERS, Tier
 
 _REMEMBERED_RUNS = 1024
 

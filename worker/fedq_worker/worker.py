@@ -27,15 +27,15 @@ from fedq_protos.site import Site
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Task, TaskHeader
 from fedq_protos.wire import BadMessage, decode, peek
-from fedq_worker import admission
-from fedq_worker.downloads import Downloads, Fetcher
-from fedq_worker.errand import Dropped, Errand
-from fedq_worker.keeping import fetching_state_here, keep_at_site
-from fedq_worker.orders import Setup, StoreAddress
-from fedq_worker.site_store import SiteStore, StoreError
+from fedq_worker.blob_cache import Downloads, Fetcher
+from fedq_worker.site import policy
+from fedq_worker.site.egress import fetching_state_here, keep_at_site
+from fedq_worker.site.store import SiteStore, StoreError
+from fedq_worker.stats import Logbook, Vitals
 from fedq_worker.supervisor import Supervisor
+from fedq_worker.task_session import Dropped, Errand
 from fedq_worker.tiers import highest_tier
-from fedq_worker.vitals import Logbook, Vitals
+from fedq_worker.trainer_protocol import Setup, StoreAddress
 
 log = structlog.get_logger()
 
@@ -196,7 +196,7 @@ class Worker:
         if isinstance(task, Survey):
             return await self._report(errand, await self._trainer.perform(task))
         site = self._settings.site
-        if reason := admission.refusal(task, site, trusted=self._settings.trusts(task.run)):
+        if reason := policy.refusal(task, site, trusted=self._settings.trusts(task.run)):
             return await self._report(errand, Failed(reason=reason, cause="refusal"))
         produced: Outcome | None = None
         try:

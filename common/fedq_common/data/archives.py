@@ -11,9 +11,9 @@ from typing import IO, Any, ClassVar
 import numpy as np
 from numpy.lib import format as npy
 
-from fedq_common.columns import INPUT, TARGET, WEIGHT, input_columns
 from fedq_common.data import arrays
 from fedq_common.data.arrays import Array
+from fedq_common.data.columns import INPUT, TARGET, WEIGHT, input_columns
 from fedq_common.data.labels import noted
 from fedq_common.data.source import layout_of, targets
 from fedq_common.data.table import BFLOAT16, Table, map_safetensors

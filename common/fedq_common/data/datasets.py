@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 
 from fedq_common import code
-from fedq_common.columns import INPUT, TARGET
 from fedq_common.data.arrays import Array, Spill
+from fedq_common.data.columns import INPUT, TARGET
 from fedq_common.data.items import Columns, check_alike, columns_of, stacked
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput

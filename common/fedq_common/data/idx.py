@@ -8,8 +8,8 @@ from typing import IO, ClassVar, cast
 
 import numpy as np
 
-from fedq_common.columns import INPUT, TARGET
 from fedq_common.data.arrays import Array, mapped, numbers, unpacked
+from fedq_common.data.columns import INPUT, TARGET
 from fedq_common.data.source import layout_of, targets
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput

@@ -8,8 +8,8 @@ from typing import ClassVar
 import numpy as np
 from PIL import Image, ImageOps
 
-from fedq_common.columns import INPUT, TARGET
 from fedq_common.data.arrays import Array, Spill
+from fedq_common.data.columns import INPUT, TARGET
 from fedq_common.data.labels import Classes, noted, tidy
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, one_line

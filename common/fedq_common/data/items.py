@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from fedq_common.columns import INPUT, TARGET, WEIGHT
 from fedq_common.data.arrays import Array, torch_dtype_for
+from fedq_common.data.columns import INPUT, TARGET, WEIGHT
 from fedq_common.errors import InvalidInput
 
 _LABEL_KEYS = ("labels", "label")

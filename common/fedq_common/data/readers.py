@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from fedq_common.columns import input_columns
 from fedq_common.data.archives import Npz, Safetensors
+from fedq_common.data.columns import input_columns
 from fedq_common.data.delimited import Delimited
 from fedq_common.data.idx import IMAGES_NAME, Idx
 from fedq_common.data.images import ImageFolder

@@ -14,9 +14,9 @@ from typing import Any, ClassVar
 import duckdb
 import numpy as np
 
-from fedq_common.columns import INPUT, TARGET, WEIGHT
 from fedq_common.data.arrays import Array, Spill
 from fedq_common.data.cells import Numerals
+from fedq_common.data.columns import INPUT, TARGET, WEIGHT
 from fedq_common.data.labels import Classes, Complain, classes_in, noted, tidy
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput

@@ -5,10 +5,10 @@ Scores are relative to the largest, as in SecretFlow, where the paper's threshol
 
 from torch import Tensor
 
-from fedq_common.compression import with_error_feedback
 from fedq_common.strategies.base import Client
 from fedq_common.strategies.fed_avg_u import FedAvgU
 from fedq_common.tensors import Tensors
+from fedq_common.updates.compression import with_error_feedback
 from fedq_protos.job import BelowOne
 
 

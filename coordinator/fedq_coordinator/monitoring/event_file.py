@@ -9,7 +9,7 @@ from typing import Any
 import structlog
 
 from fedq_common.errors import InvalidInput, one_line
-from fedq_coordinator.monitoring.subject import CURVES, History, Round
+from fedq_coordinator.monitoring.status_source import CURVES, History, Round
 
 log = structlog.get_logger()
 

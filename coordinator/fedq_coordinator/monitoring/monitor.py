@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 from fedq_common.monitoring.timing import Timing
 from fedq_coordinator.monitoring.incidents import Incidents
 from fedq_coordinator.monitoring.roster import Roster
-from fedq_coordinator.monitoring.subject import Subject
-from fedq_coordinator.tally import LeftOutCause
+from fedq_coordinator.monitoring.status_source import Subject
 
 if TYPE_CHECKING:
-    from fedq_coordinator.monitoring.witness import Witness
+    from fedq_coordinator.monitoring.reporter import Witness
 
 Phase = Literal["train", "merge", "commit", "evaluate"]
 RetryCause = Literal["crash", "refusal", "lost", "redelivered"]
+# Its task failed, its result did not pass the checks, or none came in time.
+LeftOutCause = Literal["failed", "invalid", "late"]
 
 
 class Backlog(NamedTuple):

@@ -11,7 +11,7 @@ from fedq_coordinator.monitoring.event_file import prepare_tensorboard
 from fedq_coordinator.monitoring.monitor import Monitor
 
 if TYPE_CHECKING:
-    from fedq_coordinator.monitoring.metrics import CrewMetrics
+    from fedq_coordinator.monitoring.prometheus import CrewMetrics
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ async def monitored(
     async with AsyncExitStack() as servers:
         if settings.metrics:
             from fedq_common.monitoring.server import listening
-            from fedq_coordinator.monitoring.metrics import metrics_app
+            from fedq_coordinator.monitoring.prometheus import metrics_app
 
             app = metrics_app(monitor, of_crew)
             await servers.enter_async_context(listening(app, settings.metrics, "metrics"))

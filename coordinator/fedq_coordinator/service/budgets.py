@@ -14,10 +14,10 @@ import structlog
 from fedq_common.errors import InvalidInput, NotAllowed, OverBudget
 from fedq_common.privacy.accounting import default_delta
 from fedq_common.privacy.ledger import DamagedLedger, Ledger
-from fedq_coordinator.plan import Plan
 from fedq_coordinator.service.callers import label
 from fedq_coordinator.service.catalog import Catalog, KeptData, KeptDataset, KeptRun
 from fedq_coordinator.service.folders import Folders
+from fedq_coordinator.state.plan import Plan
 from fedq_protos.privacy import Balance, Charge
 from fedq_protos.service import TensorInfo
 

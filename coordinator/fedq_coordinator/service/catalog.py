@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, NotFound
-from fedq_coordinator.plan import Calibration
 from fedq_coordinator.service.callers import Caller
-from fedq_coordinator.store import open_database
+from fedq_coordinator.state.plan import Calibration
+from fedq_coordinator.state.store import open_database
 from fedq_protos.job import Job
 from fedq_protos.names import Blob
 from fedq_protos.privacy import Charge

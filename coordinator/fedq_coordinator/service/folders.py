@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fedq_common.concurrency import in_thread
 from fedq_common.files import sync
-from fedq_coordinator.blobs import BlobFolder
+from fedq_coordinator.state.blobs import BlobFolder
 
 
 class Folders:

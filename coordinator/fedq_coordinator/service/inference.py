@@ -6,17 +6,19 @@ from typing import NamedTuple
 
 import torch
 
-from fedq_common.batches import steps_per_epoch
 from fedq_common.concurrency import in_thread, race
+from fedq_common.data.batches import steps_per_epoch
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import replacing
 from fedq_common.privacy.accounting import default_delta, require_opacus
 from fedq_common.tensors import load_tensors, save_tensors
-from fedq_coordinator import costs, errands, evaluation, tasks
-from fedq_coordinator.dispatcher import Dispatcher
-from fedq_coordinator.outputs import Outputs, read_history
-from fedq_coordinator.plan import Calibration, ClientProgress, Commit, Head, Plan, Record
-from fedq_coordinator.store import StoredRun
+from fedq_coordinator.dispatch.dispatcher import Dispatcher
+from fedq_coordinator.dispatch.one_off import perform_all
+from fedq_coordinator.rounds import evaluation, tasks
+from fedq_coordinator.state import privacy_cost
+from fedq_coordinator.state.outputs import Outputs, read_history
+from fedq_coordinator.state.plan import Calibration, ClientProgress, Commit, Head, Plan, Record
+from fedq_coordinator.state.store import StoredRun
 from fedq_protos.job import LOSSES
 from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import PREDICTIONS_UPLOAD, Predicted, Result
@@ -80,7 +82,7 @@ def _noise(
     if plan.blueprint.personal:
         raise InvalidInput("with personal layers, only a fit's own scores can be noised")
     require_opacus()
-    return costs.for_scoring(
+    return privacy_cost.for_scoring(
         plan, epsilon, delta or default_delta(rows), has_accuracy=call.metric == "accuracy"
     )
 
@@ -128,7 +130,7 @@ async def _predict(run: StoredRun, dispatcher: Dispatcher, out: Path) -> Record:
     ]
     kept_as: dict[str, list[str]] = {}
     uploaded: list[Result] = []
-    for task, result in zip(work, await errands.perform_all(dispatcher, work), strict=True):
+    for task, result in zip(work, await perform_all(dispatcher, work), strict=True):
         if not isinstance(done := result.outcome, Predicted):
             raise RunFailed(f"site {task.site} returned no predictions")
         if done.kept_as:

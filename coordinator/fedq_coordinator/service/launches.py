@@ -7,18 +7,19 @@ from typing import Any
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InUse, InvalidInput, NotAllowed
-from fedq_coordinator import costs, standings
-from fedq_coordinator.plan import ClientProgress, Past, Plan
-from fedq_coordinator.service import inference, pacing, plans
+from fedq_coordinator.rounds import early_stopping
+from fedq_coordinator.service import fit_schedule, inference, plans
 from fedq_coordinator.service.budgets import Bill, Budgets
 from fedq_coordinator.service.callers import Caller, label
 from fedq_coordinator.service.catalog import Catalog, Course, Entry, KeptDataset, KeptModel, KeptRun
-from fedq_coordinator.service.exits import Exits
+from fedq_coordinator.service.exports import Exits
 from fedq_coordinator.service.folders import Folders, make_durable
 from fedq_coordinator.service.inference import Checkpoint
 from fedq_coordinator.service.runs import Runs
 from fedq_coordinator.service.transfers import Transfers, arrived
-from fedq_coordinator.store import StoredRun, new_run_id, open_store
+from fedq_coordinator.state import privacy_cost
+from fedq_coordinator.state.plan import ClientProgress, Past, Plan
+from fedq_coordinator.state.store import StoredRun, new_run_id, open_store
 from fedq_protos.names import Blob
 from fedq_protos.service import Launch, Resume, RunInfo, StartInference, StartTraining
 from fedq_protos.shards import Shard
@@ -56,7 +57,7 @@ class Launches:
             course = leg = None
             if call.pace:
                 fresh = dict.fromkeys(plan.clients, ClientProgress())
-                course, leg = pacing.next_leg(plan, 0, fresh, call.pace)
+                course, leg = fit_schedule.next_leg(plan, 0, fresh, call.pace)
             plan, bill = await in_thread(self._priced, plan, course, datasets, None, 0)
             await in_thread(self._store, name, Checkpoint(name, plan, start.head, {}), files)
             run = _new_run(
@@ -91,13 +92,15 @@ class Launches:
             datasets = self._datasets(run.info)
             course, leg, bill = run.course, run.info.leg, run.bill
             async with self._runs.reading(call.run) as stored:
-                if standings.is_finished(stored) and stored.evaluated < stored.plan.job.rounds:
+                if early_stopping.is_finished(stored) and stored.evaluated < stored.plan.job.rounds:
                     raise InvalidInput(f"run {call.run} stopped early, and would at once again")
                 if self._budgets.is_limited(run.origins) and not stored.plan.is_limited:
                     raise NotAllowed(f"run {call.run} is from before its data had a privacy_limit")
                 if call.pace:
                     done = stored.head.round
-                    course, leg = pacing.next_leg(stored.plan, done, stored.clients, call.pace)
+                    course, leg = fit_schedule.next_leg(
+                        stored.plan, done, stored.clients, call.pace
+                    )
                     past = await in_thread(_past, stored, course)
                     plan, bill = await in_thread(
                         self._priced, stored.plan, course, datasets, past, done - stored.evaluated
@@ -151,7 +154,7 @@ class Launches:
                 metric=call.metric or aimed.plan.job.train.loss,
                 metric_key="test_accuracy" if call.metric == "accuracy" else "test_loss",
             )
-            bill = self._budgets.bill(costs.cost_of(aimed.plan), datasets)
+            bill = self._budgets.bill(privacy_cost.cost_of(aimed.plan), datasets)
             await self._launch(caller, run.model_copy(update={"bill": bill}))
             return run.info
 
@@ -166,8 +169,8 @@ class Launches:
         """The noise is the service's own choice, whatever the caller's plan says of it."""
         plan = plan.model_copy(update=dict(course or {}))
         plans.check_plan(plan, self._sites)
-        plan = self._admitted(costs.calibrated(plan, past, unscored=unscored), datasets)
-        return plan, self._budgets.bill(costs.cost_of(plan), datasets)
+        plan = self._admitted(privacy_cost.calibrated(plan, past, unscored=unscored), datasets)
+        return plan, self._budgets.bill(privacy_cost.cost_of(plan), datasets)
 
     def _aimed(
         self, model: Checkpoint, call: StartInference, shards: list[Shard], datasets: Datasets
@@ -243,8 +246,8 @@ def _past(run: StoredRun, course: Course) -> Past:
     if run.plan.job.protects != course.job.protects:
         was = f"private for each {run.plan.job.protects}" if run.plan.privacy else "not private"
         raise InvalidInput(f"the model's training so far was {was}, and a resumed fit must be too")
-    clients = run.clients | pacing.carried_over(run.plan, course.job, run.clients)
-    return costs.past_of(run, {client: its.steps for client, its in clients.items()})
+    clients = run.clients | fit_schedule.carried_over(run.plan, course.job, run.clients)
+    return privacy_cost.past_of(run, {client: its.steps for client, its in clients.items()})
 
 
 def _require_ended(run: RunInfo) -> None:

@@ -12,7 +12,7 @@ from fedq_coordinator.service.catalog import (
     KeptData,
 )
 from fedq_coordinator.service.folders import Folders
-from fedq_coordinator.service.limits import LIMIT_FILE, read_limit
+from fedq_coordinator.service.privacy_limits import LIMIT_FILE, read_limit
 
 
 def ledger_at(entries: Path) -> Ledger:

@@ -9,8 +9,8 @@ from pydantic import BaseModel, ValidationError
 from fedq_common.errors import InvalidInput
 from fedq_common.privacy.objections import form_objection, job_objection
 from fedq_common.strategies import objection, strategy_named
-from fedq_coordinator.plan import Head, Plan
 from fedq_coordinator.service.catalog import KeptDataset
+from fedq_coordinator.state.plan import Head, Plan
 from fedq_protos.names import POOL
 from fedq_protos.settings import unknown
 from fedq_protos.shards import Shard, Uploaded

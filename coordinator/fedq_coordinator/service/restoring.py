@@ -13,7 +13,6 @@ from typing import Any
 from fedq_common.errors import InvalidInput
 from fedq_common.privacy.accounting import require_opacus
 from fedq_common.privacy.ledger import Ledger
-from fedq_coordinator import costs
 from fedq_coordinator.service.budgets import Bill, Budgets
 from fedq_coordinator.service.callers import label
 from fedq_coordinator.service.catalog import (
@@ -26,8 +25,9 @@ from fedq_coordinator.service.catalog import (
 )
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.ledger_copies import copies_of, ledger_at, require_up_to_date
-from fedq_coordinator.service.limits import read_limit, with_limits
-from fedq_coordinator.store import open_store
+from fedq_coordinator.service.privacy_limits import read_limit, with_limits
+from fedq_coordinator.state import privacy_cost
+from fedq_coordinator.state.store import open_store
 from fedq_protos.service import Done, Limit
 
 # A sealed upload may have been given a limit that is now lost.
@@ -112,7 +112,7 @@ def _released_by_runs(
         elif all(each in catalog for each in info.datasets.values()):
             with open_store(folders.run(info.identifier) / "state") as store:
                 stored = store.find_run()
-                charges = costs.cost_so_far(stored) if stored else []
+                charges = privacy_cost.cost_so_far(stored) if stored else []
             datasets = {key: catalog.get(KeptDataset, each) for key, each in info.datasets.items()}
             yield info.identifier, budgets.bill(charges, datasets)
 

@@ -17,18 +17,19 @@ from obstore.exceptions import BaseError
 from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import FedqError, NotFound, one_line, users_traceback
 from fedq_common.transport.interface import Transport
-from fedq_coordinator import costs, outputs, tasks
-from fedq_coordinator.board import Patience
-from fedq_coordinator.dispatcher import Dispatcher, inbox_of
+from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
+from fedq_coordinator.dispatch.leases import Patience
 from fedq_coordinator.engine import Engine
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.monitoring.witness import Witness
-from fedq_coordinator.service import inference, pacing
+from fedq_coordinator.monitoring.reporter import Witness
+from fedq_coordinator.service import fit_schedule, inference
 from fedq_coordinator.service.budgets import Bill, Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptRun
 from fedq_coordinator.service.folders import Folders
-from fedq_coordinator.store import StoredRun, open_store
+from fedq_coordinator.state import outputs, privacy_cost
+from fedq_coordinator.state.assignments import assign
+from fedq_coordinator.state.store import StoredRun, open_store
 from fedq_protos.names import Blob
 from fedq_protos.privacy import Charge
 from fedq_protos.service import PREDICTIONS, Done, RunInfo, RunState, Stop
@@ -202,8 +203,8 @@ class Runs:
         # That a round failed, and how, is a function of its updates. Each attempt pays for them.
         has_failed = run.info.kind == "train" and run.info.state == "failed"
         if run.bill and has_failed and stored and live.has_seen_updates():
-            steps = {each.client: each.steps for each in tasks.assign(stored, list(stored.clients))}
-            attempt = self._bill(run, costs.cost_of_steps(stored.plan, steps))
+            steps = {each.client: each.steps for each in assign(stored, list(stored.clients))}
+            attempt = self._bill(run, privacy_cost.cost_of_steps(stored.plan, steps))
             self._budgets.settle(f"{name} failed at {run.info.ended}", attempt)
 
     def _released(self, run: KeptRun, stored: StoredRun | None) -> Bill:
@@ -216,7 +217,7 @@ class Runs:
                 is_scored = outputs.read_history(self._folders.run(name))
                 return run.bill if is_scored else self._bill(run, [])
             with ExitStack() as files:
-                return self._bill(run, costs.cost_so_far(stored or self._open(name, files)))
+                return self._bill(run, privacy_cost.cost_so_far(stored or self._open(name, files)))
         except (FedqError, ValueError) as error:
             log.error("cannot tell what a run has released", reason=one_line(error))
             return run.bill
@@ -238,7 +239,7 @@ class Runs:
                 self._transport,
                 out,
                 device=info.device,
-                checkpoint_due=partial(pacing.is_checkpoint_due, info.leg, info.rounds),
+                checkpoint_due=partial(fit_schedule.is_checkpoint_due, info.leg, info.rounds),
                 at_rest=at_rest,
                 monitor=self._monitor,
             )
@@ -263,7 +264,7 @@ class Runs:
                 stored.blobs.link(blob, path)
         if course := run.course:
             plan = stored.plan.model_copy(update=dict(course))
-            stored.amend(plan, pacing.carried_over(stored.plan, course.job, stored.clients))
+            stored.amend(plan, fit_schedule.carried_over(stored.plan, course.job, stored.clients))
         if run.info.kind == "train":
             stored.verify()
         return stored

@@ -14,22 +14,22 @@ from fedq_common.concurrency import in_thread, race, task_group
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.interface import AlreadyServed, ServiceLink, Transport
 from fedq_common.transport.reconnect import Reconnector
-from fedq_coordinator.dispatcher import inbox_of
+from fedq_coordinator.dispatch.dispatcher import inbox_of
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.service import census
+from fedq_coordinator.service import worker_counts
 from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptModel, open_catalog
 from fedq_coordinator.service.deletion import Deletion
-from fedq_coordinator.service.exits import Exits
+from fedq_coordinator.service.exports import Exits
 from fedq_coordinator.service.folders import Folders
-from fedq_coordinator.service.front import Front, Handler
 from fedq_coordinator.service.launches import Launches
-from fedq_coordinator.service.library import Library
-from fedq_coordinator.service.lookout import Lookout
+from fedq_coordinator.service.rpc import Front, Handler
 from fedq_coordinator.service.runs import Runs
 from fedq_coordinator.service.sites import Sites
+from fedq_coordinator.service.status_source import Lookout
 from fedq_coordinator.service.transfers import Transfers
+from fedq_coordinator.service.uploads import Library
 from fedq_protos import service as calls
 
 log = structlog.get_logger()
@@ -150,8 +150,8 @@ class Service:
     async def _keep_watch(self) -> NoReturn:
         monitor, inbox = self._monitor, inbox_of("census", self._settings.state)
         await race(
-            census.count_workers(monitor, self._transport, inbox),
-            census.name_idle_workers(monitor, self._sites),
+            worker_counts.count_workers(monitor, self._transport, inbox),
+            worker_counts.name_idle_workers(monitor, self._sites),
             self._lookout.keep_balances(monitor.wants_balances),
         )
 

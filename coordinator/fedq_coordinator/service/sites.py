@@ -10,11 +10,11 @@ from fedq_common.concurrency import in_thread, task_group
 from fedq_common.errors import InvalidInput, Unreachable
 from fedq_common.transport.interface import CoordinatorLink, Letter, LinkLost, Transport
 from fedq_common.transport.reconnect import unreachable
-from fedq_coordinator import errands
-from fedq_coordinator.board import Patience
-from fedq_coordinator.dispatcher import Dispatcher
+from fedq_coordinator.admission import survey
+from fedq_coordinator.dispatch.dispatcher import Dispatcher
+from fedq_coordinator.dispatch.leases import Patience
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.monitoring.witness import Witness
+from fedq_coordinator.monitoring.reporter import Witness
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.plans import check_sites
@@ -52,7 +52,7 @@ class Sites:
         check_sites(call.sites, self._private)
         async with self._dispatcher(call.sites) as dispatcher:
             caller.obstacle = dispatcher.obstacle
-            return calls.Answers(by_site=await errands.survey(dispatcher, call.question))
+            return calls.Answers(by_site=await survey.ask_sites(dispatcher, call.question))
 
     async def list_offers(self, _caller: Caller, _call: calls.ListOffers) -> calls.Offers:
         """For a site whose workers are busy, what it last answered. Nothing for one without any."""
@@ -60,7 +60,7 @@ class Sites:
         async def refresh(site: str) -> None:
             with suppress(TimeoutError, InvalidInput):
                 async with self._dispatcher([site]) as dispatcher, asyncio.timeout(_OFFER_SECONDS):
-                    answers = await errands.survey(dispatcher, _BARE_QUESTION)
+                    answers = await survey.ask_sites(dispatcher, _BARE_QUESTION)
                     self._offers[site] = answers[site].datasets
 
         async with self._link(self._private) as (link, _):

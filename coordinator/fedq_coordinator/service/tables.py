@@ -7,13 +7,13 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from fedq_common.columns import INPUT, TARGET, WEIGHT, input_columns
 from fedq_common.data.arrays import numbers
+from fedq_common.data.columns import INPUT, TARGET, WEIGHT, input_columns
 from fedq_common.data.partitions import partition
 from fedq_common.data.table import Table, open_table
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import DTYPES, Spec, TensorFile, dtype_name
-from fedq_coordinator.blobs import BlobFolder
+from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.data import Layout
 from fedq_protos.names import Blob
 from fedq_protos.service import TENSOR, Federate

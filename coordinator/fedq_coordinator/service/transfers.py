@@ -13,10 +13,10 @@ from pathlib import Path
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_common.files import blob_of, read_at, sync
-from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, KeptData, KeptModel, KeptRun
 from fedq_coordinator.service.folders import Folders
+from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.names import Blob
 from fedq_protos.reports import CHUNK_BYTES
 from fedq_protos.service import Done, EndTransfer, Files, Get, Offer, Piece, Put, Transfer

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fedq_coordinator.monitoring.subject import CURVES, History
+from fedq_coordinator.monitoring.status_source import CURVES, History
 from fedq_coordinator.status.axes import Axis, round_axis, value_axis
 from fedq_coordinator.status.figures import figure, percent
 

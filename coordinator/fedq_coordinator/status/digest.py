@@ -4,7 +4,7 @@ import math
 from itertools import islice
 from typing import NamedTuple
 
-from fedq_coordinator.monitoring.subject import History
+from fedq_coordinator.monitoring.status_source import History
 from fedq_coordinator.status.charts import Chart, charts_of
 
 _LEFT_OUT_SHOWN = 50

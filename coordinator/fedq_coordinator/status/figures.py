@@ -3,7 +3,7 @@
 import math
 import time
 
-from fedq_coordinator.monitoring.subject import Round
+from fedq_coordinator.monitoring.status_source import Round
 
 
 def figure(record: Round, key: str) -> str:

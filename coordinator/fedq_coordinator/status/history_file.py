@@ -8,7 +8,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError, model_validator
 
 from fedq_common.errors import InvalidInput
-from fedq_coordinator.monitoring.subject import History, Round
+from fedq_coordinator.monitoring.status_source import History, Round
 
 _Amount = Annotated[float, Field(ge=0, le=1e100, allow_inf_nan=False)]
 _Share = Annotated[float, Field(ge=0, le=1)]

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from fedq_coordinator.monitoring.monitor import Backlog, Monitor
-from fedq_coordinator.monitoring.witness import AtWork
+from fedq_coordinator.monitoring.reporter import AtWork
 from fedq_protos.reports import Environment
 
 

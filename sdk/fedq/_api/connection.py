@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from fedq._api import data, finding, models, optimizers
 from fedq._api.embedded import HostLink, HostSettings
 from fedq._api.learner import RemoteLearner
-from fedq._api.line import Line, made
 from fedq._api.local_data import Examples, TensorDataset, read_dataset
 from fedq._api.references import (
     Identified,
@@ -26,11 +25,12 @@ from fedq._api.references import (
     stored,
 )
 from fedq._api.run import Metric, Run, list_all, look, metric_of, raise_if_unfinished
+from fedq._api.service_client import Line, made
 from fedq._api.transfer import transferring
 from fedq._settings_file import broker_in
 from fedq_common.errors import InvalidInput, NotAllowed
 from fedq_common.files import scratch_folder
-from fedq_coordinator.blobs import BlobFolder
+from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos import service as calls
 from fedq_protos.service import device_kind
 

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from fedq._api.line import Line, made
 from fedq._api.local_data import Examples, table_of
 from fedq._api.privacy import asked
 from fedq._api.references import Identified, stored
+from fedq._api.service_client import Line, made
 from fedq._api.surveys import ask_sites
 from fedq._api.transfer import transferring
-from fedq._run.draft import profiles_in
-from fedq_common.columns import TARGET, input_columns
+from fedq._planning.draft import profiles_in
+from fedq_common.data.columns import TARGET, input_columns
 from fedq_common.errors import InvalidInput, NotAllowed
 from fedq_common.files import blob_of, scratch_folder
 from fedq_common.tensors import DTYPES, dtype_name, dtype_named, save_tensors

@@ -11,7 +11,7 @@ import sys
 from contextlib import suppress
 from subprocess import Popen, TimeoutExpired
 
-from fedq._api.line import error_in
+from fedq._api.service_client import error_in
 from fedq_common.errors import FedqError
 from fedq_common.startup import environment_for_children
 from fedq_common.transport.interface import LinkLost

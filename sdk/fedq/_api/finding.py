@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedq._api.data import site_identifier
-from fedq._api.line import Line, made
 from fedq._api.references import Reference, reference_to, stored
 from fedq._api.run import list_all
+from fedq._api.service_client import Line, made
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_protos import service as calls
 from fedq_protos.job import DataSettings

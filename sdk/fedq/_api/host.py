@@ -21,9 +21,9 @@ from fedq_common.files import scratch_folder
 from fedq_common.logs import configure_logs
 from fedq_common.transport.interface import Gone
 from fedq_common.transport.memory import MemoryTransport
-from fedq_coordinator.service.front import refusal_of
+from fedq_coordinator.service.rpc import refusal_of
 from fedq_coordinator.service.service import ServiceSettings, serve
-from fedq_worker.trainer.device_choice import devices_for
+from fedq_worker.trainer.pytorch.device_choice import devices_for
 from fedq_worker.worker import Worker, WorkerSettings
 
 _LOG_LEVEL = "error"

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedq._api import optimizers
-from fedq._run.draft import check_strategy
+from fedq._planning.draft import check_strategy
 from fedq._toml import explain
 from fedq_common.errors import InvalidInput
 from fedq_common.strategies import BUILT_IN, ENTRY_POINTS

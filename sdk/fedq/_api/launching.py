@@ -10,16 +10,16 @@ from typing import Any
 from fedq._api import models
 from fedq._api.data import SCRATCH, RemoteDataset
 from fedq._api.job import Table, differences, with_defaults
-from fedq._api.line import Line
 from fedq._api.local_data import inputs_of, table_of
 from fedq._api.planning import Planner, require_same_scale
 from fedq._api.references import Reference
 from fedq._api.run import look
+from fedq._api.service_client import Line
 from fedq._api.transfer import files_in, transferring
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_common.files import scratch_folder
-from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.service.plans import Start
+from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos import service as calls
 from fedq_protos.job import DataSettings, Job
 from fedq_protos.names import Blob

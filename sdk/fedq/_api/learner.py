@@ -11,21 +11,21 @@ from fedq._api import models
 from fedq._api.data import SCRATCH, RemoteDataset
 from fedq._api.job import Table, job_for
 from fedq._api.launching import Launcher
-from fedq._api.line import made
 from fedq._api.local_data import Examples, Inputs
 from fedq._api.optimizers import Adam, Optimizer
 from fedq._api.planning import Planner, naming_model, parcel_of
 from fedq._api.privacy import DEFAULT_MAX_GRAD_NORM, Defaults
 from fedq._api.references import Reference, reference_to, stored
 from fedq._api.run import Metric, Record, Run, check_waiting, look, metric_of
+from fedq._api.service_client import made
 from fedq._api.transfer import files_in, transferring
 from fedq_common.errors import FedqError, InvalidInput, Unreachable
 from fedq_common.files import scratch_folder
 from fedq_common.privacy.objections import model_objection
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import load_tensors
-from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.service.plans import Start
+from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos import service as calls
 from fedq_protos.job import DataSettings
 from fedq_protos.service import DatasetInfo, Device

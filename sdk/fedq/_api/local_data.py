@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset
 
-from fedq_common.columns import INPUT, TARGET, WEIGHT, input_columns
 from fedq_common.data.arrays import numbers
+from fedq_common.data.columns import INPUT, TARGET, WEIGHT, input_columns
 from fedq_common.data.datasets import spill
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, users_code

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedq._api.data import SCRATCH
-from fedq._api.line import Line, made
+from fedq._api.service_client import Line, made
 from fedq._api.transfer import files_in, transferring
 from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._models.pickling import hollow_pickle, hollow_script
@@ -17,7 +17,7 @@ from fedq_common.forms.code_form import PYTHON
 from fedq_common.forms.loading import load_model
 from fedq_common.models import parts_of
 from fedq_common.tensors import Spec, Tensors, load_tensors, mismatches
-from fedq_coordinator.blobs import BlobFolder
+from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos import service as calls
 from fedq_protos.forms import CodeForm, GraphForm
 from fedq_protos.reports import CHUNK_BYTES

@@ -7,23 +7,23 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fedq._api.line import Line
+from fedq._api.service_client import Line
 from fedq._api.surveys import UNNAMED_RUN, ask_sites
 from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._models.choice import Shipment, library_recipes
-from fedq._run import stock
-from fedq._run.draft import for_clients, profiles_in
-from fedq._run.fit import Fit, find_fit
-from fedq._run.prepare import Prepared, check_model, loss_of, prepare
-from fedq_common.casting import cast_inputs
-from fedq_common.columns import call_for
+from fedq._planning.data import Stock, from_sites, from_uploads, site_shards
+from fedq._planning.draft import for_clients, profiles_in
+from fedq._planning.prepare import Prepared, check_model, loss_of, prepare
+from fedq._planning.signature import Fit, find_fit
+from fedq_common.data.casting import cast_inputs
+from fedq_common.data.columns import call_for
+from fedq_common.data.splits import blaming, common_scale
 from fedq_common.errors import InvalidInput
 from fedq_common.forms.policy import refusal
-from fedq_common.holdings import blaming, common_scale
-from fedq_coordinator import errands
-from fedq_coordinator.blobs import BlobFolder
-from fedq_coordinator.plan import Plan
+from fedq_coordinator.admission import survey
 from fedq_coordinator.service.plans import Start
+from fedq_coordinator.state.blobs import BlobFolder
+from fedq_coordinator.state.plan import Plan
 from fedq_protos.forms import GraphForm
 from fedq_protos.job import DataSettings, Job
 from fedq_protos.service import DatasetInfo, Parcel
@@ -57,10 +57,10 @@ class Planner(NamedTuple):
         self, job: Job, model: nn.Module, uploads: Mapping[str, DatasetInfo], parcel: Parcel | None
     ) -> Prepared:
         if uploads:
-            data = stock.from_uploads(uploads)
+            data = from_uploads(uploads)
         else:
             answers = self._survey(job, model)
-            data = stock.from_sites(job.data, profiles_in(answers))
+            data = from_sites(job.data, profiles_in(answers))
         job = for_clients(job, len(data.clients))
         # A graph cannot be traced again, so it goes on as it is.
         is_graph = parcel and isinstance(parcel.form, GraphForm)
@@ -82,13 +82,13 @@ class Planner(NamedTuple):
 
     def _survey(self, job: Job, model: nn.Module) -> dict[str, Surveyed]:
         dataset = job.data.dataset if job.data.sites else None
-        question = errands.question(UNNAMED_RUN, job, dataset, library_recipes(model, None))
+        question = survey.question(UNNAMED_RUN, job, dataset, library_recipes(model, None))
         return ask_sites(self.line, job.data, question, progress=self.progress)
 
     def site_shards(self, plan: Plan, data: DataSettings, splits: list[str]) -> list[Shard]:
         """The first of these splits that any of the sites has."""
         job = plan.job.model_copy(update={"data": data})
-        question = errands.question(UNNAMED_RUN, job, data.dataset, [])
+        question = survey.question(UNNAMED_RUN, job, data.dataset, [])
         question = question.model_copy(update={"layout": plan.layout})
         profiles = profiles_in(ask_sites(self.line, data, question, progress=self.progress))
         scales = {f"site {site}": its.divide_by for site, its in profiles.items() if its.columns}
@@ -97,7 +97,7 @@ class Planner(NamedTuple):
             if shards := [
                 shard
                 for site, profile in profiles.items()
-                for shard in stock.site_shards(site, data, profile, split, plan.layout)
+                for shard in site_shards(site, data, profile, split, plan.layout)
                 if shard.rows
             ]:
                 return shards
@@ -125,7 +125,7 @@ def naming_model(start: Start, identifier: str) -> Start:
     return Start(plan=start.plan.model_copy(update={"job": job}), head=start.head)
 
 
-def _stored_fit(parcel: Parcel, data: stock.Stock) -> Fit:
+def _stored_fit(parcel: Parcel, data: Stock) -> Fit:
     assert parcel.casting
     casting = parcel.casting.model_copy(update={"divide_by": data.divide_by})
     for sample in data.samples:

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from fedq._api.line import Line
+from fedq._api.service_client import Line
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_protos.privacy import Balance
 from fedq_protos.service import AskBudget, DatasetInfo, ModelInfo

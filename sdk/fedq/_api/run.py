@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from fedq._api.bars import round_bar
-from fedq._api.line import Line, made
+from fedq._api.service_client import Line, made
 from fedq._api.transfer import transferring
 from fedq_common.errors import InvalidInput, RunFailed, RunStopped, TimedOut
 from fedq_common.files import blob_of

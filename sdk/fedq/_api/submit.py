@@ -8,13 +8,13 @@ import torch
 
 from fedq._api.data import SCRATCH
 from fedq._api.launching import launch
-from fedq._api.line import Line
+from fedq._api.service_client import Line
 from fedq._api.surveys import UNNAMED_RUN, ask_sites
-from fedq._run.changes import sources
-from fedq._run.draft import Draft, check_strategy
+from fedq._planning.changes import sources
+from fedq._planning.draft import Draft, check_strategy
 from fedq_common.files import scratch_folder
-from fedq_coordinator.blobs import BlobFolder
 from fedq_coordinator.service.plans import Start
+from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.job import Job
 from fedq_protos.service import Hello, RunInfo, StartTraining, Welcome
 

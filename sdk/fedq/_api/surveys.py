@@ -1,8 +1,8 @@
 """Questions to workers, put through the service."""
 
 from fedq._api.bars import notice
-from fedq._api.line import Line
-from fedq_coordinator import errands
+from fedq._api.service_client import Line
+from fedq_coordinator.admission import survey
 from fedq_protos.job import DataSettings, Job, ModelSettings
 from fedq_protos.names import POOL
 from fedq_protos.service import Answers, AskSites
@@ -18,7 +18,7 @@ def ask_sites(
     """Waits for as long as a site has no worker, and says so. By default it asks for sizes."""
     if question is None:
         job = Job(rounds=1, model=ModelSettings(file=UNNAMED_RUN), data=data)
-        question = errands.question(UNNAMED_RUN, job, data.dataset, [])
+        question = survey.question(UNNAMED_RUN, job, data.dataset, [])
     with notice(progress) as show:
         call = AskSites(sites=data.sites or [POOL], question=question)
         return line.call(call, Answers, show=show).by_site

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fedq._api.bars import byte_bar
-from fedq._api.line import Answer, Line, Promise, made
+from fedq._api.service_client import Answer, Line, Promise, made
 from fedq_common.errors import FedqError, InvalidInput, Unreachable
 from fedq_common.files import blob_of, read_at, replacing, write_at
 from fedq_protos import service as calls

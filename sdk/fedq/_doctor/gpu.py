@@ -11,10 +11,10 @@ from fedq._doctor.findings import Finding, ok, problem, warning
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import FedqError, InvalidInput, one_line
 from fedq_common.files import scratch_folder
-from fedq_worker.orders import Setup
 from fedq_worker.supervisor import Supervisor
 from fedq_worker.tiers import highest_tier
-from fedq_worker.trainer.device_choice import choose_device, devices_for, versions
+from fedq_worker.trainer.pytorch.device_choice import choose_device, devices_for, versions
+from fedq_worker.trainer_protocol import Setup
 
 _WAY_TO_A_WORKING_GPU = (
     "stop what fills its memory, or install a driver and a build of torch that suit it; "

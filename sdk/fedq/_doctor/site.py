@@ -12,15 +12,15 @@ from fedq._doctor.findings import Finding, ok, problem, warning
 from fedq._doctor.machine import without_creating
 from fedq_common.code import Unavailable
 from fedq_common.data import readers
+from fedq_common.data.splits import open_holdings
 from fedq_common.errors import InvalidInput, users_code, with_notes
 from fedq_common.files import scratch_folder
-from fedq_common.holdings import open_holdings
 from fedq_common.privacy.accounting import require_opacus
 from fedq_common.privacy.ledger import create_once
 from fedq_protos.site import Site, SiteDataset
-from fedq_worker.ledgers import ledger_of
-from fedq_worker.orders import StoreAddress
-from fedq_worker.site_store import connect
+from fedq_worker.site.ledgers import ledger_of
+from fedq_worker.site.store import connect
+from fedq_worker.trainer_protocol import StoreAddress
 
 
 def examine_site(site: Site, file: Path) -> Iterator[Finding]:

@@ -10,9 +10,9 @@ from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._models.observing import Observation, first_difference, observe
 from fedq._models.round_trip import RoundTrip, Unshippable, described
 from fedq._models.trials import Trial, tensors_of, with_tensors
-from fedq_common.arithmetic import autocasting, lay_out_input, lay_out_model
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 from fedq_common.errors import InvalidInput
+from fedq_common.training.precision import autocasting, lay_out_input, lay_out_model
 from fedq_protos.forms import Form
 from fedq_protos.names import Blob
 from fedq_protos.tasks import Arithmetic

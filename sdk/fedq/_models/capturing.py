@@ -13,7 +13,7 @@ from fedq._models.exporting import Traced, export
 from fedq._models.round_trip import Unshippable
 from fedq._models.translating import encoded, translated
 from fedq._models.trials import Stretch, tensors_of, with_tensors
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 from fedq_common.forms.graph_form import ShapeTest
 from fedq_common.forms.program import Entry, Graph, Input, Program
 from fedq_common.models import parts_of

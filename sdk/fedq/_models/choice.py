@@ -17,7 +17,7 @@ from fedq._models.pickling import hollow_pickle, hollow_script
 from fedq._models.recipes import library_recipes
 from fedq._models.round_trip import ModelFails, RoundTrip, Unshippable, described
 from fedq._models.trials import tensors_of, with_tensors
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 from fedq_common.errors import InvalidInput
 from fedq_common.forms.code_form import PYTHON
 from fedq_common.forms.policy import kind_refusal, refusal

@@ -14,7 +14,7 @@ from fedq._models.recurrent import StandingIn
 from fedq._models.round_trip import Unshippable, described
 from fedq._models.translating import encoded
 from fedq._models.trials import Stretch, tensors_of, with_tensors
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 
 
 class Traced(NamedTuple):

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from fedq._models.borrowing import rewinding
 from fedq._models.trials import leaves, run
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 
 _HOOK_ADVICE = "for a gradient that differs from the value, combine x and x.detach()"
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from fedq._models.borrowing import borrowed
 from fedq._models.observing import Observation, first_difference, observe, observe_output
 from fedq._models.trials import Stretch, Trial, run, stretches_of, trials_for
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 from fedq_common.errors import InvalidInput, one_line, users_line
 from fedq_common.forms.graph_form import WrongShape
 from fedq_common.forms.loading import load_model

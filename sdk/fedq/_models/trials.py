@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedq._models.borrowing import rewinding
-from fedq_common.columns import Call
+from fedq_common.data.columns import Call
 
 
 class Stretch(NamedTuple):

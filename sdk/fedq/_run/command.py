@@ -10,22 +10,24 @@ from pathlib import Path
 import structlog
 import torch
 
-from fedq._run.crew import CrewSettings, assemble
 from fedq._run.display import Display, summary
-from fedq._run.lookout import Lookout
-from fedq._run.resume import Opening
+from fedq._run.local_cluster import CrewSettings, assemble
+from fedq._run.run_folder import Opening
+from fedq._run.status_source import Lookout
 from fedq._run.watching import Watch
 from fedq_common.concurrency import in_thread, race
 from fedq_common.files import scratch_folder
 from fedq_common.transport.interface import Transport
 from fedq_common.transport.memory import MemoryTransport
-from fedq_coordinator import errands, outputs, standings
-from fedq_coordinator.board import Patience
-from fedq_coordinator.dispatcher import Dispatcher, inbox_of
+from fedq_coordinator.admission import survey
+from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
+from fedq_coordinator.dispatch.leases import Patience
 from fedq_coordinator.engine import Engine
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.monitoring.witness import Witness
-from fedq_coordinator.store import StoredRun
+from fedq_coordinator.monitoring.reporter import Witness
+from fedq_coordinator.rounds import early_stopping
+from fedq_coordinator.state import outputs
+from fedq_coordinator.state.store import StoredRun
 from fedq_protos.job import Job
 from fedq_protos.names import POOL
 from fedq_protos.surveys import Survey
@@ -83,7 +85,7 @@ class _Command:
             question = await in_thread(opening.draft.question, opening.id, pool_trusts=trusting)
         if not question:
             self.run = await in_thread(opening.run)
-        if self.run and standings.is_finished(self.run):
+        if self.run and early_stopping.is_finished(self.run):
             # Only the output files may be left to write, and streams to delete on a lasting broker.
             await self._train(await settings.lasting_transport() or MemoryTransport(), None)
         else:
@@ -98,7 +100,7 @@ class _Command:
             witness = Witness(self._monitor, self._opening.id)
             with passing_dispatcher(transport, self.sites, self._out, witness) as dispatcher:
                 self.display.dispatcher = dispatcher
-                answers = await errands.survey(dispatcher, question)
+                answers = await survey.ask_sites(dispatcher, question)
             self.run = await in_thread(self._opening.run, answers)
         assert self.run
         head, form = self.run.head, self.run.plan.blueprint.form

@@ -11,11 +11,12 @@ from rich.live import Live
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.text import Text
 
-from fedq_coordinator import outputs, standings
-from fedq_coordinator.dispatcher import Dispatcher
+from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.engine import Engine
-from fedq_coordinator.plan import Record
-from fedq_coordinator.store import StoredRun
+from fedq_coordinator.rounds import early_stopping
+from fedq_coordinator.state import outputs
+from fedq_coordinator.state.plan import Record
+from fedq_coordinator.state.store import StoredRun
 
 _REFRESH_SECONDS = 0.2
 
@@ -111,7 +112,7 @@ def summary(run: StoredRun, out: Path) -> str:
     if incomplete := sum("left_out" in record for record in run.history):
         rows["left out"] = f"some clients in {incomplete} of the rounds; the history says why"
     rows["model"] = str(out / outputs.MODEL)
-    if best := standings.best_round(job, run.history):
+    if best := early_stopping.best_round(job, run.history):
         rows["best model"] = f"{out / outputs.BEST} (round {best}, by {job.best_metric})"
     if (out / outputs.LAYOUT).exists():
         rows["layout"] = f"{out / outputs.LAYOUT} (the order of the model's inputs and classes)"

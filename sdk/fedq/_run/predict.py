@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedq._run.crew import CrewSettings, assemble
-from fedq._run.draft import profiles_in
-from fedq._run.stock import site_shards
+from fedq._planning.data import site_shards
+from fedq._planning.draft import profiles_in
+from fedq._run.local_cluster import CrewSettings, assemble
 from fedq_common.concurrency import in_thread
+from fedq_common.data.splits import common_scale
 from fedq_common.errors import InvalidInput
-from fedq_common.holdings import common_scale
 from fedq_common.transport.interface import Transport
-from fedq_coordinator import errands, tasks
-from fedq_coordinator.board import Patience
-from fedq_coordinator.dispatcher import Dispatcher, inbox_of
-from fedq_coordinator.store import DATABASE, StoredRun, open_store
+from fedq_coordinator.admission import survey
+from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
+from fedq_coordinator.dispatch.leases import Patience
+from fedq_coordinator.dispatch.one_off import perform_all
+from fedq_coordinator.rounds import tasks
+from fedq_coordinator.state.store import DATABASE, StoredRun, open_store
 from fedq_protos.job import DataSettings
 from fedq_protos.reports import Predicted
 from fedq_protos.settings import unknown
@@ -49,15 +51,15 @@ async def _predict(
         inbox = inbox_of(f"{run.id}-predict", run.folder)
         return Dispatcher(transport, inbox, data.sites, run.folder, Patience())
 
-    question = errands.question(run.id, run.plan.job, data.dataset, [])
+    question = survey.question(run.id, run.plan.job, data.dataset, [])
     question = question.model_copy(update={"layout": run.plan.layout})
-    answers, predicting = await errands.survey(dispatcher(), question), dispatcher()
+    answers, predicting = await survey.ask_sites(dispatcher(), question), dispatcher()
     work = [
         task
         for site, profile in profiles_in(answers).items()
         for task in _tasks(run, predicting.inbox, site, data, profile, split)
     ]
-    for task, result in zip(work, await errands.perform_all(predicting, work), strict=True):
+    for task, result in zip(work, await perform_all(predicting, work), strict=True):
         await in_thread(predicting.spool.discard, result)
         if not isinstance(done := result.outcome, Predicted):
             raise InvalidInput(f"site {task.site} returned no predictions")

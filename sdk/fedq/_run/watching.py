@@ -8,7 +8,7 @@ from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_coordinator.monitoring.serving import MonitorSettings, monitored
 from fedq_protos.job import Job
 from fedq_protos.names import POOL
-from fedq_worker.vitals import HasVitals
+from fedq_worker.stats import HasVitals
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -25,7 +25,7 @@ async def watched(job: Job, settings: MonitorSettings) -> AsyncIterator[Watch]:
     workers: list[HasVitals] = []
 
     def metrics_of_workers() -> Iterator["Metric"]:
-        from fedq_worker.monitoring.metrics import metrics_of
+        from fedq_worker.monitoring.prometheus import metrics_of
 
         return metrics_of(workers)
 

@@ -6,8 +6,8 @@ from contextlib import closing
 import aio_pika
 import pytest
 
-from fedq._api.line import Line
 from fedq._api.run import Run
+from fedq._api.service_client import Line
 from fedq._api.submit import submit_job
 from fedq._run.job_file import load_job
 from monitoring.probes import READY, server_in

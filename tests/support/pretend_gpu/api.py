@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from fedq_worker.trainer.streams import cuda_streams
+from fedq_worker.trainer.pytorch.streams import cuda_streams
 from support.pretend_gpu import card as cards
 from support.pretend_gpu.card import Card, Settings, memory_of, merge
 from support.pretend_gpu.kernels import DEFAULT_GENERATOR, Generator, Graph, Kernels, RealGenerator

@@ -8,7 +8,7 @@ from safetensors.torch import save
 
 from fedq_common.blob_files import Assembly, remove, write_pieces
 from fedq_common.tensors import TensorFile, memory_of, peak, save_tensors
-from fedq_coordinator import blobs
+from fedq_coordinator.state import blobs
 
 
 def named(content):

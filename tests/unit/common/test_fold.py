@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedq_common.fold import Fold
+from fedq_common.updates.pairwise_sum import Fold
 
 VALUES = torch.randn(64, 200, generator=torch.Generator().manual_seed(0)).exp() ** 3
 positions = st.sets(st.integers(0, 63), min_size=1).map(sorted)

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fedq_common.compression import approximate, largest
-from fedq_common.packing import pack, pack_all, unpack, unpack_all
 from fedq_common.tensors import Spec
+from fedq_common.updates.compression import approximate, largest
+from fedq_common.updates.packing import pack, pack_all, unpack, unpack_all
 from fedq_protos.tasks import Compression
 
 

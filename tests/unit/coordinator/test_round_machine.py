@@ -10,9 +10,10 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from safetensors.torch import save
 
 from fedq_common.transport.interface import Census
-from fedq_coordinator import dispatcher
-from fedq_coordinator.board import Board, Patience
-from fedq_coordinator.tally import LeftOut, Tally
+from fedq_coordinator.aggregation.left_out import LeftOut
+from fedq_coordinator.dispatch import dispatcher
+from fedq_coordinator.dispatch.leases import Board, Patience
+from fedq_coordinator.rounds.quorum import Tally
 from support.jobs import Job
 from support.stand_in import Turn, run_against
 

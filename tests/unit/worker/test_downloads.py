@@ -7,8 +7,8 @@ from fedq_protos.forms import RecipeForm
 from fedq_protos.names import Blob, Code
 from fedq_protos.shards import Shard, Uploaded
 from fedq_protos.tasks import Blueprint, Casting, Evaluate, Task
-from fedq_worker.downloads import Downloads
-from fedq_worker.orders import Setup
+from fedq_worker.blob_cache import Downloads
+from fedq_worker.trainer_protocol import Setup
 
 
 class Disk:

@@ -19,9 +19,9 @@ from fedq_common.privacy.ledger import Ledger
 from fedq_common.startup import quick_imports
 from fedq_protos.privacy import Balance
 from fedq_protos.site import Site, SiteDataset
-from fedq_worker.ledgers import ledger_of
-from fedq_worker.orders import StoreAddress
-from fedq_worker.site_store import connect
+from fedq_worker.site.ledgers import ledger_of
+from fedq_worker.site.store import connect
+from fedq_worker.trainer_protocol import StoreAddress
 
 log = structlog.get_logger()
 

@@ -12,8 +12,8 @@ from fedq_common.monitoring.families import privacy_budgets
 from fedq_common.monitoring.server import listening
 from fedq_protos.site import Site
 from fedq_worker.monitoring.balances import Balances
-from fedq_worker.monitoring.metrics import metrics_of
-from fedq_worker.vitals import HasVitals
+from fedq_worker.monitoring.prometheus import metrics_of
+from fedq_worker.stats import HasVitals
 
 _STARTING = "starting up"
 

@@ -13,9 +13,9 @@ from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
 from fedq_common.models import seed_globals
-from fedq_common.patches import apply_patch
 from fedq_common.seeds import derive_seed
 from fedq_common.tensors import Tensors, load_tensors, save_tensors, slices
+from fedq_common.updates.patches import apply_patch
 from fedq_protos.reports import (
     PREDICTIONS_UPLOAD,
     ClientOutcome,
@@ -28,20 +28,20 @@ from fedq_protos.reports import (
 from fedq_protos.shards import AtSite
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Evaluate, Patch, Predict, Task, Train
-from fedq_worker.orders import Setup, Tier
-from fedq_worker.trainer import inference
-from fedq_worker.trainer.devices import free_garbage, require_alive, seed_device
-from fedq_worker.trainer.feeds import pick
-from fedq_worker.trainer.group import Group
-from fedq_worker.trainer.private.client import (
+from fedq_worker.trainer.privacy.enforcer import Guard
+from fedq_worker.trainer.privacy.redaction import keeping_errors_here
+from fedq_worker.trainer.pytorch import inference
+from fedq_worker.trainer.pytorch.device_cache import Setting, Workbench
+from fedq_worker.trainer.pytorch.devices import free_garbage, require_alive, seed_device
+from fedq_worker.trainer.pytorch.dp_sgd.client import (
     require_private_model,
     require_working_model,
     score_privately,
 )
-from fedq_worker.trainer.private.discretion import keeping_errors_here
-from fedq_worker.trainer.private.guard import Guard
-from fedq_worker.trainer.replica import Replica
-from fedq_worker.trainer.workbench import Setting, Workbench
+from fedq_worker.trainer.pytorch.feeds import pick
+from fedq_worker.trainer.pytorch.group import Group
+from fedq_worker.trainer.pytorch.replica import Replica
+from fedq_worker.trainer_protocol import Setup, Tier
 
 log = structlog.get_logger()
 

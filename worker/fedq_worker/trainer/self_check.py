@@ -16,7 +16,7 @@ from typing import NamedTuple
 import torch
 
 from fedq_common import code
-from fedq_common.columns import INPUT, TARGET
+from fedq_common.data.columns import INPUT, TARGET
 from fedq_common.files import blob_of
 from fedq_common.models import build_model
 from fedq_common.tensors import Tensors, load_tensors, save_tensors
@@ -25,12 +25,12 @@ from fedq_protos.names import Blob
 from fedq_protos.reports import Trained
 from fedq_protos.shards import Shard, Uploaded
 from fedq_protos.tasks import Assignment, Blueprint, Casting, Named, Task, Train
-from fedq_worker.orders import TIERS, Checking, Setup, Tier
-from fedq_worker.trainer import check_model
-from fedq_worker.trainer.device_choice import versions
-from fedq_worker.trainer.devices import CPU, free_garbage, open_device
+from fedq_worker.trainer import self_check_model
 from fedq_worker.trainer.executor import Executor
-from fedq_worker.trainer.streams import MAX_LANES
+from fedq_worker.trainer.pytorch.device_choice import versions
+from fedq_worker.trainer.pytorch.devices import CPU, free_garbage, open_device
+from fedq_worker.trainer.pytorch.streams import MAX_LANES
+from fedq_worker.trainer_protocol import TIERS, Checking, Setup, Tier
 
 _BATCH = 8
 _ROWS = 2 * _BATCH + 3  # So that an eager step follows the replayed ones.
@@ -72,12 +72,12 @@ class _Trials:
         )
         self._setup.blobs.mkdir()
         self._executors: dict[torch.device, Executor] = {}
-        self._factory = code.identify(f"{check_model.__name__}:build")
+        self._factory = code.identify(f"{self_check_model.__name__}:build")
         self.start = dict(build_model(self._factory, {"dropout": 0}, seed=0).state_dict())
         self._weights = self._blob(self.start)
         examples = {
-            INPUT: torch.randn(_ROWS, *check_model.INPUT_SHAPE),
-            TARGET: torch.randint(check_model.CLASSES, [_ROWS]),
+            INPUT: torch.randn(_ROWS, *self_check_model.INPUT_SHAPE),
+            TARGET: torch.randint(self_check_model.CLASSES, [_ROWS]),
         }
         self._shard = Shard(source=Uploaded(blob=self._blob(examples)), rows=_ROWS)
 
@@ -132,7 +132,7 @@ class _Trials:
         )
 
     def _task(self, work: Train, dropout: float) -> Task:
-        shape = [check_model.CLASSES]
+        shape = [self_check_model.CLASSES]
         blueprint = Blueprint(
             form=RecipeForm(factory=self._factory, args={"dropout": dropout}),
             frozen=None,

@@ -19,7 +19,12 @@ from fedq_common.logs import configure_logs
 from fedq_protos.reports import Environment, Failed, Outcome
 from fedq_protos.tasks import Task
 from fedq_protos.wire import Message, decode
-from fedq_worker.orders import (
+from fedq_worker.trainer import self_check
+from fedq_worker.trainer.executor import ABILITIES, Executor
+from fedq_worker.trainer.privacy.limits import needs_cpu
+from fedq_worker.trainer.pytorch import devices
+from fedq_worker.trainer.pytorch.device_choice import choose_device, require_lanes
+from fedq_worker.trainer_protocol import (
     LENGTH,
     Cancel,
     CheckFailed,
@@ -33,10 +38,6 @@ from fedq_worker.orders import (
     Unusable,
     frame,
 )
-from fedq_worker.trainer import devices, self_check
-from fedq_worker.trainer.device_choice import choose_device, require_lanes
-from fedq_worker.trainer.executor import ABILITIES, Executor
-from fedq_worker.trainer.private.limits import needs_cpu
 
 log = structlog.get_logger()
 

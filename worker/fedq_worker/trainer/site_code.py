@@ -7,8 +7,8 @@ from dataclasses import replace
 import structlog
 
 from fedq_common.code import Unavailable
+from fedq_common.data.splits import BatchPlan, Holdings, Portion
 from fedq_common.errors import FedqError, InvalidInput, users_traceback
-from fedq_common.holdings import BatchPlan, Holdings, Portion
 from fedq_common.tensors import Tensors
 
 log = structlog.get_logger()

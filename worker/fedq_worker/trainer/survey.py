@@ -1,14 +1,14 @@
 """Telling a coordinator what this site allows, and the sizes and types of a dataset."""
 
-from fedq_common.columns import input_columns
+from fedq_common.data.columns import input_columns
+from fedq_common.data.splits import Holdings
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.forms import loading, policy
-from fedq_common.holdings import Holdings
 from fedq_common.tensors import dtype_name
 from fedq_protos.forms import Terms
 from fedq_protos.surveys import Column, Profile, Survey, Surveyed
-from fedq_worker.orders import Setup
-from fedq_worker.trainer.library import Library
+from fedq_worker.trainer.datasets import Library
+from fedq_worker.trainer_protocol import Setup
 
 
 def holdings_for(survey: Survey, library: Library) -> Holdings:

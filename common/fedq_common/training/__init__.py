@@ -1,0 +1,1 @@
+"""Losses, optimizers and precision, as a job names them."""

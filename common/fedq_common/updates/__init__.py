@@ -1,0 +1,1 @@
+"""How updates are compressed, packed and summed."""

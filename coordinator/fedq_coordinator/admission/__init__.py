@@ -1,0 +1,1 @@
+"""Asking the sites, and deciding whether a run may start."""

@@ -1,0 +1,1 @@
+"""From uploaded updates to new weights."""

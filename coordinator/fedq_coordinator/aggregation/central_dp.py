@@ -1,0 +1,44 @@
+"""Client-level privacy (McMahan et al., ICLR 2018): clip each whole update, and add noise once.
+
+The result reaches nobody before its commit, so a crash in between releases nothing.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedq_common.privacy.randomness import noised
+from fedq_common.strategies.base import Strategy
+from fedq_common.tensors import TensorFile, Tensors
+from fedq_common.updates.pairwise_sum import sum_dtype
+from fedq_coordinator.aggregation.checks import Contribution
+from fedq_coordinator.state.store import StoredRun
+
+
+def noised_mean(run: StoredRun, strategy: Strategy, contributions: list[Contribution]) -> Tensors:
+    """In place of a `Merge`. Clients count equally, and buffers keep their values."""
+    plan, start = run.plan, run.blobs.load(run.head.weights)
+    noise = plan.privacy.central_noise if plan.privacy else None
+    assert plan.job.privacy
+    assert noise
+    bound, sends_weights = plan.job.privacy.max_grad_norm, strategy.uploads == "weights"
+
+    def change(update: TensorFile, name: str) -> Tensor:
+        value = update.read(name).double().reshape(start[name].shape)
+        return value - start[name] if sends_weights else value
+
+    sums = {
+        name: torch.zeros(start[name].shape, dtype=sum_dtype(start[name].dtype))
+        for name in plan.parameters
+    }
+    for update in (each.update for each in contributions if each.update):
+        norm = math.hypot(*(torch.linalg.vector_norm(change(update, n)).item() for n in sums))
+        for name, total in sums.items():
+            total += change(update, name).mul(bound / max(norm, bound)).nan_to_num(0)
+    # Not the number that came, which would tell whether one more had.
+    expected = plan.job.round.fraction * len(plan.clients)
+    for name, total in sums.items():
+        mean = noised(total, noise * bound) / expected
+        start[name] = start[name] + mean if sends_weights else mean
+    return start

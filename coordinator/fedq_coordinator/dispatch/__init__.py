@@ -1,0 +1,1 @@
+"""From one task to one result, over the broker."""

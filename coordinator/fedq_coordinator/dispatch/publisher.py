@@ -1,0 +1,144 @@
+"""Publishing blobs when a worker first asks for them, once however many others follow."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedq_common.blob_store.interface import SMALLEST_STORED_BYTES
+from fedq_common.concurrency import in_thread
+from fedq_common.errors import RunFailed
+from fedq_common.transport.chunks import send_chunks
+from fedq_common.transport.interface import CoordinatorLink, Gone
+from fedq_coordinator.dispatch.blob_store import Depot
+from fedq_coordinator.state.blobs import BlobFolder
+from fedq_protos.names import POOL, Blob
+from fedq_protos.reports import Chunk, Fetch, Location
+from fedq_protos.tasks import Task
+from fedq_protos.wire import encode
+
+# A stream costs some 20 ms to create and delete, which a blob with one reader rarely repays.
+_INLINE_BYTES = 2**20
+# A worker that has no answer for long takes its coordinator for dead.
+_SHELVING_SECONDS = 3
+
+
+@dataclass
+class _Stream:
+    name: str
+    created: asyncio.Event
+    publishing: asyncio.Task[None]
+
+
+def _traffic_kind(task: Task, blob: Blob) -> str:
+    if blob in task.data_blobs():
+        return "bytes_data"
+    return "bytes_state_down" if blob in task.work.states().values() else "bytes_down"
+
+
+class Downlink:
+    """The streams of one link. Streams never expire, so each leaves a marker file until deleted."""
+
+    def __init__(
+        self,
+        link: CoordinatorLink,
+        background: asyncio.TaskGroup,
+        blobs: BlobFolder,
+        markers: Path,
+        count_bytes: Callable[[str, int], None],
+        open_blobs: Callable[[], set[Blob]],
+        depot: Depot | None,
+    ) -> None:
+        self._link, self._background = link, background
+        self._blobs, self._markers, self._count_bytes = blobs, markers, count_bytes
+        self._open_blobs = open_blobs
+        self._streams: dict[Blob, _Stream] = {}
+        self._depot = depot
+        self._shelved: dict[Blob, asyncio.Task[str | None]] = {}
+
+    async def locate(self, task: Task, fetch: Fetch) -> Location:
+        blob = next((blob for blob in task.blobs() if blob.sha256 == fetch.sha256), None)
+        if blob is None:
+            return Location()
+        kind = _traffic_kind(task, blob)
+        if kind != "bytes_down" and blob.size <= _INLINE_BYTES:
+            try:
+                data = await in_thread(self._blobs.path(blob).read_bytes)
+            except FileNotFoundError:
+                self._require_released(blob)
+                return Location()
+            self._count_bytes(kind, blob.size)
+            return Location(data=data)
+        wants_shelf = fetch.from_shelf and task.site == POOL and blob.size > SMALLEST_STORED_BYTES
+        if wants_shelf and (location := await self._on_shelf(blob, kind)):
+            return location
+        self._retire(blob, fetch.broken)
+        if blob not in self._streams:
+            # A site's user may read `model.*`, and of the rest only its own names.
+            prefix = "model" if kind == "bytes_down" else f"data.{task.site}"
+            name, created = f"{prefix}.{secrets.token_hex(16)}", asyncio.Event()
+            publishing = self._background.create_task(self._publish(blob, name, created, kind))
+            self._streams[blob] = _Stream(name, created, publishing)
+        stream = self._streams[blob]
+        await stream.created.wait()
+        return Location(stream=stream.name)
+
+    async def _on_shelf(self, blob: Blob, kind: str) -> Location | None:
+        async def shelve(depot: Depot) -> str | None:
+            if name := await depot.put(self._blobs.path(blob)):
+                self._count_bytes(kind, blob.size)
+            return name
+
+        if blob not in self._shelved:
+            if not (self._depot and self._depot.is_usable):
+                return None
+            self._shelved[blob] = self._background.create_task(shelve(self._depot))
+        await asyncio.wait([shelving := self._shelved[blob]], timeout=_SHELVING_SECONDS)
+        if not shelving.done():
+            return Location(ask_again=True)
+        return Location(shelved=name) if (name := shelving.result()) else None
+
+    async def _publish(self, blob: Blob, name: str, created: asyncio.Event, kind: str) -> None:
+        async def send(position: int, data: bytes) -> None:
+            self._count_bytes(kind, len(data))
+            await self._link.append(name, encode(Chunk(position=position, data=data)))
+
+        await in_thread((self._markers / name).touch)
+        await self._link.create_stream(name)
+        created.set()
+        try:
+            await send_chunks(self._blobs.path(blob), blob.size, send)
+        except FileNotFoundError:
+            self._require_released(blob)
+        except Gone:  # Its readers will ask again, and must not be sent to half a stream.
+            self._retire(blob, name)
+
+    def _require_released(self, blob: Blob) -> None:
+        """A blob may vanish only because its task closed and a commit removed it."""
+        if blob in self._open_blobs():
+            raise RunFailed(f"{self._blobs.path(blob)} is missing; restore it from a backup")
+
+    def delete_unneeded(self) -> None:
+        needed = self._open_blobs() if self._streams or self._shelved else set()
+        for blob in self._shelved.keys() - needed:
+            if self._shelved[blob].done() and (name := self._shelved.pop(blob).result()):
+                assert self._depot
+                self._background.create_task(self._depot.delete(name))
+        for blob in self._streams.keys() - needed:
+            self._retire(blob, self._streams[blob].name)
+
+    def _retire(self, blob: Blob, name: str | None) -> None:
+        async def retire(stream: _Stream) -> None:
+            await stream.created.wait()
+            stream.publishing.cancel()
+            await delete_streams(self._link, [self._markers / stream.name])
+
+        if blob in self._streams and self._streams[blob].name == name:
+            self._background.create_task(retire(self._streams.pop(blob)))
+
+
+async def delete_streams(link: CoordinatorLink, markers: list[Path]) -> None:
+    for marker in markers:
+        await link.delete_stream(marker.name)
+        marker.unlink(missing_ok=True)

@@ -1,0 +1,141 @@
+"""The one way from a run to its monitor, and so the one place that decides what may be told."""
+
+import math
+import time
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from fedq_coordinator.dispatch.wording import some, subject_of
+from fedq_coordinator.monitoring.incidents import Incident
+from fedq_coordinator.monitoring.monitor import Backlog, Monitor, Phase, RetryCause
+from fedq_protos.reports import Environment
+from fedq_protos.tasks import Request
+
+if TYPE_CHECKING:
+    from fedq_coordinator.aggregation.left_out import LeftOut
+    from fedq_coordinator.dispatch.dispatcher import Dispatcher
+    from fedq_coordinator.state.plan import Plan
+
+_REASON_CHARACTERS = 2_000
+
+
+class AtWork(NamedTuple):
+    site: str
+    worker: str
+    subject: str
+    seconds: float
+
+
+class Witness:
+    """Of one dispatcher. `run` is empty for one that only asks sites a question."""
+
+    def __init__(self, monitor: Monitor, run: str = "", *, is_private: bool = False) -> None:
+        self.run, self._monitor, self._is_private = run, monitor, is_private
+
+    @contextmanager
+    def attending(self, dispatcher: "Dispatcher") -> Iterator[None]:
+        self._dispatcher = dispatcher
+        self._monitor.witnesses.append(self)
+        try:
+            yield
+        finally:
+            self._monitor.witnesses.remove(self)
+
+    def counted(self, site: str, workers: int) -> None:
+        self._monitor.roster.count(site, workers)
+
+    def committed(self) -> None:
+        self._monitor.rounds += 1
+
+    def heard(self, site: str, worker: str, environment: Environment) -> None:
+        self._monitor.roster.hear(site, worker, environment)
+
+    def moved(self, kind: str, size: int) -> None:
+        self._monitor.bytes[kind] += size
+
+    @contextmanager
+    def timing(self, phase: Phase) -> Iterator[None]:
+        with self._monitor.phases[phase].measuring():
+            yield
+
+    def retried(self, task: Request, cause: RetryCause, reason: str) -> None:
+        self._monitor.retries[task.site, cause] += 1
+        what = f"task for {subject_of(task)} issued again"
+        self._note(task.round, what, reason, is_retry=True)
+
+    def left_out(self, plan: "Plan", number: int, clients: Mapping[str, "LeftOut"]) -> None:
+        by_reason = defaultdict[str, list[str]](list)
+        for client, why in clients.items():
+            self._monitor.refusals[plan.clients[client].site, why.cause] += 1
+            by_reason[why.reason].append(client)
+        for reason, alike in by_reason.items():
+            self._note(number, f"left out client {some(alike)}", reason, is_retry=False)
+
+    def _note(self, number: int, what: str, reason: str, *, is_retry: bool) -> None:
+        told = None if self._is_private else reason[:_REASON_CHARACTERS]  # It may quote a record.
+        self._monitor.incidents.note(Incident(self.run, number, what, told, is_retry))
+
+    def backlogs(self) -> dict[str, Backlog]:
+        boards = self._dispatcher.boards
+        return {site: Backlog(board.waiting, board.running) for site, board in boards.items()}
+
+    def at_work(self) -> list[AtWork] | None:
+        """The longest first. None if that is a secret."""
+        now, dispatcher = time.monotonic(), self._dispatcher
+        found = [
+            AtWork(site, worker, subject_of(dispatcher.open[task]), now - board.started_at(task))
+            for site, board in dispatcher.boards.items()
+            for worker, task in board.holders().items()
+        ]
+        return sorted(found, key=lambda each: -each.seconds)
+
+    def obstacle(self) -> str | None:
+        return self._dispatcher.obstacle()
+
+
+class DiscreetWitness(Witness):
+    """Of a run with client-level privacy, whose accounting relies on nobody knowing who was
+    drawn, or how many. It tells only what would be the same for any draw.
+    """
+
+    def __init__(self, monitor: Monitor, run: str, plan: "Plan") -> None:
+        super().__init__(monitor, run, is_private=True)
+        clients = Counter(shard.site for shard in plan.clients.values())
+        self._expected = {
+            site: Backlog(waiting=math.ceil(plan.job.round.fraction * count))
+            for site, count in clients.items()
+        }
+
+    def heard(self, site: str, worker: str, environment: Environment) -> None:
+        pass
+
+    def moved(self, kind: str, size: int) -> None:
+        pass
+
+    @contextmanager
+    def timing(self, phase: Phase) -> Iterator[None]:
+        yield
+
+    def retried(self, task: Request, cause: RetryCause, reason: str) -> None:
+        pass
+
+    def left_out(self, plan: "Plan", number: int, clients: Mapping[str, "LeftOut"]) -> None:
+        pass
+
+    def backlogs(self) -> dict[str, Backlog]:
+        """That of an average round, so that an autoscaler still provides the workers."""
+        return self._expected
+
+    def at_work(self) -> None:
+        return None
+
+    def obstacle(self) -> str | None:
+        return self._dispatcher.why_unconnected()
+
+
+def witness_of_training(monitor: Monitor, run: str, plan: "Plan") -> Witness:
+    if plan.job.protects == "client":
+        return DiscreetWitness(monitor, run, plan)
+    return Witness(monitor, run, is_private=bool(plan.job.privacy))

@@ -1,0 +1,1 @@
+"""One round: sampling, tasks, quorum, commit and evaluation."""

@@ -1,0 +1,82 @@
+"""Everything that a round changes, prepared on disk before the one transaction that adopts it."""
+
+import math
+from collections import Counter
+
+from pydantic import JsonValue
+
+from fedq_common.strategies import why_not_summed
+from fedq_common.strategies.base import Strategy
+from fedq_coordinator.aggregation.server_round import ServerRound
+from fedq_coordinator.aggregation.server_step import save_new_weights
+from fedq_coordinator.rounds import tasks
+from fedq_coordinator.rounds.base import Harvest
+from fedq_coordinator.rounds.evaluation import reported
+from fedq_coordinator.state.plan import ClientProgress, Head, Record
+from fedq_coordinator.state.store import StoredRun
+
+
+def next_head(run: StoredRun, strategy: Strategy, harvest: Harvest, workers: int) -> Head:
+    server = ServerRound(run, sum(each.examples for each in harvest.contributions))
+    weights, patch = save_new_weights(run, strategy, harvest.contributions, server)
+    group_size = 1
+    if not why_not_summed(strategy, run.plan.job):
+        clients = sum(len(each.assignments) for each in harvest.contributions)
+        seconds_per_client = sum(each.seconds for each in harvest.contributions) / clients
+        lanes = min(each.lanes for each in harvest.contributions if each.update)
+        group_size = tasks.next_group_size(run.plan, seconds_per_client, workers, lanes)
+    state = server.state_to_keep()
+    return Head(
+        round=run.head.round + 1,
+        weights=weights,
+        patch=patch,
+        server_state=run.blobs.save(state) if state else None,
+        shared=run.blobs.save(server.shared) if server.shared else None,
+        clients_per_task=group_size,
+    )
+
+
+def client_progress(run: StoredRun, harvest: Harvest) -> dict[str, ClientProgress]:
+    progress = {}
+    for contribution in harvest.contributions:
+        for done in contribution.assignments:
+            new = contribution.states.get(done.client)
+            if new and new.spooled:
+                run.blobs.adopt(new.blob, new.spooled)
+            steps = done.first_step + done.steps
+            progress[done.client] = ClientProgress(
+                steps=steps, state=new.blob if new else done.state
+            )
+    return progress
+
+
+def round_record(number: int, harvest: Harvest, seconds: float, traffic: Counter[str]) -> Record:
+    if harvest.privacy and harvest.privacy.unit == "client":
+        # All else would tell who was drawn, and the accounting relies on nobody knowing.
+        return {"round": number, "seconds": round(seconds, 6), "epsilon": harvest.epsilon}
+    outcomes = [outcome for each in harvest.contributions for outcome in each.outcomes]
+    examples = sum(outcome.examples for outcome in outcomes)
+    record: Record = {
+        "round": number,
+        "clients": [outcome.client for outcome in outcomes],
+        "seconds": round(seconds, 6),
+        "bytes_up": 0,
+        "bytes_down": 0,
+        **traffic,
+        "examples": examples,
+    }
+    if harvest.privacy is None or harvest.privacy.noises_metrics:
+        loss = math.fsum(outcome.loss_sum / examples for outcome in outcomes)
+        deviations = [outcome.loss_deviation / examples for outcome in outcomes]
+        record |= reported("train", "loss", loss, deviations)
+    if harvest.privacy:
+        record["epsilon"] = harvest.epsilon
+    if stale := [each for each in harvest.contributions if each.staleness is not None]:
+        record["staleness"] = {each.outcomes[0].client: each.staleness for each in stale}
+    left_out: list[JsonValue] = [
+        {"client": client}  # A reason may quote a record.
+        if harvest.privacy
+        else {"client": client, "tensor": why.tensor, "reason": why.reason}
+        for client, why in harvest.left_out.items()
+    ]
+    return record | {"left_out": left_out} if left_out else record

@@ -1,0 +1,177 @@
+"""Every way by which records, predictions, weights or metrics leave the service."""
+
+import shutil
+import tempfile
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic_core import to_json
+
+from fedq_common.concurrency import in_thread
+from fedq_common.errors import InvalidInput, NotFound
+from fedq_common.files import blob_of
+from fedq_coordinator.service.budgets import Budgets
+from fedq_coordinator.service.callers import Caller
+from fedq_coordinator.service.catalog import Catalog, KeptData, KeptDataset, KeptModel, KeptRun
+from fedq_coordinator.service.folders import Folders
+from fedq_coordinator.service.runs import Runs
+from fedq_coordinator.service.transfers import Transfers
+from fedq_coordinator.state import outputs
+from fedq_coordinator.state.blobs import BlobFolder
+from fedq_coordinator.state.plan import Record
+from fedq_coordinator.state.store import StoredRun
+from fedq_protos.names import Blob
+from fedq_protos.privacy import Balance
+from fedq_protos.service import (
+    PREDICTIONS,
+    AskBudget,
+    ListAll,
+    Listing,
+    Look,
+    Release,
+    Released,
+    Standing,
+)
+
+Row = TypeVar("Row")
+
+_PAGE_BYTES = 2**20
+
+
+class Exits:
+    def __init__(
+        self, catalog: Catalog, folders: Folders, transfers: Transfers, runs: Runs, budgets: Budgets
+    ) -> None:
+        self._catalog, self._folders, self._budgets = catalog, folders, budgets
+        self._transfers, self._runs = transfers, runs
+
+    async def allow_records(self, caller: Caller, origins: Iterable[str], action: str) -> None:
+        """Records stay their uploader's, even when divided, joined or put through a model."""
+        for origin in origins:
+            upload = self._catalog.get(KeptData, origin)
+            caller.must_own(upload.info, action)
+            await in_thread(self._budgets.refuse, upload, f"nobody may {action} it")
+
+    async def budget(self, _caller: Caller, call: AskBudget) -> Balance:
+        dataset = self._catalog.get(KeptDataset, call.dataset)
+        balance = await in_thread(self._budgets.balance, dataset)
+        return balance.model_copy(update={"open_runs": []})  # They may be other people's.
+
+    async def list_all(self, caller: Caller, call: ListAll) -> Listing:
+        catalog = self._catalog
+        if call.kind == "datasets":
+            datasets, more = _page([each.info for each in catalog.all(KeptDataset)], call.skip)
+            return Listing(datasets=datasets, more=more)
+        if call.kind == "models":
+            models, more = _page([each.info for each in catalog.all(KeptModel)], call.skip)
+            return Listing(models=models, more=more)
+        own = [self._runs.current(run) for run in catalog.all(KeptRun) if caller.owns(run.info)]
+        runs, more = _page(own, call.skip)
+        return Listing(runs=runs, more=more)
+
+    async def look(self, caller: Caller, call: Look) -> Standing:
+        run = self._own_run(caller, call.run, "see the run")
+        history, more = _page(await self._history(run), call.known)
+        info, live = self._runs.current(run), self._runs.live.get(call.run)
+        checkpoints = await in_thread(outputs.checkpoints_in, self._folders.run(call.run))
+        standing = Standing(run=info, history=history, more=more, checkpoints=checkpoints)
+        if not (dispatcher := live and live.dispatcher):
+            return standing
+        activity = {
+            "waiting": dispatcher.obstacle(),
+            "queued": dispatcher.awaits_a_worker(),
+            "pulse": dispatcher.reports_heard,
+            "stalls": dispatcher.stalls,
+        }
+        return standing.model_copy(update=activity)
+
+    async def release(self, caller: Caller, call: Release) -> Released:
+        into, name = BlobFolder(self._transfers.folder(caller, call)), call.identifier
+        if call.what == "dataset":
+            dataset = self._catalog.get(KeptDataset, name)
+            await self.allow_records(caller, dataset.origins, "fetch")
+            return Released(blobs=self._from_library(name, [dataset.blob], into))
+        if call.what == "parcel":
+            model = self._catalog.get(KeptModel, name)
+            caller.must_own(model.info, "fetch")
+            blobs = self._from_library(name, model.parcel.blobs(), into)
+            return Released(blobs=blobs, parcel=model.parcel)
+        run, folder = self._own_run(caller, name, "fetch from the run"), self._folders.run(name)
+        if call.what == "predictions":
+            await self.allow_records(caller, run.origins, "fetch predictions on")
+            return await _file(folder / PREDICTIONS, into, f"run {name} has no predictions")
+        if run.info.kind != "train":
+            raise InvalidInput(f"run {name} did not train a model")
+        if call.round:
+            path = folder / outputs.checkpoint_name(call.round)
+            return await _file(path, into, f"run {name} kept no checkpoint of round {call.round}")
+        history = await self._history(run) if call.what == "outputs" else None
+        async with self._runs.reading(name) as stored:
+            return Released(blobs=await in_thread(_outputs, stored, history, folder, into))
+
+    def _own_run(self, caller: Caller, name: str, action: str) -> KeptRun:
+        run = self._catalog.get(KeptRun, name)
+        model = self._catalog.find(KeptModel, run.info.model or "")
+        # An administrator's fit must not lock a model's owner out of its weights.
+        if not (model and caller.owns(model.info)):
+            caller.must_own(run.info, action)
+        return run
+
+    async def _history(self, run: KeptRun) -> list[Record]:
+        live = self._runs.live.get(run.info.identifier)
+        if live and not live.stored:  # The file may end in a round that has no scores yet.
+            async with self._runs.at_rest(run.info.identifier):
+                pass
+        if live and live.stored and run.info.kind == "train":
+            return live.stored.history[: live.stored.evaluated]
+        return await in_thread(outputs.read_history, self._folders.run(run.info.identifier))
+
+    def _from_library(self, item: str, blobs: list[Blob], into: BlobFolder) -> dict[str, Blob]:
+        for blob in blobs:
+            into.link(blob, self._folders.item(item) / blob.sha256)
+        return {blob.sha256: blob for blob in blobs}
+
+
+def _page(rows: Sequence[Row], skip: int) -> tuple[list[Row], bool]:
+    """As many as fit in a message, and whether there are more."""
+    page, size = list[Row](), 0
+    for row in rows[skip:]:
+        if size > _PAGE_BYTES:
+            return page, True
+        page.append(row)
+        size += len(to_json(row))
+    return page, False
+
+
+def _share(path: Path, into: BlobFolder) -> Blob:
+    into.link(blob := blob_of(path), path)
+    return blob
+
+
+async def _file(path: Path, into: BlobFolder, missing: str) -> Released:
+    try:
+        return Released(blobs={path.name: await in_thread(_share, path, into)})
+    except FileNotFoundError:
+        raise NotFound(missing) from None
+
+
+def _outputs(
+    run: StoredRun, history: list[Record] | None, out: Path, into: BlobFolder
+) -> dict[str, Blob]:
+    """The model of the last commit. With a history, all else that `fedq run` would leave."""
+    fresh, blobs = Path(tempfile.mkdtemp(dir=into.folder)), {}
+    writer = outputs.Outputs(fresh, run, drafts=fresh)
+    writer.write_model()
+    places = [(fresh, outputs.MODEL)]
+    if history is not None:
+        writer.write_history(history)
+        writer.write_layout()
+        places = [(fresh, "**/*"), (out, "best.*"), (out, "best.*/*"), (out, "checkpoints/**/*")]
+    for folder, pattern in places:
+        for path in filter(Path.is_file, folder.glob(pattern)):
+            with suppress(FileNotFoundError):  # The run may drop an old checkpoint meanwhile.
+                blobs[path.relative_to(folder).as_posix()] = _share(path, into)
+    shutil.rmtree(fresh)
+    return blobs

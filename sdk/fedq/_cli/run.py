@@ -1,0 +1,121 @@
+"""The commands that coordinate one job themselves: `fedq run` and `fedq predict`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedq._cli.base import (
+    DEVICE_HELP,
+    BlobStorePlace,
+    Capture,
+    CaptureChoice,
+    Level,
+    Overrides,
+    check_device,
+    execute,
+)
+from fedq._cli.monitoring import Metrics, RunPage, TensorBoard, monitor_settings
+from fedq_common.startup import import_aside, quick_imports
+
+commands = typer.Typer()
+
+Broker = Annotated[
+    str | None,
+    typer.Option(
+        metavar="local|URL",
+        help="A RabbitMQ URL, or local for a private one. Default: all in one process.",
+    ),
+]
+Device = Annotated[
+    str, typer.Option(callback=check_device, help=f"For the workers it starts: {DEVICE_HELP}")
+]
+SiteFiles = Annotated[
+    list[Path] | None,
+    typer.Option("--site", metavar="SITE.toml", help="Start this private site's workers here."),
+]
+QuietLevel = Annotated[
+    Level | None, typer.Option(help="Default: warning on a terminal, otherwise info.")
+]
+
+
+@commands.command()
+def run(
+    job: Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job file.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="DIR", help="Where results and state go. Default: runs/JOB beside it."
+        ),
+    ] = None,
+    broker: Broker = None,
+    workers: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            metavar="N",
+            help="Workers to start. Default: 2 with local, 0 with a URL, 1 for each --site.",
+        ),
+    ] = None,
+    device: Device = "auto",
+    capture: CaptureChoice = Capture.auto,
+    sites: SiteFiles = None,
+    blob_store: BlobStorePlace = None,
+    overrides: Overrides = None,
+    metrics: Metrics = None,
+    status_page: RunPage = None,
+    tensorboard: TensorBoard = None,
+    log_level: QuietLevel = None,
+) -> None:
+    """Train a job. The same command again resumes it."""
+    level = log_level or (Level.warning if sys.stderr.isatty() else Level.info)
+
+    async def start() -> None:
+        from fedq._run.job_file import load_job
+        from fedq._run.watching import watched
+
+        settings = load_job(job, overrides or [])  # Before the seconds that torch takes to import.
+        async with watched(settings, monitor_settings(metrics, status_page, tensorboard)) as watch:
+            await import_aside("fedq._run.command")
+            from fedq._run.command import run_job
+            from fedq._run.local_cluster import CrewSettings
+
+            crew = CrewSettings(
+                broker or None,
+                workers,
+                device,
+                level.value,
+                tuple(sites or ()),
+                blob_store,
+                capture=capture is Capture.auto,
+            )
+            await run_job(settings, job, out or job.parent / "runs" / job.stem, crew, watch)
+
+    execute(start(), level)
+
+
+@commands.command()
+def predict(
+    out: Annotated[
+        Path, typer.Argument(metavar="DIR", help="The --out of a run on private sites.")
+    ],
+    dataset: Annotated[str | None, typer.Option(help="Default: the one it trained on.")] = None,
+    split: Annotated[
+        str | None, typer.Option(help="Default: predict where a site has it, otherwise test.")
+    ] = None,
+    only: Annotated[
+        list[str] | None, typer.Option("--at", metavar="NAME", help="Default: all its sites.")
+    ] = None,
+    broker: Broker = None,
+    device: Device = "auto",
+    sites: SiteFiles = None,
+    log_level: Level = Level.info,
+) -> None:
+    """Have private sites run a trained model on their data, and keep the predictions."""
+    with quick_imports():
+        from fedq._run.local_cluster import CrewSettings
+        from fedq._run.predict import predict_at_sites
+
+    crew = CrewSettings(broker or None, None, device, log_level.value, tuple(sites or ()))
+    execute(predict_at_sites(out, dataset, split, only or [], crew), log_level)

@@ -1,0 +1,268 @@
+"""The commands that run the service or call it. Only `coordinator` and `submit` import torch."""
+
+import asyncio
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fedq._cli.base import BlobStorePlace, Level, Overrides, execute, exit_statuses
+from fedq._cli.monitoring import (
+    SERVICE_PAGE_PORT,
+    Metrics,
+    ServicePage,
+    TensorBoard,
+    monitor_settings,
+)
+from fedq_common.startup import import_aside, quick_imports
+
+if TYPE_CHECKING:
+    from fedq._api.run import Run
+    from fedq._api.service_client import Line
+
+commands = typer.Typer()
+
+Broker = Annotated[str, typer.Option(metavar="URL", help="A RabbitMQ URL.")]
+Timeout = Annotated[float, typer.Option(help="Seconds to wait for a service that is silent.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Watch = Annotated[bool, typer.Option("--watch", help="Follow the run to its end.")]
+RunId = Annotated[str, typer.Argument(metavar="RUN", help="As `fedq runs` lists it.")]
+
+_TIMEOUT = 30
+
+
+@commands.command()
+def coordinator(
+    broker: Broker,
+    state: Annotated[Path, typer.Option(metavar="DIR", help="Where it keeps everything.")],
+    admins: Annotated[
+        list[str] | None,
+        typer.Option("--admin", metavar="USER", help="A broker user with everybody's rights."),
+    ] = None,
+    sites: Annotated[
+        list[str] | None,
+        typer.Option("--site", metavar="NAME", help="A private site that runs may use."),
+    ] = None,
+    blob_store: BlobStorePlace = None,
+    metrics: Metrics = None,
+    status_page: ServicePage = None,
+    tensorboard: TensorBoard = None,
+    log_level: Level = Level.info,
+) -> None:
+    """Serve many users' runs until stopped. Unfinished runs go on at the next start."""
+    from fedq._api.service_client import made
+    from fedq_common.blob_store import open_blob_store
+    from fedq_common.transport.rabbit import RabbitTransport
+    from fedq_coordinator.monitoring.serving import monitored
+    from fedq_protos.job import DataSettings
+    from fedq_protos.names import POOL
+
+    async def start() -> None:
+        transport = RabbitTransport(broker, await open_blob_store(blob_store))
+        private = made(DataSettings, dataset="any", sites=sorted(set(sites or []))).sites
+        watching = monitor_settings(metrics, status_page, tensorboard, SERVICE_PAGE_PORT)
+        async with monitored(watching, [POOL, *private]) as monitor:
+            await import_aside("fedq_coordinator.service.service")
+            import torch
+
+            from fedq_coordinator.service.service import ServiceSettings, serve
+
+            torch.set_num_threads(1)  # Sums round differently on more.
+            settings = ServiceSettings(state.absolute(), frozenset(admins or []), tuple(private))
+            with suppress(asyncio.CancelledError):  # A signal is the ordinary way to stop.
+                await serve(transport, settings, monitor)
+
+    execute(start(), log_level)
+
+
+@commands.command()
+def submit(
+    job: Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job file.")],
+    broker: Broker,
+    name: Annotated[
+        str | None, typer.Option(help="Default: the file's, or for job.toml its folder's.")
+    ] = None,
+    overrides: Overrides = None,
+    watch: Watch = False,
+    as_json: Json = False,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Send a job to the service, and print the id of its run."""
+    from fedq._api.run import Run
+    from fedq._run.job_file import load_job
+
+    with _calling(broker, timeout) as line:
+        settings = load_job(job, overrides or [])  # Before the seconds that torch takes to import.
+
+        with quick_imports():
+            from fedq._api.submit import submit_job
+
+        run = Run(line, submit_job(line, settings, job, name, progress=sys.stderr.isatty()))
+        if not as_json:
+            print(run.identifier, flush=True)
+        if watch or as_json:
+            _show(line, run, watch=watch, as_json=as_json)
+
+
+@commands.command()
+def runs(broker: Broker, as_json: Json = False, timeout: Timeout = _TIMEOUT) -> None:
+    """List your runs on the service, or as an administrator everybody's."""
+    from fedq._api import tables
+    from fedq._api.run import list_all
+
+    with _calling(broker, timeout) as line:
+        found = list_all(line, "runs")
+    if as_json:
+        print(json.dumps([tables.run_as_json(info) for info in found]))
+    else:
+        tables.print_runs(found)
+
+
+@commands.command()
+def status(
+    run: RunId,
+    broker: Broker,
+    watch: Watch = False,
+    as_json: Json = False,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Show where a run stands. With --watch, the exit status is 0 only if it finishes."""
+    with _calling(broker, timeout) as line:
+        _show(line, _attach(line, run), watch=watch, as_json=as_json)
+
+
+@commands.command()
+def stop(run: RunId, broker: Broker, as_json: Json = False, timeout: Timeout = _TIMEOUT) -> None:
+    """Stop a run. Its last round is kept."""
+    with _calling(broker, timeout) as line:
+        (handle := _attach(line, run)).stop()
+        _show(line, handle, watch=False, as_json=as_json)
+
+
+@commands.command()
+def resume(
+    run: RunId,
+    broker: Broker,
+    watch: Watch = False,
+    as_json: Json = False,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Let a stopped or failed run go on."""
+    with _calling(broker, timeout) as line:
+        (handle := _attach(line, run)).resume()
+        _show(line, handle, watch=watch, as_json=as_json)
+
+
+@commands.command()
+def export(
+    run: RunId,
+    broker: Broker,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Where the files go. Default: runs/RUN.")
+    ] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace files that are there.")
+    ] = False,
+    as_json: Json = False,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Fetch a run's model, history and checkpoints, as of its last round."""
+    with _calling(broker, timeout) as line:
+        files = _attach(line, run).export(
+            out or Path("runs", run), overwrite=overwrite, progress=sys.stderr.isatty()
+        )
+    print(json.dumps(list(map(str, files))) if as_json else "\n".join(map(str, files)))
+
+
+@commands.command()
+def delete(run: RunId, broker: Broker, timeout: Timeout = _TIMEOUT) -> None:
+    """Remove an ended run from the service, with the data that was submitted for it."""
+    with _calling(broker, timeout) as line:
+        _attach(line, run).delete()
+
+
+@commands.command()
+def workers(broker: Broker, as_json: Json = False, timeout: Timeout = _TIMEOUT) -> None:
+    """List the live workers of the pool and of each private site."""
+    from fedq._api import tables
+    from fedq_protos.service import CallRoll, Roll
+
+    with _calling(broker, timeout) as line:
+        sites = line.call(CallRoll(), Roll).sites
+    if as_json:
+        print(json.dumps([tables.site_as_json(site) for site in sites]))
+    else:
+        tables.print_workers(sites)
+
+
+@commands.command()
+def budget(
+    path: Annotated[
+        Path | None,
+        typer.Argument(metavar="[DIR|SITE.toml]", help="Default: the service's datasets."),
+    ] = None,
+    refund: Annotated[
+        str | None, typer.Option(metavar="RUN", help="Free what a run has reserved at the site.")
+    ] = None,
+    broker: Annotated[str | None, typer.Option(metavar="URL", help="A RabbitMQ URL.")] = None,
+    timeout: Timeout = _TIMEOUT,
+) -> None:
+    """Show the privacy spent and left: of a run's folder, a site, or the service's datasets."""
+    from fedq_common.errors import InvalidInput
+
+    with exit_statuses():
+        if path:
+            from fedq._budget import budget
+
+            return print(budget(path, refund))
+        if refund or not broker:
+            raise InvalidInput("give a site's file" if refund else "give a path, or --broker URL")
+    from fedq._api.run import list_all
+    from fedq_protos.privacy import Balance
+    from fedq_protos.service import AskBudget
+
+    with _calling(broker, timeout) as line:
+        if not (datasets := [each for each in list_all(line, "datasets") if not each.whole]):
+            print("The service has no datasets.")
+        for info in datasets:
+            balance = line.call(AskBudget(dataset=info.identifier), Balance)
+            print(f"{info.name!r} ({info.identifier}): {balance}")
+    return None
+
+
+@contextmanager
+def _calling(url: str, timeout: float) -> Iterator["Line"]:
+    from fedq._api.service_client import Line
+
+    with exit_statuses(), closing(Line.to_broker(url, timeout)) as line:
+        yield line
+
+
+def _attach(line: "Line", run: str) -> "Run":
+    from fedq._api.references import stored
+    from fedq._api.run import Run, look
+
+    return Run(line, look(line, stored(run, "run")).run)
+
+
+def _show(line: "Line", run: "Run", *, watch: bool, as_json: bool) -> None:
+    from fedq._api import tables
+    from fedq._api.run import look, raise_if_unfinished
+    from fedq_common.errors import RunFailed
+
+    if watch:
+        is_terminal = sys.stderr.isatty()
+        with suppress(RunFailed):
+            lines = [] if is_terminal else [tables.print_round]
+            run.wait(None, progress=is_terminal, callbacks=lines)
+    standing = look(line, run.identifier)
+    if as_json:
+        print(json.dumps(tables.standing_as_json(standing)))
+    else:
+        tables.print_standing(standing)
+    if watch:
+        raise_if_unfinished(standing.run)

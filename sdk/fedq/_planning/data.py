@@ -1,0 +1,150 @@
+"""What the maker of a plan knows of its data: the examples themselves, or only sites' profiles."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+
+from fedq_common.data.columns import TARGET, input_columns
+from fedq_common.data.layout import agree
+from fedq_common.data.splits import Holdings, Portion, common_scale
+from fedq_common.data.table import Table
+from fedq_common.errors import InvalidInput, users_code
+from fedq_common.tensors import Tensors, dtype_named
+from fedq_protos.data import Layout
+from fedq_protos.job import DataSettings
+from fedq_protos.names import Blob
+from fedq_protos.service import DatasetInfo
+from fedq_protos.shards import AtSite, Shard, Uploaded
+from fedq_protos.sources import HELD_OUT
+from fedq_protos.surveys import Column, Profile
+
+_SAMPLE_ROWS = 4
+
+
+class Sample(NamedTuple):
+    """A few rows to try the model on."""
+
+    source: str
+    columns: Tensors
+
+
+@dataclass(frozen=True)
+class Stock:
+    clients: Mapping[str, Portion | Shard]
+    held_out: Mapping[str, list[Portion | Shard]]
+    samples: list[Sample]
+    layout: Layout
+    divide_by: float
+    # Those whose every label can be checked here.
+    tables: list[Table] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        if not any(each.rows for each in self.clients.values()):
+            raise InvalidInput("data.train holds 0 examples, so there is nothing to train on")
+
+
+def from_holdings(holdings: Holdings) -> Stock:
+    held_out = {split: parts for split, parts in holdings.splits.items() if split in HELD_OUT}
+    for portion in (each for parts in held_out.values() for each in parts if not each.rows):
+        raise InvalidInput(f"{portion.name} holds 0 examples")
+    wholes = {id(each.whole): Portion(each.name, each.whole) for each in holdings.portions()}
+    return Stock(
+        clients={str(index): each for index, each in enumerate(holdings.splits["train"])},
+        held_out={split: [*parts] for split, parts in held_out.items()},
+        samples=[_sample(portion) for portion in wholes.values()],
+        layout=holdings.layout,
+        divide_by=holdings.divide_by,
+        tables=[each.whole for each in wholes.values() if isinstance(each.whole, Table)],
+    )
+
+
+def _sample(portion: Portion) -> Sample:
+    """Where that is cheap, with the rows of the extreme values, such as the highest token."""
+    rows = [0, portion.rows - 1]
+    if isinstance(table := portion.whole, Table):
+        for values in (table.columns[name] for name in input_columns(table.columns)):
+            if values.dtype.kind != "f":
+                flat = values.reshape(len(values), -1)
+                rows += [int(flat.min(1).argmin()), int(flat.max(1).argmax())]
+    rows += [index % portion.rows for index in range(1, 1 + _SAMPLE_ROWS - len(rows))]
+    with users_code(f"cannot read {portion.name}"):
+        return Sample(portion.name, portion.take(rows))
+
+
+def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> Stock:
+    filled = {f"site {site}": each for site, each in profiles.items() if each.columns}
+    layout = agree({name: each.layout for name, each in filled.items()}, data.reading)
+    clients: dict[str, Shard] = {}
+    held_out: dict[str, list[Portion | Shard]] = {}
+    for site, profile in profiles.items():
+        if not (train := site_shards(site, data, profile, "train", layout)):
+            raise InvalidInput(f"site {site}: the dataset {data.dataset} has no `train`")
+        clients |= {f"{site}.{i}" if len(train) > 1 else site: s for i, s in enumerate(train)}
+        for split in HELD_OUT:
+            for shard in (s for s in site_shards(site, data, profile, split, layout) if s.rows):
+                held_out.setdefault(split, []).append(shard)
+    return Stock(
+        clients=clients,
+        held_out=held_out,
+        samples=[made_up_sample(name, profile.columns) for name, profile in filled.items()],
+        layout=layout,
+        divide_by=common_scale({name: profile.divide_by for name, profile in filled.items()}),
+    )
+
+
+def from_uploads(datasets: Mapping[str, DatasetInfo]) -> Stock:
+    """By split. Only the service knows their blobs, so the shards here have just their sizes."""
+
+    def shard(rows: int) -> Shard:
+        return Shard(source=Uploaded(blob=Blob(sha256="0" * 64, size=0)), rows=rows)
+
+    rows = {split: info.profile.rows["train"] for split, info in datasets.items()}
+    return Stock(
+        clients={str(index): shard(size) for index, size in enumerate(rows.pop("train"))},
+        held_out={split: [shard(sum(sizes))] for split, sizes in rows.items()},
+        samples=[
+            made_up_sample(f"the dataset {info.name!r}", info.profile.columns)
+            for info in datasets.values()
+        ],
+        layout=Layout(),
+        divide_by=1,
+    )
+
+
+def site_shards(
+    site: str, data: DataSettings, profile: Profile, split: str, layout: Layout
+) -> list[Shard]:
+    assert data.dataset
+    return [
+        Shard(
+            source=AtSite(
+                site=site,
+                dataset=data.dataset,
+                split=split,
+                part=part,
+                reading=data.reading,
+                layout=layout,
+            ),
+            rows=rows,
+        )
+        for part, rows in enumerate(profile.rows.get(split, []))
+    ]
+
+
+def made_up_sample(source: str, columns: Mapping[str, Column]) -> Sample:
+    """Values that suit nearly any model: fractions, or 0 and 1 as tokens and masks."""
+    generator, made = torch.Generator().manual_seed(0), {}
+    for name, column in columns.items():
+        dtype = dtype_named(column.dtype)
+        values = torch.rand(_SAMPLE_ROWS, *column.shape, generator=generator)
+        if name == TARGET:
+            values.zero_()
+            if values.ndim == 2:  # It may stand for one-hot rows.
+                values[:, 0] = 1
+        elif not dtype.is_floating_point:
+            values = (values < 0.8).float()
+            values.reshape(_SAMPLE_ROWS, -1)[:, 0] = 1  # No mask hides everything.
+        made[name] = values.to(dtype)
+    return Sample(source, made)

@@ -1,0 +1,184 @@
+"""Finding out, before any training, whether the model, the data and the loss go together."""
+
+import copy
+import warnings
+from collections.abc import Iterator
+from itertools import islice, product
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fedq._planning.data import Sample, Stock, made_up_sample
+from fedq_common.data.casting import CLASS_AXES, cast, cast_inputs, cast_targets
+from fedq_common.data.columns import TARGET, Call, call_for, input_columns
+from fedq_common.data.splits import blaming
+from fedq_common.errors import InvalidInput, user_error, users_code
+from fedq_common.models import materialise
+from fedq_common.tensors import Tensors, dtype_name, slices
+from fedq_common.training.losses import Objective, objective, scores_in
+from fedq_protos.names import Code
+from fedq_protos.surveys import Column
+from fedq_protos.tasks import CallStyle, Casting
+
+_MAX_TRIALS = 32
+_CHECKED_LABELS = 2**22
+
+
+class Fit(NamedTuple):
+    casting: Casting
+    example: Call
+    has_accuracy: bool
+
+
+@torch.no_grad()
+def find_fit(model: nn.Module, stock: Stock, loss: Code | str, entry: str | int | None) -> Fit:
+    """Also gives lazy layers their shapes."""
+    with users_code("cannot make the loss"):
+        scoring = objective(loss, entry)
+    modes = {module: module.training for module in model.modules()}
+    try:
+        model.eval()
+        casting = _choose_casting(model, stock)
+        for sample in reversed(stock.samples):
+            output = _output(model, sample, casting)
+            shape = _output_shape(output, loss, entry)
+            casting = casting.model_copy(update={"output_shape": shape})
+            if isinstance(loss, str):
+                _check_output(scores_in(output, entry), sample.columns[TARGET], loss, stock)
+            with blaming(sample.source):
+                batch = cast(sample.columns, casting, loss)
+            has_accuracy = _check_loss(scoring, output, batch, sample.source)
+    finally:
+        for module, training in modes.items():
+            module.training = training
+    for table in stock.tables:
+        labels = table.columns[TARGET]
+        with blaming(table.source):
+            for part in slices(table.rows, max(1, _CHECKED_LABELS // labels[0].size)):
+                cast_targets(torch.tensor(labels[part]), casting, loss)
+    return Fit(casting, call_for(batch, casting.call), has_accuracy)
+
+
+@torch.no_grad()
+def find_private_fit(
+    model: nn.Module, stock: Stock, loss: Code | str, entry: str | int | None
+) -> Fit:
+    """Only a copy meets the records. A model may keep what it sees, and this one is released."""
+    with users_code("cannot copy the model to try it on private data"):
+        stand_in = copy.deepcopy(model)
+    fit, real = find_fit(stand_in, stock, loss, entry), stock.samples[0]
+    columns = {
+        name: Column(dtype=dtype_name(each.dtype), shape=list(each.shape[1:]))
+        for name, each in real.columns.items()
+    }
+    made_up = made_up_sample(real.source, columns)
+    modes = {module: module.training for module in model.modules()}
+    materialise(model, lambda: _output(model, made_up, fit.casting))
+    for module, training in modes.items():
+        module.training = training
+    inputs = cast_inputs(made_up.columns, fit.casting)
+    return fit._replace(example=call_for(inputs, fit.casting.call))
+
+
+def _choose_casting(model: nn.Module, stock: Stock) -> Casting:
+    errors = []
+    for casting in islice(_castings(model, stock), _MAX_TRIALS):
+        try:
+            _output(model, stock.samples[0], casting)
+            return casting
+        except InvalidInput as error:
+            errors.append(error)
+    raise errors[0]
+
+
+def _castings(model: nn.Module, stock: Stock) -> Iterator[Casting]:
+    """The ways in which the model might take these columns, the likeliest first."""
+    dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
+    floats = dtype_name(next(dtypes, torch.float32))
+    # Whole numbers are tokens to a model that looks them up, and otherwise plain features.
+    looks_up = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
+    names, choices = input_columns(stock.samples[0].columns), {}
+    for name in names:
+        stored = {sample.columns[name].dtype for sample in stock.samples if name in sample.columns}
+        whole = "bool" if stored == {torch.bool} else "int64"
+        # Attention takes a mask of floats too, but adds it to the scores and so hides nothing.
+        is_mask = whole == "bool" and len(names) > 1
+        choices[name] = [whole, floats] if looks_up or is_mask else [floats, whole]
+        # Files may differ in type, and a float among them must not be cut to a whole number.
+        if any(dtype.is_floating_point for dtype in stored):
+            choices[name] = [floats]
+    by_name = not all(name[2:].isdigit() or not name[2:] for name in choices)
+    styles: list[CallStyle] = ["keywords", "dict"] if by_name else ["positional"]
+    for chosen, style in product(product(*choices.values()), styles):
+        if stock.divide_by == 1 or floats in chosen:
+            inputs = dict(zip(choices, chosen, strict=True))
+            yield Casting(inputs=inputs, floats=floats, divide_by=stock.divide_by, call=style)
+
+
+def _output(model: nn.Module, sample: Sample, casting: Casting) -> Any:
+    with blaming(sample.source):
+        inputs = {name: each.clone() for name, each in cast_inputs(sample.columns, casting).items()}
+    args, kwargs = call_for(inputs, casting.call)
+    try:
+        return model(*args, **kwargs)
+    except Exception as error:
+        shapes = ", ".join(
+            f"{tuple(each.shape[1:])}{f' in {name}' if name[1:] else ''}"
+            for name, each in inputs.items()
+        )
+        raise user_error(
+            f"the model does not fit {sample.source}, whose examples have shape {shapes}", error
+        ) from error
+
+
+def _output_shape(output: Any, loss: Code | str, entry: str | int | None) -> list[int] | None:
+    try:
+        return list(scores_in(output, entry).shape[1:])
+    except InvalidInput:
+        if isinstance(loss, Code) and entry is None:  # The user's own loss takes anything.
+            return None
+        raise
+
+
+def _check_output(scores: Tensor, y: Tensor, loss: str, stock: Stock) -> None:
+    named = len(stock.layout.classes or [])
+    if named and (loss == "l2" or (loss == "bce" and named > 2)):
+        raise InvalidInput(f'the labels are {named} classes; use loss = "cross_entropy"')
+    if loss not in CLASS_AXES:
+        return
+    classes = scores.shape[1:][CLASS_AXES[loss]] if scores.ndim > 1 else 1
+    if classes == 1:
+        raise InvalidInput(
+            f'the model has one output, but {loss} needs one for each class; use loss = "bce" '
+            'for two classes or "l2" for regression'
+        )
+    if named > classes:
+        raise InvalidInput(f"the model has {classes} outputs, but the data has {named} classes")
+    classes_last = scores.ndim > 2 and scores.shape[1:-1] == y.shape[1:] != scores.shape[2:]
+    if classes_last and loss != "next_token":
+        raise InvalidInput(
+            f"the model's output has shape {tuple(scores.shape[1:])} for each example, but {loss} "
+            'needs the classes first; return output.transpose(1, -1), or use loss = "next_token" '
+            "for a language model"
+        )
+    if loss == "nll" and scores.float().logsumexp(1).abs().max() > 0.05:
+        raise InvalidInput(
+            "nll needs log-probabilities, and cannot converge on the raw scores that this model "
+            'returns; use loss = "cross_entropy", or end the model with log_softmax'
+        )
+
+
+def _check_loss(scoring: Objective, output: Any, batch: Tensors, source: str) -> bool:
+    """Whether this model and loss have an accuracy."""
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Using a target size")  # Torch would broadcast.
+            loss, hits = scoring.loss(output, batch), scoring.hits(output, batch)
+    except InvalidInput as error:
+        raise InvalidInput(f"the model does not fit {source}: {error}") from error
+    except Exception as error:
+        raise user_error(f"the loss does not fit the model's output and {source}", error) from error
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        raise InvalidInput("the loss must return a tensor of one value, the mean over the batch")
+    return hits is not None

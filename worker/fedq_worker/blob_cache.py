@@ -1,0 +1,109 @@
+"""The blobs that a worker keeps on disk, so that it need not fetch them again."""
+
+from collections import Counter, OrderedDict
+from collections.abc import Awaitable, Callable
+from functools import partial
+from pathlib import Path
+
+from fedq_common.blob_files import remove
+from fedq_common.concurrency import for_each, in_thread
+from fedq_common.files import blob_of
+from fedq_protos.names import Blob
+from fedq_protos.reports import Trained
+from fedq_protos.tasks import Patch, Task, Train
+from fedq_worker.trainer_protocol import Setup
+
+Role = tuple[str, ...]
+Fetcher = Callable[[Blob, Path], Awaitable[None]]
+
+# A group has a shard for each client, and each fetch is a round trip. Large blobs come in turn:
+# sharing a slow link, each of them could seem to have stalled.
+_SMALL_BYTES = 2**16
+_FETCHES_AT_ONCE = 16
+
+
+def _roles(task: Task) -> dict[Role, Blob]:
+    """The blobs that a task reads, by what they are for. A new one outdates the one before."""
+    changing: dict[Role, Blob | None] = {
+        (task.run, "weights"): task.weights,
+        (task.run, "shared"): task.work.shared if isinstance(task.work, Train) else None,
+        **{(task.run, "state", client): blob for client, blob in task.work.states().items()},
+    }
+    lasting = [*task.blueprint.blobs(), *task.data_blobs()]
+    roles = changing | {(blob.sha256,): blob for blob in lasting}
+    return {role: blob for role, blob in roles.items() if blob}
+
+
+class Downloads:
+    """Holds the current task's blobs, and the most recently used others that fit the limit."""
+
+    def __init__(self, setup: Setup, rebuild: Callable[[Patch], Awaitable[bool]]) -> None:
+        setup.blobs.mkdir()
+        self._setup, self._rebuild = setup, rebuild
+        self._held: OrderedDict[Role, Blob] = OrderedDict()
+        self._roles_of = Counter[Blob]()
+        self._bytes_held = 0
+
+    async def gather(self, task: Task, fetch: Fetcher) -> None:
+        """Bring every blob that the task reads into the folder, under its hash."""
+        patch = task.patch
+        if patch and self._has(patch.base) and not self._has(task.weights):
+            await self._hold({(task.run, "patch"): patch.blob}, evict=False)
+            await self._download(patch.blob, fetch)
+            rebuilt = self._setup.incoming
+            if await self._rebuild(patch) and await in_thread(blob_of, rebuilt) == task.weights:
+                self._take(rebuilt, task.weights)
+        needed = _roles(task)
+        await self._hold(needed)
+        missing = [blob for blob in dict.fromkeys(needed.values()) if not self._has(blob)]
+        small = [blob for blob in missing if blob.size <= _SMALL_BYTES]
+        await for_each(small, partial(self._download, fetch=fetch), at_once=_FETCHES_AT_ONCE)
+        for blob in (blob for blob in missing if blob.size > _SMALL_BYTES):
+            await self._download(blob, fetch)
+
+    async def keep_states(self, task: Task, trained: Trained) -> None:
+        """If the result counts, the client's next task names the state that was just uploaded."""
+        states = {each.client: each.state for each in trained.clients if each.state}
+        for upload in states.values():
+            self._take(self._setup.outbox / upload.id, upload.blob)
+        newer = {(task.run, "state", client): upload.blob for client, upload in states.items()}
+        await self._hold(_roles(task) | newer)
+
+    async def _download(self, blob: Blob, fetch: Fetcher) -> None:
+        if self._has(blob):
+            return
+        draft = self._setup.incoming.with_suffix(f".{blob.sha256}")
+        try:
+            await fetch(blob, draft)
+            self._take(draft, blob)
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+
+    def _has(self, blob: Blob) -> bool:
+        return self._setup.path(blob).exists()  # Temporary folders get cleaned.
+
+    def _take(self, file: Path, blob: Blob) -> None:
+        file.replace(self._setup.path(blob))
+
+    async def _hold(self, roles: dict[Role, Blob], *, evict: bool = True) -> None:
+        released = [self._release(role) for role in roles if role in self._held]
+        self._held.update(roles)
+        self._roles_of.update(roles.values())
+        self._bytes_held += sum(blob.size for blob in roles.values())
+        while evict and self._bytes_held > self._setup.cache_bytes and len(self._held) > len(roles):
+            released.append(self._release(next(iter(self._held))))
+        if unused := {blob for blob in released if not self._roles_of[blob]}:
+            for blob in unused:
+                del self._roles_of[blob]
+            await in_thread(self._delete, unused)
+
+    def _delete(self, blobs: set[Blob]) -> None:
+        for blob in blobs:
+            remove(self._setup.path(blob))
+
+    def _release(self, role: Role) -> Blob:
+        blob = self._held.pop(role)
+        self._roles_of[blob] -= 1
+        self._bytes_held -= blob.size
+        return blob

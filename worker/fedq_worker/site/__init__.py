@@ -1,0 +1,1 @@
+"""What a site allows, what it stores, and what may leave it."""

@@ -1,0 +1,155 @@
+"""Finding the examples that a shard names, and opening each source once."""
+
+import shutil
+import tempfile
+import weakref
+from collections.abc import Callable, Hashable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from cachetools import LRUCache
+from torch.utils.data import Dataset
+
+from fedq_common.data import datasets, readers
+from fedq_common.data.splits import Holdings, Portion, open_holdings
+from fedq_common.data.table import open_table
+from fedq_common.errors import InvalidInput
+from fedq_common.tensors import load_tensors
+from fedq_protos.data import PREDICT, Layout, Reading
+from fedq_protos.settings import unknown
+from fedq_protos.shards import AtSite, FromFactory, Shard, Uploaded
+from fedq_protos.site import SiteDataset
+from fedq_protos.tasks import Task
+from fedq_worker.trainer.site_code import discreet, logging_errors_of
+from fedq_worker.trainer_protocol import Setup
+
+_OPEN_SOURCES = 4
+
+
+class Library:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._open: LRUCache[tuple[Hashable, ...], Any] = LRUCache(_OPEN_SOURCES)
+
+    def close_site_data(self, run: str) -> None:
+        for key in [key for key in self._open if key[0] == run]:
+            del self._open[key]
+
+    def portion(self, task: Task, shard: Shard) -> Portion:
+        match source := shard.source:
+            case Uploaded():
+                portion = Portion("the examples", open_table(self._setup.path(source.blob)))
+            case FromFactory():
+                portion = self._from_factory(source, task.seed)
+            case AtSite():
+                portion = self._at_site(source, task)
+        if portion.rows != shard.rows:
+            raise InvalidInput(
+                f"{portion.name} has {portion.rows} examples, "
+                f"but had {shard.rows} when the run began"
+            )
+        return portion
+
+    def open_dataset(
+        self, name: str, asked: Reading, seed: int, layout: Layout | None, *, predicting: bool
+    ) -> Holdings:
+        """One of the site's own, as its files are now."""
+        if name not in self._setup.datasets:
+            raise InvalidInput(unknown("dataset", name, self._setup.datasets))
+        dataset = self._setup.datasets[name]
+        if not predicting:
+            dataset = dataset.model_copy(update={"predict": None})
+        reading = _reading(dataset, asked)
+        _require_listed_columns(name, dataset, asked)
+        if layout is None and asked.label and asked.classes is None and not dataset.label:
+            _require_numeric_labels(name, dataset, asked)
+        if layout and dataset.features and set(layout.features or []) - set(dataset.features):
+            raise InvalidInput(f"the job asks for columns beyond datasets.{name}.features")
+        scratch = Path(tempfile.mkdtemp(prefix="data-", dir=self._setup.scratch))
+        opened = partial(open_holdings, dataset, reading, dataset.seed_for(seed), scratch, layout)
+        try:
+            if dataset.factory:
+                with logging_errors_of(f"the data of {dataset.factory}"):
+                    holdings = discreet(opened())
+            else:
+                holdings = opened()
+        except BaseException:
+            shutil.rmtree(scratch)
+            raise
+        # Tables that outlive it keep their mapped files.
+        weakref.finalize(holdings, shutil.rmtree, scratch, ignore_errors=True)
+        return holdings
+
+    def holdings(self, task: Task, source: AtSite) -> Holdings:
+        predicting = source.split == PREDICT
+        holdings: Holdings = self._once(
+            (
+                task.run,
+                predicting,
+                source.model_dump_json(include={"dataset", "reading", "layout"}),
+            ),
+            lambda: self.open_dataset(
+                source.dataset, source.reading, task.seed, source.layout, predicting=predicting
+            ),
+        )
+        return holdings
+
+    def _at_site(self, source: AtSite, task: Task) -> Portion:
+        portions = self.holdings(task, source).splits.get(source.split, [])
+        if source.part >= len(portions):
+            raise InvalidInput(f"the dataset {source.dataset} has lost its {source.split} data")
+        return portions[source.part]
+
+    def _from_factory(self, source: FromFactory, seed: int) -> Portion:
+        splits: dict[str, list[Dataset[Any]]] = self._once(
+            (seed, source.model_dump_json(include={"factory", "args"})),
+            lambda: datasets.load_splits(source.factory, source.args, seed),
+        )
+        picks = (
+            load_tensors(self._setup.path(source.picks))["rows"].numpy() if source.picks else None
+        )
+        name = f"the {source.split} data of {source.factory.name}"
+        whole = splits[source.split][source.part]
+        return Portion(name, whole, source.part, picks, source.loader_workers)
+
+    def _once(self, key: tuple[Hashable, ...], make: Callable[[], Any]) -> Any:
+        if key not in self._open:
+            self._open[key] = make()
+        return self._open[key]
+
+
+def _require_listed_columns(name: str, dataset: SiteDataset, asked: Reading) -> None:
+    """Or a job could train on a column that `features` leaves out, as its label or its weights."""
+    if not dataset.features or dataset.files.keys() <= {PREDICT}:
+        return
+    for key in ("label", "sample_weight"):
+        if getattr(asked, key) not in (None, getattr(dataset, key), *dataset.features):
+            raise InvalidInput(
+                f"data.{key} names a column beyond datasets.{name}.features; "
+                f"the site may offer it as datasets.{name}.{key}"
+            )
+
+
+def _require_numeric_labels(name: str, dataset: SiteDataset, asked: Reading) -> None:
+    """Or a job could call any column its label, and be told every text in it."""
+    reading = _reading(dataset, asked)
+    for split, paths in dataset.files.items():
+        if any(readers.inspect(Path(path), split, reading).classes for path in paths):
+            raise InvalidInput(
+                f"the values in column {asked.label!r} stay at the site unless its own file names "
+                f"it as datasets.{name}.label; or else list them as data.classes"
+            )
+
+
+def _reading(dataset: SiteDataset, asked: Reading) -> Reading:
+    """The site's keys, and the job's where the site leaves one open."""
+    own, wanted = (each.model_dump(exclude_none=True) for each in (dataset.reading, asked))
+    for key, value in wanted.items():
+        if dataset.factory:
+            raise InvalidInput(f"data.{key} is for files, but this dataset comes from a factory")
+        if own.get(key, value) != value:
+            raise InvalidInput(
+                f"the job sets data.{key} to {value!r}, but the site to {own[key]!r}"
+            )
+    return Reading(**(wanted | own))

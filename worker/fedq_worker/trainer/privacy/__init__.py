@@ -1,0 +1,1 @@
+"""A site's enforcement of its privacy budgets, whatever computes the task."""

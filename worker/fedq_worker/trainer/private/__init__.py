@@ -1,1 +1,0 @@
-"""Training and scoring with differential privacy, and a site's watch over its budget."""

@@ -1,0 +1,142 @@
+"""One client's round on a replica: what a strategy's local half is handed."""
+
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+
+import numpy as np
+import torch
+
+from fedq_common.data.batches import batches
+from fedq_common.data.partitions import Rows
+from fedq_common.seeds import derive_seed
+from fedq_common.strategies.base import Strategy
+from fedq_common.tensors import Tensors, prefixed, under
+from fedq_common.updates.compression import approximate, with_error_feedback
+from fedq_common.updates.packing import pack_all
+from fedq_protos.tasks import Assignment, Train
+from fedq_worker.trainer.pytorch.device_cache import Setting
+from fedq_worker.trainer.pytorch.lanes import Lane
+from fedq_worker.trainer.pytorch.replica import Replica
+from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule
+
+
+class LocalClient:
+    def __init__(
+        self,
+        setting: Setting,
+        work: Train,
+        strategy: Strategy,
+        assignment: Assignment,
+        lane: Lane,
+        pulse: Callable[[], None],
+    ) -> None:
+        self._setting, self._work, self._strategy = setting, work, strategy
+        self._assignment, self._lane, self._pulse = assignment, lane, pulse
+        kept, self._first = setting.for_client(assignment.state)
+        self.received = list(kept.values())
+        self._optimizer_state, self._residual = under("optimizer", kept), under("residual", kept)
+        self._is_loaded = False
+        self.id, self.steps = assignment.client, assignment.steps
+        self.start = {k: v for k, v in setting.weights.items() if k in lane.replica.parameters}
+        self.state = under("strategy", kept)
+        self.shared = setting.shared
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=lane.replica.device)
+        self.loss_deviation = 0.0
+
+    def _load(self) -> None:
+        """Left until the replica is used, since it copies the whole model."""
+        if not self._is_loaded:
+            self._lane.replica.load(self._first)
+            self._is_loaded = True
+
+    @property
+    def _replica(self) -> Replica:
+        self._load()
+        return self._lane.replica
+
+    @property
+    def weights(self) -> Tensors:
+        live = self._replica.parameters
+        return {name: live[name].detach().contiguous() for name in self.start}
+
+    @property
+    def change(self) -> Tensors:
+        return {name: weight - self.start[name] for name, weight in self.weights.items()}
+
+    def train(self, anchors: Tensors | None = None) -> None:
+        self._take_steps(anchors or {}, sums_gradients=False, descends=True)
+
+    def sum_gradients(self, *, train: bool = False, anchors: Tensors | None = None) -> Tensors:
+        sums = self._take_steps(anchors or {}, sums_gradients=True, descends=train).gradient_sums
+        return {
+            name: sums[name].to(start.dtype, copy=True).contiguous()
+            for name, start in self.start.items()
+        }
+
+    def upload(self) -> Tensors:
+        """Run the strategy's local half, then the job's compression. Buffers pass by both."""
+        update = self._strategy.local_update(self)
+        if compression := self._work.compression:
+            if self._strategy.uploads == "weights":
+                update = update | {name: update[name] - start for name, start in self.start.items()}
+            residual = self._residual if compression.error_feedback else {}
+            update = with_error_feedback(partial(approximate, compression), update, residual)
+        if compression or self._strategy.compresses:
+            update = pack_all(update)
+        return update | self._now(self._setting.weights.keys() - self.start)
+
+    def state_to_keep(self) -> Tensors:
+        return (
+            prefixed("optimizer", self._optimizer_state if self._work.keep_optimizer_state else {})
+            | prefixed("strategy", self.state)
+            | prefixed("residual", self._residual)
+            | prefixed("personal", self._now(self._setting.personal))
+        )
+
+    def _now(self, names: Collection[str]) -> Tensors:
+        live = self._replica.tensors() if names and self._is_loaded else self._first
+        return {name: live[name] for name in sorted(names)}
+
+    def _take_steps(self, anchors: Tensors, *, sums_gradients: bool, descends: bool) -> Stepper:
+        work = self._work
+        stepper = self._stepper(
+            StepRule(work.optimizer, self._strategy, frozenset(anchors), sums_gradients, descends)
+        )
+        self._load()
+        stepper.begin(work.lr, self._optimizer_state, anchors)
+        self._step_through(stepper)
+        self.loss_sum = stepper.loss_sum.clone()
+        if work.keep_optimizer_state:
+            self._optimizer_state = {k: v.clone() for k, v in stepper.optimizer_state().items()}
+        return stepper
+
+    def _stepper(self, rule: StepRule) -> Stepper:
+        return self._lane.stepper(rule)
+
+    def _step_through(self, stepper: Stepper) -> None:
+        assignment = self._assignment
+        feed = self._setting.feed(assignment.shard)
+        full_batch = min(assignment.batch_size, assignment.shard.rows)
+        planned = feed.batches(list(self._plan(seeded=feed.may_draw)))
+        for step, (examples, rows) in enumerate(planned, assignment.first_step):
+            seed = self._seed("dropout", step)
+            stepper.step(examples, rows, seed=seed, short=rows.numel() < full_batch)
+            self._pulse()
+
+    def _plan(self, *, seeded: bool) -> Iterator[tuple[int, Rows]]:
+        epoch = None
+        for batch in batches(self._assignment):
+            if batch.epoch != epoch:
+                epoch, order = batch.epoch, self._order(batch.epoch)
+            yield self._seed("transforms", batch.step) if seeded else 0, order[batch.rows]
+
+    def _order(self, epoch: int) -> Rows:
+        rows = self._assignment.shard.rows
+        if not self._work.shuffle:
+            return np.arange(rows)
+        # Drawn on the host, so that the order is the same on every kind of device.
+        generator = torch.Generator().manual_seed(self._seed("shuffle", epoch))
+        return torch.randperm(rows, generator=generator).numpy()
+
+    def _seed(self, purpose: str, count: int) -> int:
+        return derive_seed(self._setting.seed, purpose, self.id, count)

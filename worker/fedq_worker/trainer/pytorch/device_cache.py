@@ -1,0 +1,207 @@
+"""The models and data that a trainer holds on its device, by hash and within a limit."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import structlog
+import torch
+from cachetools import LRUCache
+from safetensors.torch import load_file
+
+from fedq_common.data.casting import cast
+from fedq_common.data.columns import call_for
+from fedq_common.forms.loading import load_model
+from fedq_common.models import converted, materialise
+from fedq_common.tensors import Spec, Tensors, under
+from fedq_common.training.losses import objective
+from fedq_protos.names import Blob
+from fedq_protos.shards import AtSite, Shard, Uploaded
+from fedq_protos.tasks import Task, Train
+from fedq_worker.trainer.datasets import Library
+from fedq_worker.trainer.privacy.coercion import cast_regardless
+from fedq_worker.trainer.pytorch.devices import free_bytes
+from fedq_worker.trainer.pytorch.feeds import Feed, Streamed, pick
+from fedq_worker.trainer.pytorch.lanes import Lanes
+from fedq_worker.trainer.pytorch.replica import Replica
+from fedq_worker.trainer.pytorch.streams import streams_of
+from fedq_worker.trainer_protocol import Setup, Tier
+
+log = structlog.get_logger()
+
+Value = TypeVar("Value")
+
+# Runs may take turns on a worker. The models of any more give back their lanes and graphs.
+_MODELS_IN_TRAINING = 4
+
+
+class Workbench:
+    def __init__(self, setup: Setup, device: torch.device) -> None:
+        self.library = Library(setup)
+        self.streams = streams_of(device)
+        self._setup = setup
+        self._device = device
+        self._held: LRUCache[tuple[Hashable, ...], tuple[Any, int]] = LRUCache(
+            setup.cache_bytes, getsizeof=lambda entry: entry[1]
+        )
+        self._in_use = WeakKeyDictionary[Lanes, None]()  # The one last used comes last.
+        self._weights: Tensors = {}
+        # A task's data must not push its own model out, or every task would capture anew.
+        self._last_model: dict[tuple[Hashable, ...], Lanes] = {}
+        self.tier: Tier = "eager"
+
+    def clear(self) -> None:
+        self._held.clear()
+        self._in_use.clear()
+        self._last_model = {}
+        self._weights = {}
+
+    def close_site_data(self, run: str) -> None:
+        """The run's next task reads the site's files as they are then."""
+        self.library.close_site_data(run)
+        for key in [key for key in self._held if key[0] == run]:
+            del self._held[key]
+
+    def is_limited(self, task: Task, shard: Shard) -> bool:
+        source, datasets = shard.source, self._setup.datasets
+        return (
+            bool(datasets[source.dataset].privacy_limit)
+            if isinstance(source, AtSite)
+            else task.is_limited
+        )
+
+    def tensors(self, blob: Blob | None, *, into: Tensors | None = None) -> Tensors:
+        """On the CPU, the memory of `into` is used again where it fits, which saves page faults."""
+        mapped = load_file(self._setup.path(blob)) if blob else {}
+        if not mapped or self._device.type != "cpu":
+            return mapped and self.streams.send(mapped)
+        # Copied, because kernels round differently on the unaligned memory of a mapped file.
+        copies = {}
+        for name, source in mapped.items():
+            spare = into.pop(name, None) if into else None
+            if spare is None or Spec.of(spare) != Spec.of(source):
+                spare = torch.empty_like(source)
+            copies[name] = spare.detach().copy_(source)
+        return copies
+
+    def weights(self, task: Task) -> Tensors:
+        """Valid until the next task's are read."""
+        spare, self._weights = self._weights, {}
+        weights = self.tensors(task.weights, into=spare)
+        if self._device.type == "cpu":
+            self._weights = dict(weights)
+        return weights
+
+    def feeds(self, task: Task) -> Callable[[Shard], Feed]:
+        how = task.blueprint.model_dump_json(include={"casting", "loss"})
+
+        def feed(shard: Shard) -> Feed:
+            source, is_limited = shard.source, self.is_limited(task, shard)
+            # A site's files may change between runs, where a blob never does.
+            run = task.run if isinstance(source, AtSite) else None
+            name = source.blob.sha256 if isinstance(source, Uploaded) else source.model_dump_json()
+            load = partial(self._load_feed, task, shard, is_limited=is_limited)
+            return self._cached((run, name, shard.rows, how, is_limited), load)
+
+        return feed
+
+    def _load_feed(self, task: Task, shard: Shard, *, is_limited: bool) -> tuple[Feed, int | None]:
+        casting = partial(
+            cast_regardless if is_limited else cast,
+            casting=task.blueprint.casting,
+            loss=task.blueprint.loss,
+        )
+        streamed = Streamed(self.library.portion(task, shard), casting, self._device, self.streams)
+        # Half is left for the model and its activations.
+        held = streamed.held(min(self._setup.cache_bytes, free_bytes(self._device) // 2))
+        log.info("data loaded" if held else "data streamed", rows=shard.rows)
+        return (held, held.nbytes) if held else (streamed, None)
+
+    def model(self, task: Task, shard: Shard) -> Lanes:
+        def build() -> tuple[Lanes, int]:
+            first, tier = self.replica(task, shard), self.tier
+            if not self._keeps(first) and tier != "eager":
+                log.warning("training eagerly, which is slower: the model exceeds --cache-mb")
+                tier = "eager"  # It would be captured anew for each task.
+            log.info("model built", form=task.blueprint.form.kind)
+            return Lanes(first, self.streams, tier, self._setup.lanes), first.nbytes
+
+        key = task.blueprint.model_dump_json(), task.seed, self.tier
+        if key not in self._last_model:
+            self._last_model = {}
+        model = self._last_model.get(key) or self._cached(key, build)
+        if self._keeps(model.replica):
+            self._last_model, self._held[key] = {key: model}, (model, model.replica.nbytes)
+        self._in_use.pop(model, None)
+        self._in_use[model] = None
+        # A private task is never tried again at a lower tier, so it gets all the memory at once.
+        for oldest in list(self._in_use)[: -1 if task.is_private else -_MODELS_IN_TRAINING]:
+            del self._in_use[oldest]
+            oldest.rest()
+        return model
+
+    def _keeps(self, replica: Replica) -> bool:
+        return replica.nbytes <= self._setup.cache_bytes
+
+    def replica(self, task: Task, shard: Shard) -> Replica:
+        """A new one."""
+        blueprint = task.blueprint
+
+        def run_once() -> None:
+            (first,) = self.feeds(task)(shard).batches([(0, np.zeros(2, np.intp))])
+            args, kwargs = call_for(pick(*first), blueprint.casting.call)
+            module(*args, **kwargs)
+
+        module = converted(load_model(blueprint.form, self._setup.path, task.seed), self._device)
+        materialise(module, run_once)
+        scoring = objective(blueprint.loss, blueprint.output)
+        replica = Replica(
+            module, scoring, self._device, blueprint.casting.call, blueprint.arithmetic
+        )
+        replica.load_frozen(
+            load_file(self._setup.path(blueprint.frozen)) if blueprint.frozen else {}
+        )
+        return replica
+
+    def _cached(
+        self, key: tuple[Hashable, ...], make: Callable[[], tuple[Value, int | None]]
+    ) -> Value:
+        """`make` gives the value and its size, or no size if it is not worth keeping."""
+        value: Value
+        value, size = self._held.get(key) or make()
+        if size is not None and size <= self._held.maxsize:
+            self._held[key] = value, size
+        return value
+
+
+class Setting:
+    """What all the clients of one task have in common, on the device."""
+
+    def __init__(self, bench: Workbench, task: Task, shard: Shard) -> None:
+        self._bench = bench
+        self.seed = task.seed
+        self.is_limited = bench.is_limited(task, shard)
+        self.streams = bench.streams
+        self.feed = bench.feeds(task)
+        self.model = bench.model(task, shard)
+        self.new_replica = partial(bench.replica, task, shard)
+        self.weights = bench.weights(task)
+        self.personal = bench.tensors(task.blueprint.personal)
+        self.shared = bench.tensors(task.work.shared if isinstance(task.work, Train) else None)
+        self.model.replica.check(self.weights | self.personal)
+
+    def for_client(self, state: Blob | None) -> tuple[Tensors, Tensors]:
+        """All that it has kept, and what its replica must hold: the weights and its own layers."""
+        if not state:
+            return {}, self.weights | self.personal
+        kept = self._bench.tensors(state)
+        first = self.weights | (own := under("personal", kept))
+        if own or self.personal:
+            self.model.replica.check(first)
+        return kept, first
+
+    def loaded_replica(self, state: Blob | None) -> Replica:
+        self.model.replica.load(self.for_client(state)[1])
+        return self.model.replica

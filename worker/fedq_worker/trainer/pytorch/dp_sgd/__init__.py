@@ -1,0 +1,1 @@
+"""Gradients and scores by record, clipped and noised."""

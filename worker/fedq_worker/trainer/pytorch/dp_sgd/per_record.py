@@ -1,0 +1,136 @@
+"""Running a model on each record alone, so that none can affect another or leave a trace."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import structlog
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call, grad, vmap
+
+from fedq_common.data.columns import TARGET, call_for
+from fedq_common.errors import one_line
+from fedq_common.tensors import Tensors
+from fedq_worker.trainer.pytorch.devices import is_device_fault
+from fedq_worker.trainer.pytorch.replica import Replica
+
+log = structlog.get_logger()
+
+# From the model's output and the record, as a batch of one.
+Measure = Callable[[Any, Tensors], Tensor]
+
+
+class Records:
+    """The model only ever sees copies of its tensors, so what it writes to them is lost.
+
+    With `tolerant`, a record on which the model raises is left out. Otherwise the failure of a
+    task could tell whether that record exists.
+    """
+
+    def __init__(self, replica: Replica, pulse: Callable[[], None], *, tolerant: bool) -> None:
+        self._replica, self._pulse, self._tolerant = replica, pulse, tolerant
+        model = replica.model
+        self._originals: Tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        self._copies: Tensors = {}
+        self._versions: dict[str, int] = {}
+        self._at_once = sys.maxsize  # Until memory runs out, or vmap cannot follow the model.
+        self._has_warned = False
+
+    def gradients(self, batch: Tensors) -> Iterator[Tensors]:
+        """Of each record's own loss, for some of the records at a time, one in each row."""
+
+        def loss(trained: Tensors, record: Tensors) -> Tensor:
+            return self._replica.objective.loss(self._output(trained, record), record).reshape(())
+
+        def trained() -> Tensors:
+            return {name: self._copies[name] for name in self._replica.parameters}
+
+        def together(records: Tensors) -> Tensors:
+            each = vmap(grad(loss), in_dims=(None, 0), randomness="different")
+            with torch.no_grad():
+                found: Tensors = each(trained(), records)
+            return found
+
+        def alone(record: Tensors) -> Tensors:
+            leaves = {name: each.detach().requires_grad_() for name, each in trained().items()}
+            with torch.enable_grad():
+                found = torch.autograd.grad(
+                    loss(leaves, record), list(leaves.values()), materialize_grads=True
+                )
+            return {name: each.to_dense()[None] for name, each in zip(leaves, found, strict=True)}
+
+        return self._each(batch, together, alone)
+
+    def measures(self, batch: Tensors, measure: Measure) -> Iterator[Tensor]:
+        @torch.no_grad()
+        def one(record: Tensors) -> Tensor:
+            return measure(self._output({}, record), record)
+
+        return self._each(batch, vmap(one, randomness="different"), lambda r: one(r)[None])
+
+    def _output(self, trained: Tensors, record: Tensors) -> Any:
+        inputs = {name: column.clone() for name, column in record.items()}
+        args, kwargs = call_for(inputs, self._replica.call)
+        return functional_call(self._replica.model, self._copies | trained, args, kwargs)
+
+    def _each(
+        self, batch: Tensors, together: Callable[[Tensors], Any], alone: Callable[[Tensors], Any]
+    ) -> Iterator[Any]:
+        records = {name: column.unsqueeze(1) for name, column in batch.items()}
+        row, rows = 0, len(batch[TARGET])
+        while row < rows and self._at_once > 1:
+            self._pulse()
+            part = slice(row, min(row + self._at_once, rows))
+            try:
+                with self._isolated():
+                    found = together({name: column[part] for name, column in records.items()})
+            except torch.OutOfMemoryError:
+                self._at_once = (part.stop - row) // 2
+            except Exception as error:
+                log.info("taking one record at a time, which is slower", reason=one_line(error))
+                self._at_once = 1
+            else:
+                row = part.stop
+                yield found
+        for index in range(row, rows):
+            self._pulse()
+            yield from self._alone({name: each[index] for name, each in records.items()}, alone)
+
+    def _alone(self, record: Tensors, run: Callable[[Tensors], Any]) -> list[Any]:
+        try:
+            with self._isolated():
+                return [run(record)]
+        except Exception as error:
+            if not self._tolerant or is_device_fault(error, self._replica.device):
+                raise
+            if not self._has_warned:
+                log.warning("leaving out records that the model fails on", reason=one_line(error))
+            self._has_warned = True
+            return []
+
+    @contextmanager
+    def _isolated(self) -> Iterator[None]:
+        for name, original in self._originals.items():
+            if name not in self._versions or self._versions[name] != self._copies[name]._version:
+                self._copies[name] = original.detach().clone()
+                # Frozen weights can be far larger than a gradient, so theirs last until written
+                # to. Not under a limit, since a write through `.data` leaves the version as it is.
+                is_frozen = isinstance(original, nn.Parameter) and not original.requires_grad
+                if is_frozen and not self._tolerant:
+                    self._versions[name] = self._copies[name]._version
+        attributes = [(vars(layer), dict(vars(layer))) for layer in self._replica.model.modules()]
+        for live, before in attributes:  # Those that are neither parameters nor buffers.
+            live.update({k: v.detach().clone() for k, v in before.items() if isinstance(v, Tensor)})
+        # Or `torch.empty` could show one record what another has left in memory.
+        switches: Any = torch.utils.deterministic
+        fills = switches.fill_uninitialized_memory
+        switches.fill_uninitialized_memory = fills or self._tolerant
+        try:
+            yield
+        finally:
+            switches.fill_uninitialized_memory = fills
+            for live, before in attributes:
+                live.clear()
+                live.update(before)

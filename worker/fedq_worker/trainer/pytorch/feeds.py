@@ -1,0 +1,81 @@
+"""A task's examples as batches on the device: held there if they fit, and otherwise streamed."""
+
+from collections.abc import Callable, Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedq_common.data.splits import BatchPlan, Portion
+from fedq_common.data.table import Table
+from fedq_common.tensors import Tensors
+from fedq_worker.trainer.pytorch.streams import Streams
+
+_LOADING_BYTES = 2**26
+
+
+class Feed(Protocol):
+    # Whether it uses the seeds in a plan.
+    may_draw: bool
+
+    def batches(self, plan: BatchPlan) -> Iterator[tuple[Tensors, Tensor]]:
+        """For each batch, some columns on the device, and which of their rows it is."""
+
+
+def pick(columns: Tensors, rows: Tensor) -> Tensors:
+    """Copies, so a model may change its input in place."""
+    return {name: column.index_select(0, rows) for name, column in columns.items()}
+
+
+class Streamed:
+    may_draw = True
+
+    def __init__(
+        self,
+        portion: Portion,
+        cast: Callable[[Tensors], Tensors],
+        device: torch.device,
+        streams: Streams,
+    ) -> None:
+        self._portion, self._cast, self._device, self._streams = portion, cast, device, streams
+
+    def batches(self, plan: BatchPlan) -> Iterator[tuple[Tensors, Tensor]]:
+        for stored, (_, rows) in zip(self._portion.batches(plan), plan, strict=True):
+            columns = self._streams.send(self._cast(stored))
+            yield columns, torch.arange(len(rows), device=self._device)
+
+    def held(self, room: int) -> "Resident | None":
+        """None if it does not fit, or is a Dataset, whose transforms must run for every batch."""
+        if not isinstance(self._portion.whole, Table):
+            return None
+        rows, first = self._portion.rows, self._cast(self._portion.take([0]))
+        row_bytes = sum(column.nbytes for column in first.values())
+        if rows * row_bytes > room:
+            return None
+        columns = {
+            name: torch.empty(rows, *each.shape[1:], dtype=each.dtype, device=self._device)
+            for name, each in first.items()
+        }
+        for start in range(0, rows, step := max(1, _LOADING_BYTES // row_bytes)):
+            stored = self._portion.take(np.arange(start, min(start + step, rows)))
+            piece = self._streams.send(self._cast(stored))
+            for name, column in columns.items():
+                column[start : start + step] = piece[name]
+        return Resident(columns, self._streams)
+
+
+class Resident:
+    may_draw = False
+
+    def __init__(self, columns: Tensors, streams: Streams) -> None:
+        self._columns, self._streams, self._filled = columns, streams, streams.mark()
+        self.nbytes = sum(column.nbytes for column in columns.values())
+
+    def batches(self, plan: BatchPlan) -> Iterator[tuple[Tensors, Tensor]]:
+        # Another lane may have loaded it, and the cache may drop it while this one still reads.
+        self._streams.follow(self._filled, keeping=self._columns.values())
+        order = torch.from_numpy(np.concatenate([rows for _, rows in plan]))
+        order = self._streams.send({"rows": order})["rows"]
+        for rows in order.split_with_sizes([len(rows) for _, rows in plan]):
+            yield self._columns, rows

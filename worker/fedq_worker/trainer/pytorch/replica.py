@@ -1,0 +1,166 @@
+"""The user's model on a device, reused from one client to the next with nothing carried over."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedq_common.code import Unavailable
+from fedq_common.data.columns import TARGET, call_for, input_columns
+from fedq_common.models import converted, parts_of, seed_globals
+from fedq_common.snapshots import Snapshot
+from fedq_common.tensors import Spec, Tensors, mismatches
+from fedq_common.training.losses import Objective
+from fedq_common.training.precision import autocasting, lay_out_input, lay_out_model
+from fedq_protos.tasks import Arithmetic, CallStyle
+from fedq_worker.trainer.pytorch.devices import seed_device
+
+_PLAIN = Arithmetic()
+
+
+class Replica:
+    def __init__(
+        self,
+        model: nn.Module,
+        objective: Objective,
+        device: torch.device,
+        call: CallStyle = "positional",
+        arithmetic: Arithmetic = _PLAIN,
+    ) -> None:
+        self.call = call
+        self.arithmetic = arithmetic
+        self.model = lay_out_model(arithmetic, converted(model, device))
+        self.objective = objective
+        if isinstance(objective.rule, nn.Module):  # It may hold class weights.
+            converted(objective.rule, device)
+        self.device = device
+        self._parts = parts_of(self.model)
+        self.parameters, self.frozen = self._parts.parameters, self._parts.frozen
+        # Whatever a step may read or change is reached from these.
+        self.holders: dict[str, object] = {"": self.model, "loss": objective.rule}
+        # Ways in which it has run besides full training batches, each of which may change it.
+        self.other_uses: set[str] = set()
+        # Walking the tree of modules for each client would cost more than launching its steps.
+        self._modules = list(self.model.modules())
+        self._buffer_homes = _homes(self.model, self._parts.buffers)
+        self._has_plain_modes = all(map(_has_plain_mode, self._modules))
+        loaded = [*self.tensors().values(), *self.frozen.values()]
+        self._as_built = Snapshot(self.holders, without_values=loaded)
+
+    @property
+    def nbytes(self) -> int:
+        """With room for gradients and two optimizer moments."""
+        fixed = [*self._parts.frozen.values(), *self._parts.buffers.values()]
+        return sum(t.nbytes for t in fixed) + 4 * sum(t.nbytes for t in self.parameters.values())
+
+    def buffers(self) -> Tensors:
+        # Looked up afresh, since a forward pass may assign a new tensor to a buffer.
+        if self._buffer_homes is not None:
+            return {name: home[key].detach() for name, home, key in self._buffer_homes}
+        live = self.model.state_dict()
+        return {name: live[name] for name in self._parts.buffers}
+
+    def tensors(self) -> Tensors:
+        """All that a client may change."""
+        return self.parameters | self.buffers()
+
+    def shares_tensors_with(self, other: "Replica") -> bool:
+        ours, theirs = ({t.data_ptr() for t in its.tensors().values()} for its in (self, other))
+        return bool(ours & theirs - {0})
+
+    def enter_train_mode(self) -> None:
+        if not self._has_plain_modes:
+            self.model.train()
+            return
+        for module in self._modules:
+            vars(module)["training"] = True
+
+    def enter_eval_mode(self) -> None:
+        self.model.eval()
+        self.other_uses.add("inference")
+
+    def load_frozen(self, tensors: Tensors) -> None:
+        _require_alike(tensors, self._parts.frozen)
+        _copy(tensors, into=self._parts.frozen)
+
+    def check(self, weights: Tensors) -> None:
+        """Whether `load` can take these."""
+        _require_alike(weights, self.tensors())
+
+    def load(self, weights: Tensors) -> None:
+        """Make this the model as the factory built it, but for these parameters and buffers."""
+        self._as_built.restore()
+        _copy(weights, into=self.tensors())
+
+    def seed(self, seed: int) -> None:
+        seed_globals(seed)
+        seed_device(self.device, seed)
+
+    def autocasting(self) -> AbstractContextManager[Any]:
+        return autocasting(self.arithmetic, self.device)
+
+    def output(self, batch: Tensors) -> Any:
+        """Call it while `autocasting`."""
+        if self.arithmetic.channels_last:
+            batch = {k: lay_out_input(self.arithmetic, batch[k]) for k in input_columns(batch)}
+        args, kwargs = call_for(batch, self.call)
+        return self.model(*args, **kwargs)
+
+    def loss(self, batch: Tensors) -> Tensor:
+        is_alone = len(batch[TARGET]) == 1
+        with self._tolerating_one_example() if is_alone else nullcontext(), self.autocasting():
+            return self.objective.loss(self.output(batch), batch)
+
+    @contextmanager
+    def _tolerating_one_example(self) -> Iterator[None]:
+        """BatchNorm raises on one value per channel, as a short last batch can give it. Such a
+        layer normalises that batch with its running statistics instead.
+        """
+
+        def choose_mode(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            layer.train(inputs[0].numel() > inputs[0].shape[1])
+
+        with ExitStack() as undo:
+            for layer in self.model.modules():
+                if isinstance(layer, _BatchNorm) and layer.training:
+                    undo.enter_context(layer.register_forward_pre_hook(choose_mode))
+                    undo.callback(layer.train)
+            yield
+
+
+def _has_plain_mode(module: nn.Module) -> bool:
+    """Whether `train` only sets the flag. A model may override it, to freeze a layer, say."""
+    own = vars(module)
+    return type(module).train is nn.Module.train and "train" not in own and "training" in own
+
+
+def _homes(model: nn.Module, buffers: Tensors) -> list[tuple[str, Any, str]] | None:
+    """Where each is kept. None if a hook gives the state dict other names or values."""
+    modules, homes = dict(model.named_modules()), []
+    for name, buffer in buffers.items():
+        path, _, key = name.rpartition(".")
+        home = modules[path]._buffers if path in modules else None
+        if not isinstance(home, dict) or home.get(key) is not buffer:
+            return None
+        homes.append((name, home, key))
+    return homes
+
+
+def _require_alike(sent: Tensors, built: Tensors) -> None:
+    specs = ({name: Spec.of(t) for name, t in each.items()} for each in (sent, built))
+    for problem in mismatches(*specs).values():
+        raise Unavailable(f"the factory builds another model on this worker: {problem}")
+
+
+@torch.no_grad()
+def _copy(source: Tensors, into: Tensors) -> None:
+    # A GPU copies a list in one launch only if all of it has one dtype and one layout.
+    kinds = defaultdict[object, list[str]](list)
+    for name, tensor in into.items():
+        kinds[tensor.dtype, tensor.is_contiguous()].append(name)
+    for names in kinds.values():
+        torch._foreach_copy_([into[name] for name in names], [source[name] for name in names])
