@@ -5,7 +5,7 @@
         --memory-clients 8      # only shows that it works
 
 The method is that of `fedq doctor --benchmark`, for more models and also through RabbitMQ. That
-is FEDQ_BROKER, which should have no other workers, or else a private node.
+is FEDQ_BROKER, which should have no other workers, or else a local node.
 """
 
 import argparse
@@ -128,7 +128,7 @@ def memory_rows(options: argparse.Namespace) -> list[str]:
         workload = replace(sized("cnn", options), clients=options.memory_clients)
         benchmark.write_job(folder := Path(place), workload)
         job = load_job(folder / "job.toml", ["rounds=1", f"round.clients_per_task={group}"])
-        settings = local_cluster.CrewSettings(None, None, str(device), "warning")
+        settings = local_cluster.ClusterSettings(None, None, str(device), "warning")
         asyncio.run(run_job(job, folder / "job.toml", folder / "out", settings))
     shown = sorted({held[(len(held) - 1) * tenths // 10] for tenths in (1, 2, 5, 10)})
     return [f"| {done} | {used / 1e6:.0f} MB | {kept / 1e6:.0f} MB |" for done, used, kept in shown]

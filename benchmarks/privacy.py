@@ -54,7 +54,7 @@ def fedq_step(model: nn.Module, device: torch.device) -> Step:
     from fedq_common.training.losses import objective
     from fedq_protos.privacy import StepNoise
     from fedq_protos.tasks import Named
-    from fedq_worker.trainer.pytorch.dp_sgd.client import PrivateStepper
+    from fedq_worker.trainer.pytorch.dp_sgd.client import DpSgdStepper
     from fedq_worker.trainer.pytorch.dp_sgd.gradients import piece_size
     from fedq_worker.trainer.pytorch.replica import Replica
     from fedq_worker.trainer.pytorch.stepper import StepRule
@@ -62,7 +62,7 @@ def fedq_step(model: nn.Module, device: torch.device) -> Step:
     sgd = Named(name="sgd", args={"momentum": MOMENTUM})
     rule = StepRule(sgd, strategy_named(Named(name="fed_avg_w")))
     replica = Replica(model, objective("cross_entropy"), device)
-    stepper = PrivateStepper(replica, rule, lambda: None, tolerant=False)
+    stepper = DpSgdStepper(replica, rule, lambda: None, tolerant=False)
     stepper.begin(LR, {}, {})
 
     def step(x: Tensor, y: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""fedq on the workload: a private RabbitMQ, a coordinator, and worker processes."""
+"""fedq on the workload: a local RabbitMQ, a coordinator, and worker processes."""
 
 import sys
 from collections.abc import Mapping

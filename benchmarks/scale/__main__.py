@@ -1,4 +1,4 @@
-"""What a client, a site and a task cost as their numbers grow, through a private RabbitMQ.
+"""What a client, a site and a task cost as their numbers grow, through a local RabbitMQ.
 
 python benchmarks/scale [pool] [sites] [sleep] [--clients 10000] [--sites 200] [--workers 16]
 """

@@ -26,12 +26,12 @@ from fedq_common.transport.interface import WorkerLink
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_common.transport.reconnect import Reconnector, until_lost
 from fedq_protos.data import Layout
-from fedq_protos.forms import Terms
-from fedq_protos.reports import UPDATE_UPLOAD, ClientOutcome, Environment, Trained, Upload
-from fedq_protos.surveys import Column, Profile, Survey, Surveyed
+from fedq_protos.forms import PolicyReport
+from fedq_protos.reports import UPDATE_UPLOAD, ClientOutcome, Environment, TrainOutcome, Upload
+from fedq_protos.surveys import Column, Profile, Survey, SurveyOutcome
 from fedq_protos.tasks import Task
 from fedq_protos.wire import decode
-from fedq_worker.task_session import Dropped, Errand
+from fedq_worker.task_session import Dropped, TaskSession
 
 log = structlog.get_logger()
 
@@ -62,34 +62,34 @@ class StandIn:
         while True:
             delivery = await link.next_task()
             task = decode(delivery.body, Task, Survey)
-            errand = Errand(task, self._id, link, relink)
+            session = TaskSession(task, self._id, link, relink)
             with suppress(Dropped):
-                await errand.claim(ENVIRONMENT, redelivered=delivery.redelivered)
+                await session.claim(ENVIRONMENT, redelivered=delivery.redelivered)
                 log.info("task started", **task.log_fields())
-                await race(self._perform(task, errand), errand.keep_alive())
+                await race(self._perform(task, session), session.keep_alive())
             await delivery.ack()
 
-    async def _perform(self, task: Task | Survey, errand: Errand) -> None:
+    async def _perform(self, task: Task | Survey, session: TaskSession) -> None:
         outcome = (
-            self._survey(task) if isinstance(task, Survey) else await self._train(task, errand)
+            self._survey(task) if isinstance(task, Survey) else await self._train(task, session)
         )
-        await errand.report(outcome, self._outbox)
+        await session.report(outcome, self._outbox)
 
-    def _survey(self, survey: Survey) -> Surveyed:
+    def _survey(self, survey: Survey) -> SurveyOutcome:
 
-        return Surveyed(
-            terms=Terms(models=["recipe"], allow=["tiny:linear"], operators=[]),
+        return SurveyOutcome(
+            terms=PolicyReport(models=["recipe"], allow=["tiny:linear"], operators=[]),
             datasets=[survey.dataset],
             profile=Profile(
                 rows={"train": [ROWS]}, columns=self._columns, layout=Layout(), divide_by=1
             ),
         )
 
-    async def _train(self, task: Task, errand: Errand) -> Trained:
-        await errand.fetch(task.weights, fetched := self._outbox / "weights")
+    async def _train(self, task: Task, session: TaskSession) -> TrainOutcome:
+        await session.fetch(task.weights, fetched := self._outbox / "weights")
         moved = {name: value + 1 for name, value in load(fetched.read_bytes()).items()}
         update = write_whole(save(moved), self._outbox / UPDATE_UPLOAD)
-        return Trained(
+        return TrainOutcome(
             clients=[ClientOutcome(client=task.clients[0], examples=ROWS, loss_sum=0)],
             update=Upload(id=UPDATE_UPLOAD, blob=update),
             seconds=0,

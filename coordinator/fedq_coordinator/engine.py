@@ -19,16 +19,16 @@ from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import RunFailed
 from fedq_common.strategies import strategy_named
 from fedq_common.transport.interface import Transport
-from fedq_coordinator.aggregation.checks import Checker
+from fedq_coordinator.aggregation.checks import UpdateChecker
 from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
-from fedq_coordinator.dispatch.leases import Patience
+from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.dispatch.progress import say_what_is_awaited
 from fedq_coordinator.monitoring.event_file import EventFile
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.monitoring.reporter import witness_of_training
+from fedq_coordinator.monitoring.reporter import reporter_for_training
 from fedq_coordinator.rounds import commits, early_stopping, evaluation
-from fedq_coordinator.rounds.asynchronous import BufferedRounds
-from fedq_coordinator.rounds.base import Harvest, Rounds
+from fedq_coordinator.rounds.asynchronous import AsynchronousRounds
+from fedq_coordinator.rounds.base import Rounds, RoundUpdates
 from fedq_coordinator.rounds.synchronous import SynchronousRounds
 from fedq_coordinator.state.outputs import BEST, Outputs
 from fedq_coordinator.state.plan import Commit, Record
@@ -45,7 +45,7 @@ class Engine:
         run: StoredRun,
         transport: Transport,
         out: Path,
-        patience: Patience | None = None,
+        timeouts: Timeouts | None = None,
         *,
         device: Device = "auto",
         checkpoint_due: Callable[[int], bool] = lambda number: False,
@@ -56,24 +56,24 @@ class Engine:
         self.run = run
         self._checkpoint_due, self._at_rest = checkpoint_due, at_rest or asyncio.Lock()
         monitor = monitor or Monitor()
-        self._witness = witness_of_training(monitor, run.id, run.plan)
+        self._reporter = reporter_for_training(monitor, run.id, run.plan)
         self._events = EventFile(monitor.tensorboard / run.id) if monitor.tensorboard else None
         self.dispatcher = Dispatcher(
             transport,
             inbox_of(run.id, run.folder),
             run.plan.sites,
             run.folder,
-            patience or Patience(),
+            timeouts or Timeouts(),
             device,
-            self._witness,
+            self._reporter,
         )
         self._kept_blobs: set[Blob] = set()
         self._outputs = Outputs(out, run)
         self._strategy = strategy_named(run.plan.job.strategy)
-        checker = Checker(run, self._strategy, self.dispatcher.spool)
+        checker = UpdateChecker(run, self._strategy, self.dispatcher.spool)
         size = self._strategy.results_per_round(run.plan.job)
         self._rounds: Rounds = (
-            BufferedRounds(run, self.dispatcher, checker, size)
+            AsynchronousRounds(run, self.dispatcher, checker, size)
             if size
             else SynchronousRounds(run, self.dispatcher, checker)
         )
@@ -161,35 +161,35 @@ class Engine:
                 collecting.cancel()
                 await asyncio.gather(collecting, return_exceptions=True)
 
-    async def _collect(self) -> Harvest:
-        with self._witness.timing("train"):
+    async def _collect(self) -> RoundUpdates:
+        with self._reporter.timing("train"):
             return await self._rounds.collect()
 
-    async def _commit(self, harvest: Harvest) -> None:
+    async def _commit(self, updates: RoundUpdates) -> None:
         run, dispatcher = self.run, self.dispatcher
         workers = sum(dispatcher.workers.values())
         try:
-            with self._witness.timing("merge"):
-                head = await in_thread(commits.next_head, run, self._strategy, harvest, workers)
+            with self._reporter.timing("merge"):
+                head = await in_thread(commits.next_head, run, self._strategy, updates, workers)
         except RunFailed:  # Kept, these updates would fail every resumed run in the same way.
             await in_thread(dispatcher.spool.keep_only, self._rounds.tasks_carried_over())
             raise
-        clients = await in_thread(commits.client_progress, run, harvest)
+        clients = await in_thread(commits.client_progress, run, updates)
         traffic, now = Counter(dispatcher.traffic), time.monotonic()
         dispatcher.traffic.clear()
-        record = commits.round_record(head.round, harvest, now - self._committed_at, traffic)
+        record = commits.round_record(head.round, updates, now - self._committed_at, traffic)
         self._committed_at = now
-        environments = set(dispatcher.desk.environments)
+        environments = set(dispatcher.pending.environments)
         if environments - run.environments and len(environments | run.environments) > 1:
             log.warning(
                 "workers differ in device or version, so the result may differ from run to run",
                 environments=sorted(environments | run.environments),
             )
         commit = Commit(head=head, record=record, clients=clients)
-        with self._witness.timing("commit"):
+        with self._reporter.timing("commit"):
             async with self._at_rest:
                 await in_thread(run.commit, commit, environments)
-        self._witness.committed()
+        self._reporter.committed()
         await in_thread(dispatcher.spool.keep_only, self._rounds.tasks_carried_over())
 
     async def _evaluate(self) -> None:
@@ -197,7 +197,7 @@ class Engine:
         run = self.run
         if run.evaluated == run.head.round:
             return
-        with self._witness.timing("evaluate"):
+        with self._reporter.timing("evaluate"):
             scores = await evaluation.score(run, self.dispatcher)
             record = await in_thread(self._conclude, scores, self._checkpoint_due(run.head.round))
         await self._write_events()

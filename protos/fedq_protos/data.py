@@ -11,7 +11,7 @@ from fedq_protos.wire import Message
 PREDICT = "predict"
 
 
-class Reading(Settings):
+class ReadOptions(Settings):
     """The keys that a job's [data] and a site's dataset share."""
 
     label: str | None = None

@@ -67,7 +67,7 @@ class Policy(Settings):
     operators: list[Annotated[str, AfterValidator(_operator)]] = Field(default_factory=list)
 
 
-class Terms(Message):
+class PolicyReport(Message):
     """A site's policy as it answers a coordinator that is choosing a form."""
 
     models: list[str]

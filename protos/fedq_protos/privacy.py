@@ -64,7 +64,7 @@ class ScoreNoise(Message):
         return 1 + self.accuracy
 
 
-class Planned(Message):
+class PlannedRelease(Message):
     """Releases that a run means to ask of a site, which reserves them before the first."""
 
     split: str

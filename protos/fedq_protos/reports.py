@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt
 
 from fedq_protos.names import Blob, Identifier, Sha256
-from fedq_protos.surveys import Surveyed
+from fedq_protos.surveys import SurveyOutcome
 from fedq_protos.wire import Message, added
 
 CHUNK_BYTES = 2 * 2**20
@@ -43,17 +43,17 @@ class Report(Message):
 
 
 class Claim(Report, wire_type="Claim"):
-    """May I start? Answered with a Verdict."""
+    """May I start? Answered with a ClaimReply."""
 
     redelivered: bool
     environment: Environment
 
 
 class Heartbeat(Report, wire_type="Heartbeat"):
-    """I am still at it. Answered with a Verdict."""
+    """I am still at it. Answered with a ClaimReply."""
 
 
-class Verdict(Message, wire_type="Verdict"):
+class ClaimReply(Message, wire_type="Verdict"):
     proceed: bool
     # The coordinator has a blob store, and it works.
     has_shelf: bool = False
@@ -78,7 +78,7 @@ class Location(Message, wire_type="Location"):
     data: bytes | None = None
     stream: str | None = None
     shelved: Identifier | None = None
-    # It is still on its way to the shelf.
+    # It is still on its way to the blob store.
     ask_again: bool = False
 
 
@@ -110,7 +110,7 @@ class ClientOutcome(Message):
     kept: Blob | None = None
 
 
-class Trained(Message):
+class TrainOutcome(Message):
     kind: Literal["trained"] = "trained"
     clients: list[ClientOutcome]
     update: Upload | None
@@ -119,7 +119,7 @@ class Trained(Message):
     lanes: NonNegativeInt = added(0)
 
 
-class Scored(Message):
+class EvaluateOutcome(Message):
     kind: Literal["scored"] = "scored"
     loss: float
     accuracy: float | None
@@ -127,7 +127,7 @@ class Scored(Message):
     accuracy_deviation: Deviation = 0
 
 
-class Predicted(Message):
+class PredictOutcome(Message):
     kind: Literal["predicted"] = "predicted"
     rows: NonNegativeInt
     outputs: Upload | None
@@ -150,7 +150,10 @@ class Failed(Message):
         return f"{self.reason}\n\n{self.traceback or ''}".rstrip()
 
 
-Outcome = Annotated[Trained | Scored | Predicted | Surveyed | Failed, Field(discriminator="kind")]
+Outcome = Annotated[
+    TrainOutcome | EvaluateOutcome | PredictOutcome | SurveyOutcome | Failed,
+    Field(discriminator="kind"),
+]
 
 
 class Result(Report, wire_type="Result"):
@@ -160,8 +163,8 @@ class Result(Report, wire_type="Result"):
 
     def uploads(self) -> list[Upload]:
         named: list[Upload | None] = []
-        if isinstance(self.outcome, Trained):
+        if isinstance(self.outcome, TrainOutcome):
             named = [self.outcome.update, *(each.state for each in self.outcome.clients)]
-        elif isinstance(self.outcome, Predicted):
+        elif isinstance(self.outcome, PredictOutcome):
             named = [self.outcome.outputs]
         return [upload for upload in named if upload is not None]

@@ -11,8 +11,8 @@ from fedq_protos.privacy import Delta, PrivacySettings
 from fedq_protos.reports import Environment
 from fedq_protos.shards import Shard
 from fedq_protos.sources import Partition
-from fedq_protos.surveys import Profile, Survey, Surveyed
-from fedq_protos.tasks import Casting
+from fedq_protos.surveys import Profile, Survey, SurveyOutcome
+from fedq_protos.tasks import InputSpec
 from fedq_protos.wire import Message
 
 MAX_CLIENTS = 100_000
@@ -65,7 +65,7 @@ class ModelInfo(Info, wire_type="ModelInfo"):
     run: Identifier | None = None
 
 
-class Leg(Message):
+class FitSchedule(Message):
     """The rounds that one call of `fit` adds to a run."""
 
     after_round: NonNegativeInt
@@ -89,7 +89,7 @@ class RunInfo(Info, wire_type="RunInfo"):
     device: Device = "auto"
     round: NonNegativeInt = 0
     rounds: PositiveInt = 1
-    leg: Leg | None = None
+    leg: FitSchedule | None = None
     # The loss or metric that it reports, and the key of the history that holds it.
     metric: str = ""
     metric_key: str = "train_loss"
@@ -111,7 +111,7 @@ class SiteInfo(Message):
     workers: list[WorkerInfo]
 
 
-class Pace(Message):
+class FitRequest(Message):
     """How far a call of `fit` goes. What is None stays as the run has it."""
 
     epochs: PositiveInt
@@ -209,21 +209,21 @@ class KeepDataset(Transfer, Limit, wire_type="KeepDataset"):
     tests: Identifier | None = None
 
 
-class Parcel(Message):
+class ModelPackage(Message):
     """A model as its submitter's SDK can rebuild it."""
 
     form: Form
     weights: list[Blob]
     aliases: dict[str, str]
     # None where the form was chosen with no data at hand, and so is not meant for workers.
-    casting: Casting | None = None
+    casting: InputSpec | None = None
 
     def blobs(self) -> list[Blob]:
         return [*self.form.blobs(), *self.weights]
 
 
 class KeepModel(Transfer, wire_type="KeepModel"):
-    parcel: Parcel
+    parcel: ModelPackage
     name: Name
     description: Description
 
@@ -298,7 +298,7 @@ class Listing(Message, wire_type="Listing"):
     more: bool = False
 
 
-class Release(Transfer, wire_type="Release"):
+class Export(Transfer, wire_type="Release"):
     """Put Files in the transfer's folder, to be fetched with Get."""
 
     what: Literal["dataset", "parcel", "weights", "outputs", "predictions"]
@@ -307,8 +307,8 @@ class Release(Transfer, wire_type="Release"):
     round: PositiveInt | None = None
 
 
-class Released(Files, wire_type="Released"):
-    parcel: Parcel | None = None
+class Exported(Files, wire_type="Released"):
+    parcel: ModelPackage | None = None
 
 
 class Launch(Transfer):
@@ -323,7 +323,7 @@ class Launch(Transfer):
 
 
 class StartTraining(Launch, wire_type="StartTraining"):
-    pace: Pace | None = None
+    pace: FitRequest | None = None
     settings: dict[str, JsonValue] = Field(default_factory=dict)
 
 
@@ -341,10 +341,10 @@ class StartInference(Launch, wire_type="StartInference"):
 
 
 class Resume(Call, wire_type="Resume"):
-    """Without a pace, go on to where the run was meant to end."""
+    """Without a request, go on to where the run was meant to end."""
 
     run: Identifier
-    pace: Pace | None = None
+    pace: FitRequest | None = None
     device: Device | None = None
 
 
@@ -352,13 +352,13 @@ class Stop(Call, wire_type="Stop"):
     run: Identifier
 
 
-class Look(Call, wire_type="Look"):
+class GetStatus(Call, wire_type="Look"):
     run: Identifier
     # How many lines of the history the caller has.
     known: NonNegativeInt = 0
 
 
-class Standing(Message, wire_type="Standing"):
+class RunStatus(Message, wire_type="Standing"):
     run: RunInfo
     history: list[dict[str, JsonValue]]
     more: bool = False
@@ -379,7 +379,7 @@ class AskSites(Call, wire_type="AskSites"):
 
 
 class Answers(Message, wire_type="Answers"):
-    by_site: dict[SiteName, Surveyed]
+    by_site: dict[SiteName, SurveyOutcome]
 
 
 class ListOffers(Call, wire_type="ListOffers"):
@@ -392,11 +392,11 @@ class Offers(Message, wire_type="Offers"):
     by_site: dict[SiteName, list[str]]
 
 
-class CallRoll(Call, wire_type="CallRoll"):
+class ListWorkers(Call, wire_type="CallRoll"):
     pass
 
 
-class Roll(Message, wire_type="Roll"):
+class WorkerList(Message, wire_type="Roll"):
     sites: list[SiteInfo]
 
 

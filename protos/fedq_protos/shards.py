@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt
 
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import Layout, ReadOptions
 from fedq_protos.names import POOL, Blob, Code
 from fedq_protos.wire import Message
 
@@ -37,7 +37,7 @@ class AtSite(Message):
     dataset: str
     split: str
     part: NonNegativeInt
-    reading: Reading
+    reading: ReadOptions
     layout: Layout
 
 

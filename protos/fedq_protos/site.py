@@ -96,13 +96,13 @@ class Site(Settings):
     policy: Policy = Policy()
 
     @property
-    def is_private(self) -> bool:
+    def holds_own_data(self) -> bool:
         return self.name != POOL
 
     @model_validator(mode="after")
     def _the_pool_keeps_nothing(self) -> Self:
         keys = sorted(self.model_fields_set & {"datasets", "state", "state_options"})
-        if keys and not self.is_private:
+        if keys and not self.holds_own_data:
             raise ValueError(f"`{keys[0]}` is for a private site; give this one a `name`")
         return self
 

@@ -12,7 +12,7 @@ from pydantic import (
     model_validator,
 )
 
-from fedq_protos.data import Reading
+from fedq_protos.data import ReadOptions
 from fedq_protos.names import importable
 from fedq_protos.settings import LISTED, Settings, beside_the_file, named
 
@@ -40,7 +40,7 @@ class KLabels(Settings):
 Partition = Annotated[Iid | Dirichlet | KLabels, Field(discriminator="name"), named("iid")]
 
 
-class Source(Reading):
+class Source(ReadOptions):
     train: Annotated[list[FilePath], LISTED] = Field(default_factory=list)
     test: FilePath | None = None
     validation: FilePath | None = None
@@ -57,8 +57,8 @@ class Source(Reading):
         return ({"train": self.train} if self.train else {}) | held_out
 
     @property
-    def reading(self) -> Reading:
-        return Reading(**{key: getattr(self, key) for key in Reading.model_fields})
+    def reading(self) -> ReadOptions:
+        return ReadOptions(**{key: getattr(self, key) for key in ReadOptions.model_fields})
 
     @model_validator(mode="after")
     def _keys_go_together(self) -> Self:

@@ -4,8 +4,8 @@ from typing import Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from fedq_protos.data import Layout, Reading
-from fedq_protos.forms import RecipeForm, Terms
+from fedq_protos.data import Layout, ReadOptions
+from fedq_protos.forms import PolicyReport, RecipeForm
 from fedq_protos.privacy import Balance
 from fedq_protos.tasks import Request
 from fedq_protos.wire import Message
@@ -15,7 +15,7 @@ class Survey(Request, wire_type="Survey"):
     # Those that the job could use, to learn which of them the site can build.
     recipes: list[RecipeForm] = Field(default_factory=list)
     dataset: str | None = None
-    reading: Reading = Reading()
+    reading: ReadOptions = ReadOptions()
     seed: int = 0
     # The job has [privacy], so the site says nothing that it found in a record.
     is_private: bool = False
@@ -42,9 +42,9 @@ class Profile(Message):
     divide_by: PositiveFloat
 
 
-class Surveyed(Message):
+class SurveyOutcome(Message):
     kind: Literal["surveyed"] = "surveyed"
-    terms: Terms
+    terms: PolicyReport
     datasets: list[str]
     profile: Profile | None
     # If the dataset has a privacy_limit.

@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveIn
 
 from fedq_protos.forms import Form
 from fedq_protos.names import POOL, Blob, Code, Identifier, SiteName
-from fedq_protos.privacy import Planned, ScoreNoise, StepNoise
+from fedq_protos.privacy import PlannedRelease, ScoreNoise, StepNoise
 from fedq_protos.shards import Shard
 from fedq_protos.wire import Message, added
 
@@ -22,7 +22,7 @@ class Named(Message):
     args: dict[str, JsonValue] = Field(default_factory=dict)
 
 
-class Casting(Message):
+class InputSpec(Message):
     """How stored columns become what the model and the loss take."""
 
     inputs: dict[str, str]  # each column's dtype
@@ -51,7 +51,7 @@ class Arithmetic(Message):
         return f"{why}; remove {keys}" if keys else None
 
 
-class Blueprint(Message):
+class ModelSpec(Message):
     """How to build the model, feed it and score it."""
 
     form: Form
@@ -61,7 +61,7 @@ class Blueprint(Message):
     loss: Code | str
     # The entry of a dict or tuple that the loss takes.
     output: str | int | None = None
-    casting: Casting
+    casting: InputSpec
     arithmetic: Arithmetic = added(Arithmetic())
 
     def blobs(self) -> list[Blob]:
@@ -181,7 +181,7 @@ class Request(TaskHeader):
 class Task(Request, wire_type="Task"):
     seed: int
     threads: PositiveInt
-    blueprint: Blueprint
+    blueprint: ModelSpec
     weights: Blob
     patch: Patch | None = None
     work: Work
@@ -190,10 +190,10 @@ class Task(Request, wire_type="Task"):
     # That its clients were drawn is a secret, so it must not show in a worker's metrics.
     is_secret: bool = False
     # All that the run will release at this site.
-    planned: list[Planned] = Field(default_factory=list)
+    planned: list[PlannedRelease] = Field(default_factory=list)
 
     @property
-    def is_private(self) -> bool:
+    def uses_dp(self) -> bool:
         return not isinstance(self.work, Predict) and self.work.privacy is not None
 
     @property

@@ -21,10 +21,10 @@ from fedq_common.transport.address import with_files_beside
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_protos.names import importable
 from fedq_protos.site import Site
-from fedq_worker.stats import HasVitals
+from fedq_worker.stats import HasStats
 from fedq_worker.worker import Worker, WorkerSettings
 
-_VITALS_SECONDS = 1
+_STATS_SECONDS = 1
 
 
 def load_site(path: Path | None, allow: Sequence[str] = ()) -> Site:
@@ -48,9 +48,9 @@ def load_site(path: Path | None, allow: Sequence[str] = ()) -> Site:
 
 
 @asynccontextmanager
-async def watched(metrics: Address | None, site: Site) -> AsyncIterator[list[HasVitals]]:
+async def watched(metrics: Address | None, site: Site) -> AsyncIterator[list[HasStats]]:
     """Add to the list each worker that is started."""
-    workers: list[HasVitals] = []
+    workers: list[HasStats] = []
     async with AsyncExitStack() as servers:
         if metrics:
             from fedq_worker.monitoring.serving import serving_metrics
@@ -63,7 +63,7 @@ async def serve_until_stopped(
     url: str,
     blob_store: str | None,
     settings: WorkerSettings,
-    watched: list[HasVitals],
+    watched: list[HasStats],
     *,
     lifeline: bool,
 ) -> None:
@@ -91,14 +91,14 @@ async def _hold_lifeline(worker: Worker, drain: Callable[[], None]) -> None:
     inbound, outbound = await asyncio.open_unix_connection(sock=socket.socket(fileno=0))
 
     async def announce() -> None:
-        """A line for each change of its vitals. The first says that it is warm."""
+        """A line for each change of its stats. The first says that it is warm."""
         await worker.warm.wait()
         told = None
         while True:
-            if (vitals := worker.vitals().model_dump_json()) != told:
-                outbound.write(f"{vitals}\n".encode())
-                told = vitals
-            await asyncio.sleep(_VITALS_SECONDS)
+            if (stats := worker.stats().model_dump_json()) != told:
+                outbound.write(f"{stats}\n".encode())
+                told = stats
+            await asyncio.sleep(_STATS_SECONDS)
 
     async def wait_for_end() -> None:
         with suppress(ConnectionError):

@@ -12,7 +12,7 @@ import structlog
 from fedq_common.concurrency import task_group, within
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.startup import environment_for_children
-from fedq_worker.stats import HasVitals, Vitals
+from fedq_worker.stats import HasStats, WorkerStats
 
 log = structlog.get_logger()
 
@@ -31,15 +31,15 @@ class WorkerProcess:
         self._environment = environment_for_children() | {"FEDQ_BROKER": url}
         self._lifeline: asyncio.StreamWriter | None = None
         self._drains = 0
-        self._vitals: Vitals | None = None
+        self._stats: WorkerStats | None = None
         self._is_up = False
 
-    def vitals(self) -> Vitals | None:
+    def stats(self) -> WorkerStats | None:
         """As it last told them, but for what this process knows sooner."""
         why = "draining" if self._drains else None if self._is_up else "it is being replaced"
-        if self._vitals and why:
-            return self._vitals.model_copy(update={"why_unready": why})
-        return self._vitals
+        if self._stats and why:
+            return self._stats.model_copy(update={"why_unready": why})
+        return self._stats
 
     def drain(self) -> None:
         """As a SIGTERM does, but safe while the worker is still starting."""
@@ -69,7 +69,7 @@ class WorkerProcess:
         try:
             with suppress(ConnectionError):  # It ended with a drain unread.
                 while (line := await inbound.readline()).endswith(b"\n"):
-                    self._vitals, self._is_up = Vitals.model_validate_json(line), True
+                    self._stats, self._is_up = WorkerStats.model_validate_json(line), True
                     self.warm.set()
             if await process.wait() == _INVALID_INPUT and not self.warm.is_set():
                 raise InvalidInput("a worker cannot start, for the reason above")
@@ -85,7 +85,7 @@ class WorkerProcess:
 
 
 async def serve_on_each(
-    devices: Sequence[str], url: str, options: Sequence[str], watched: list[HasVitals]
+    devices: Sequence[str], url: str, options: Sequence[str], watched: list[HasStats]
 ) -> None:
     """A worker on each device, until a signal has drained them all."""
     workers = [WorkerProcess(url, [f"--device={device}", *options]) for device in devices]

@@ -49,7 +49,7 @@ async def links(request, shared_broker):
 
 async def counted(coordinator, site, **expected):
     async def matches():
-        return expected.items() <= (await coordinator.census(site))._asdict().items()
+        return expected.items() <= (await coordinator.queue_stats(site))._asdict().items()
 
     await until(matches)
 
@@ -112,9 +112,9 @@ async def test_letters_wait_in_order_for_a_coordinator_that_is_away(links):
 
     back = await links.coordinator()
 
-    letters = [await back.receive(), await back.receive()]
-    assert [letter.body for letter in letters] == [b"not acknowledged", b"sent meanwhile"]
-    assert letters[0].site == links.site
+    messages = [await back.receive(), await back.receive()]
+    assert [message.body for message in messages] == [b"not acknowledged", b"sent meanwhile"]
+    assert messages[0].site == links.site
 
 
 async def test_each_coordinator_gets_only_its_own_letters(links):
@@ -131,8 +131,8 @@ async def test_answers_find_their_questions(links):
     coordinator, worker = await links.coordinator(), await links.worker()
     asking = asyncio.gather(*(worker.ask(links.inbox, body, 60) for body in (b"a", b"b")))
 
-    for letter in reversed([await coordinator.receive(), await coordinator.receive()]):
-        await letter.reply(letter.body.upper())
+    for message in reversed([await coordinator.receive(), await coordinator.receive()]):
+        await message.reply(message.body.upper())
 
     assert await asking == [b"A", b"B"]
 

@@ -2,7 +2,7 @@ import pytest
 
 from fedq_common.data.layout import agree
 from fedq_common.errors import InvalidInput
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import Layout, ReadOptions
 from support.reading import read_together, values
 
 NORTH = Layout(features=["age", "dose"], classes=["ill", "well"])
@@ -24,7 +24,7 @@ def test_sites_that_order_columns_differently_or_lack_a_class_give_the_same_exam
 
 def test_listed_features_and_classes_set_the_order():
     south = Layout(features=["dose", "height", "age"], classes=None)
-    reading = Reading(features=["dose", "age"], classes=["well", "ill", "3"])
+    reading = ReadOptions(features=["dose", "age"], classes=["well", "ill", "3"])
 
     assert agree({"north": NORTH, "south": south}, reading) == Layout(
         features=["dose", "age"], classes=["well", "ill", "3"]
@@ -45,4 +45,4 @@ def test_listed_features_and_classes_set_the_order():
 )
 def test_sources_that_disagree_are_named(south, keys, message):
     with pytest.raises(InvalidInput, match=message):
-        agree({"north": NORTH, "south": NORTH.model_copy(update=south)}, Reading(**keys))
+        agree({"north": NORTH, "south": NORTH.model_copy(update=south)}, ReadOptions(**keys))

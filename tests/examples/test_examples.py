@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from fedq._run.command import run_job
 from fedq._run.job_file import load_job
-from fedq._run.local_cluster import CrewSettings
+from fedq._run.local_cluster import ClusterSettings
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.rabbit import RabbitTransport
@@ -33,8 +33,8 @@ class Example:
         runpy.run_path(self.folder / "prepare.py")
 
     async def run(self, *overrides, broker=None):
-        crew = CrewSettings(broker, None, "auto" if broker else "cpu", "warning")
-        await run_job(load_job(self.file, list(overrides)), self.file, self.out, crew)
+        cluster = ClusterSettings(broker, None, "auto" if broker else "cpu", "warning")
+        await run_job(load_job(self.file, list(overrides)), self.file, self.out, cluster)
 
     @property
     def history(self):

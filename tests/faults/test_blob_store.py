@@ -10,9 +10,9 @@ from structlog.testing import capture_logs
 
 from fedq._run.command import run_job
 from fedq._run.job_file import load_job
-from fedq._run.local_cluster import CrewSettings
+from fedq._run.local_cluster import ClusterSettings
 from fedq_common.blob_store import open_blob_store
-from fedq_common.blob_store.folder import FolderShelf
+from fedq_common.blob_store.folder import FolderNamespace
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport import rabbit
@@ -58,8 +58,8 @@ def published(monkeypatch):
 
 
 def coordinate(job, url, place):
-    crew = CrewSettings(url, None, "auto", "warning", blob_store=place and str(place))
-    return run_job(load_job(job.file, []), job.file, job.out, crew)
+    cluster = ClusterSettings(url, None, "auto", "warning", blob_store=place and str(place))
+    return run_job(load_job(job.file, []), job.file, job.out, cluster)
 
 
 async def train(job, url, ours, theirs):
@@ -106,19 +106,19 @@ async def test_without_one_store_for_both_the_broker_carries_all(job, url, tmp_p
 @pytest.mark.parametrize("direction", ["down", "up"])
 @pytest.mark.parametrize("fault", ["full", "lost", "cut short", "altered"])
 async def test_a_store_that_fails_costs_only_time(job, url, folder, monkeypatch, fault, direction):
-    put = FolderShelf.put
+    put = FolderNamespace.put
 
-    async def faulty_put(shelf, name, file):
+    async def faulty_put(namespace, name, file):
         if name.endswith(".update") != (direction == "up"):
-            return await put(shelf, name, file)
+            return await put(namespace, name, file)
         if fault == "full":
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         if fault != "lost":
             content = file.read_bytes()[:-4] + (b"" if fault == "cut short" else b"oops")
-            (shelf._folder / name).write_bytes(content)
+            (namespace._folder / name).write_bytes(content)
         return None
 
-    monkeypatch.setattr(FolderShelf, "put", faulty_put)
+    monkeypatch.setattr(FolderNamespace, "put", faulty_put)
 
     warnings = await train(job, url, folder, folder)
 
@@ -127,14 +127,14 @@ async def test_a_store_that_fails_costs_only_time(job, url, folder, monkeypatch,
 
 
 async def test_a_task_loses_its_update_to_the_store_only_once(job, url, folder, monkeypatch):
-    get = FolderShelf.get
+    get = FolderNamespace.get
 
-    async def unreadable_updates(shelf, name, size, file):
+    async def unreadable_updates(namespace, name, size, file):
         if name.endswith(".update"):
             raise OSError(errno.EACCES, os.strerror(errno.EACCES))
-        await get(shelf, name, size, file)
+        await get(namespace, name, size, file)
 
-    monkeypatch.setattr(FolderShelf, "get", unreadable_updates)
+    monkeypatch.setattr(FolderNamespace, "get", unreadable_updates)
     monkeypatch.setattr(
         blob_store, "_REST_SECONDS", 0
     )  # As if each task took longer than the rest.
@@ -145,16 +145,16 @@ async def test_a_task_loses_its_update_to_the_store_only_once(job, url, folder, 
 
 
 async def test_a_slow_store_is_waited_for(job, url, folder, published, monkeypatch):
-    put, asked_again = FolderShelf.put, asyncio.Event()
+    put, asked_again = FolderNamespace.put, asyncio.Event()
 
-    async def slow_put(shelf, name, file):
+    async def slow_put(namespace, name, file):
         questions = len(published)
         await until(lambda: asked_again.is_set() or len(published) > questions + 10)
         asked_again.set()
-        await put(shelf, name, file)
+        await put(namespace, name, file)
 
-    monkeypatch.setattr(FolderShelf, "put", slow_put)
-    monkeypatch.setattr("fedq_coordinator.dispatch.publisher._SHELVING_SECONDS", 0.01)
+    monkeypatch.setattr(FolderNamespace, "put", slow_put)
+    monkeypatch.setattr("fedq_coordinator.dispatch.publisher._STORING_SECONDS", 0.01)
 
     assert await train(job, url, folder, folder) == []
     assert sum(published) < MODEL_BYTES / 100
@@ -162,7 +162,7 @@ async def test_a_slow_store_is_waited_for(job, url, folder, published, monkeypat
 
 async def test_what_a_crash_left_is_swept_away(folder, tmp_path, monkeypatch):
     monkeypatch.setattr(blob_store, "_SWEEP_SECONDS", 0.01)
-    ours = blob_store.Depot((await open_blob_store(str(folder)))("inbox"))
+    ours = blob_store.BlobStoreClient((await open_blob_store(str(folder)))("inbox"))
     await ours.open()
     (weights := tmp_path / "weights").touch()
     stocked = await ours.put(weights)

@@ -14,7 +14,7 @@ from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.dispatch.retries import Retries
 from fedq_protos.reports import Failed
 from fedq_worker.supervisor import Supervisor
-from fedq_worker.task_session import Errand
+from fedq_worker.task_session import TaskSession
 from fedq_worker.trainer_protocol import Setup
 from fedq_worker.worker import Worker
 from support.jobs import Job, PuppetJob, trusting
@@ -41,11 +41,11 @@ async def test_a_worker_with_a_full_disk_leaves_its_tasks_to_the_others(
 ):
     refused = []
 
-    async def no_room(errand, blob, path):
+    async def no_room(session, blob, path):
         refused.append(blob)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(Errand, "fetch", no_room)
+    monkeypatch.setattr(TaskSession, "fetch", no_room)
     job = PuppetJob(tmp_path, sizes=[8, 8], rounds=1)
     for client in (0, 1):
         job.tell(client, "wait")
@@ -86,7 +86,11 @@ async def test_a_stream_that_refuses_a_chunk_is_replaced(tmp_path, monkeypatch):
 
 async def test_a_missing_queue_loses_the_link_for_every_call_beside_it(url):
     link = await RabbitTransport(url).coordinator_link("beside", ["pool"])
-    calls = link.census("undeclared"), link.create_stream("model.never"), link.delete_stream("none")
+    calls = (
+        link.queue_stats("undeclared"),
+        link.create_stream("model.never"),
+        link.delete_stream("none"),
+    )
 
     errors = await asyncio.gather(*calls, return_exceptions=True)
     await link.close()

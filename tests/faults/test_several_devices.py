@@ -6,7 +6,7 @@ import signal
 import psutil
 import pytest
 
-from fedq._run.local_cluster import CrewSettings
+from fedq._run.local_cluster import ClusterSettings
 from fedq_common.errors import InvalidInput
 from support.guarded import invoke
 from support.jobs import PuppetJob
@@ -14,7 +14,7 @@ from support.processes import is_running, until
 
 
 def devices(device, workers):
-    return [each for _, each in CrewSettings(None, workers, device, "info").seats(["pool"])]
+    return [each for _, each in ClusterSettings(None, workers, device, "info").placements(["pool"])]
 
 
 def test_a_run_spreads_its_workers_over_the_gpus(pretend_gpu):

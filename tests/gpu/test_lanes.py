@@ -151,7 +151,7 @@ async def test_a_capture_changes_none_of_a_strategys_draws(
 @pytest.mark.parametrize(
     ("holder", "name", "flawed", "misuse"),
     [
-        (lanes.Lane, "release", lambda lane: None, "_foreach_copy_"),
+        (lanes.Lane, "free", lambda lane: None, "_foreach_copy_"),
         (graph_recording, "_own_cublas_workspaces", nullcontext, "a replay"),
     ],
 )

@@ -15,7 +15,7 @@ from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.training.losses import objective
 from fedq_worker.trainer.pytorch.device_choice import choose_device
 from fedq_worker.trainer.pytorch.devices import open_device
-from fedq_worker.trainer.pytorch.dp_sgd.per_record import Records
+from fedq_worker.trainer.pytorch.dp_sgd.per_record import PerRecordModel
 from fedq_worker.trainer.pytorch.replica import Replica
 from support.privacy import NOISY, QUIET
 from support.sites import CLASSES, Site, SiteJob, write_table
@@ -83,7 +83,7 @@ def test_a_fault_of_a_gpu_is_no_bad_record_but_on_the_cpu_no_model_can_feign_one
     batch = {"x": torch.ones(2, 6, device=device), "y": torch.zeros(2, device=device).long()}
 
     with pytest.raises(RuntimeError, match=message) if device == "cuda" else nullcontext():
-        assert list(Records(replica, lambda: None, tolerant=True).gradients(batch)) == []
+        assert list(PerRecordModel(replica, lambda: None, tolerant=True).gradients(batch)) == []
 
 
 async def test_a_bad_index_under_a_limit_is_left_out_because_the_cpu_trains(tmp_path, gpu):

@@ -257,10 +257,10 @@ def test_a_transformers_recipe_keeps_what_is_frozen_and_leaves_out_the_path(tmp_
     SPECIMENS["bert"].build().save_pretrained(tmp_path / "private")
     model = type(SPECIMENS["bert"].build()).from_pretrained(tmp_path / "private")
     model.bert.requires_grad_(False)
-    shipment = ship(model, SPECIMENS["bert"].example())
-    assert shipment.form.factory.name == TRANSFORMERS
-    assert "private" not in shipment.form.model_dump_json()
-    received = receive(shipment, model, tmp_path)
+    packed = ship(model, SPECIMENS["bert"].example())
+    assert packed.form.factory.name == TRANSFORMERS
+    assert "private" not in packed.form.model_dump_json()
+    received = receive(packed, model, tmp_path)
     trained = [name for name, each in received.named_parameters() if each.requires_grad]
     assert trained == ["classifier.weight", "classifier.bias"]
 
@@ -324,6 +324,6 @@ def test_the_model_and_the_generators_are_left_as_they_were(factory):
         )
 
     before = state()
-    shipment = ship(model, Call((x,), {}), factory=factory and recipe(factory), sites={})
-    assert shipment.form.kind == "code"
+    packed = ship(model, Call((x,), {}), factory=factory and recipe(factory), sites={})
+    assert packed.form.kind == "code"
     assert state() == before

@@ -34,9 +34,9 @@ def _shipped(name, kind):
 @pytest.fixture
 def pair(tmp_path):
     def original_and_received(name, kind="graph"):
-        original, shipment = _shipped(name, kind)
-        assert shipment.form.kind == kind
-        return copy.deepcopy(original), receive(shipment, original, tmp_path)
+        original, packed = _shipped(name, kind)
+        assert packed.form.kind == kind
+        return copy.deepcopy(original), receive(packed, original, tmp_path)
 
     return original_and_received
 
@@ -67,18 +67,18 @@ def test_training_matches_eager_pytorch(pair, name, kind):
 def test_torchvisions_builder_is_a_recipe_for_a_default_site(tmp_path):
     specimen = SPECIMENS["resnet18"]
     original, factory = specimen.build(), recipe("torchvision.models:resnet18", num_classes=3)
-    shipment = ship(original, specimen.example(), factory=factory)
-    assert shipment == (factory, {})
-    assert_trains_alike(original, receive(shipment, original, tmp_path), specimen)
+    packed = ship(original, specimen.example(), factory=factory)
+    assert packed == (factory, {})
+    assert_trains_alike(original, receive(packed, original, tmp_path), specimen)
 
 
 @pytest.mark.parametrize("name", ["small_vgg", "tied"])
 def test_torchscript_travels_as_code(tmp_path, name):
     specimen = SPECIMENS[name]
     original = specimen.build()
-    shipment = ship(torch.jit.script(original), specimen.example(), sites={})
-    assert shipment.form.format == "torchscript"
-    assert_trains_alike(original, receive(shipment, original, tmp_path), specimen)
+    packed = ship(torch.jit.script(original), specimen.example(), sites={})
+    assert packed.form.format == "torchscript"
+    assert_trains_alike(original, receive(packed, original, tmp_path), specimen)
 
 
 @pytest.mark.parametrize("kind", ["graph", "code", "torchscript"])
@@ -222,9 +222,9 @@ def test_the_real_vgg_11(tmp_path, kind):
 
     specimen = Specimen(torchvision.models.vgg11, images(224))
     original = specimen.build()
-    shipment = ship(original, specimen.example(), kind, factory=recipe("torchvision.models:vgg11"))
-    assert sum(blob.size for blob in shipment.contents) < 100_000
-    received = receive(shipment, original, tmp_path)
+    packed = ship(original, specimen.example(), kind, factory=recipe("torchvision.models:vgg11"))
+    assert sum(blob.size for blob in packed.contents) < 100_000
+    received = receive(packed, original, tmp_path)
     assert_trains_alike(original, received, specimen, batches=[(2, 0), (1, 0)])
 
 

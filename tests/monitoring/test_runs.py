@@ -10,13 +10,13 @@ from structlog.testing import capture_logs
 from fedq._cli.monitoring import monitor_settings
 from fedq._run.command import run_job
 from fedq._run.job_file import load_job
-from fedq._run.local_cluster import CrewSettings
+from fedq._run.local_cluster import ClusterSettings
 from fedq._run.watching import watched
 from fedq_common.concurrency import race
 from fedq_common.errors import RunFailed
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.monitoring.serving import monitored
-from fedq_coordinator.monitoring.status_source import Subject
+from fedq_coordinator.monitoring.status_source import StatusSource
 from fedq_protos.names import POOL
 from fedq_protos.reports import Claim, Environment, Failed, Result
 from fedq_protos.service import RunInfo
@@ -37,8 +37,8 @@ async def watching(job, tensorboard=None):
         async with watched(settings, monitor_settings("0", "0", tensorboard)) as watch:
 
             async def run(broker=None):
-                crew = CrewSettings(broker, None, "auto" if broker else "cpu", "warning")
-                await run_job(settings, job.file, job.out, crew, watch)
+                cluster = ClusterSettings(broker, None, "auto" if broker else "cpu", "warning")
+                await run_job(settings, job.file, job.out, cluster, watch)
 
             metrics, page = server_in(events), server_in(events, "the status page")
             yield SimpleNamespace(run=run, metrics=metrics, page=page, monitor=watch.monitor)
@@ -136,7 +136,7 @@ async def test_a_long_round_on_one_worker_is_a_backlog_and_retries_have_causes(t
     assert "<i>" not in page.text
 
 
-class Crowd(Subject):
+class Crowd(StatusSource):
     def __init__(self):
         self._history = [
             {"round": n, "train_loss": 1 / n, "test_loss": 2 / n} for n in range(1, 10_001)
@@ -159,7 +159,7 @@ async def test_a_crowded_page_stays_small_and_draws_a_history_once():
     sites = [f"site-{n}" for n in range(200)]
     with capture_logs() as events:
         async with monitored(monitor_settings(None, "0", None), sites) as monitor:
-            crowd = monitor.subject = Crowd()
+            crowd = monitor.source = Crowd()
             server = server_in(events, "the status page")
             first, last = [(await aside(server.get, path)).text for path in ("/", "/?page=99")]
 

@@ -18,7 +18,7 @@ from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.monitoring.serving import MonitorSettings, monitored
 from fedq_coordinator.service.service import ServiceSettings, serve
 from fedq_protos.site import Site as SiteSettings
-from fedq_worker.stats import Vitals
+from fedq_worker.stats import WorkerStats
 from fedq_worker.trainer.pytorch import devices
 from fedq_worker.worker import Worker
 from monitoring.probes import READY, aside, server_in
@@ -125,9 +125,9 @@ async def test_a_site_shows_what_any_of_its_workers_has_spent(tmp_path):
 
 
 async def test_several_workers_are_ready_only_together():
-    told = [Vitals(site="pool"), None, Vitals(site="pool", why_unready="draining")]
+    told = [WorkerStats(site="pool"), None, WorkerStats(site="pool", why_unready="draining")]
 
-    async with serving(*(SimpleNamespace(vitals=lambda its=its: its) for its in told)) as server:
+    async with serving(*(SimpleNamespace(stats=lambda its=its: its) for its in told)) as server:
         readiness, metrics = await aside(server.readiness), await aside(server.scrape)
 
     assert readiness == (503, "slot 1: starting up\nslot 2: draining\n")

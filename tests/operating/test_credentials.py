@@ -93,7 +93,7 @@ async def test_a_removed_site_is_cut_off_and_its_worker_gives_up(broker, tmp_pat
     serving = asyncio.create_task(Worker(RabbitTransport(pool), trusting("cpu")).serve())
 
     async def workers():
-        return (await watch.census("pool")).workers
+        return (await watch.queue_stats("pool")).workers
 
     await until(workers)
     broker.fedq("site", "remove", "pool")

@@ -12,7 +12,7 @@ from fedq import serde
 from fedq._budget import budget
 from fedq._run import display
 from fedq._run.job_file import load_job
-from fedq._run.run_folder import Opening
+from fedq._run.run_folder import RunFolder
 from fedq_common import strategies
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.privacy import accounting
@@ -29,7 +29,7 @@ from support.privacy import NOISY, QUIET, rdp_epsilon
 
 
 def opened(job, resources):
-    return Opening(load_job(job.file, []), job.out, resources).run()
+    return RunFolder(load_job(job.file, []), job.out, resources).run()
 
 
 async def test_epsilon_adds_up_over_rounds_workers_and_a_restart(tmp_path):

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from fedq._budget import budget
-from fedq._run.local_cluster import CrewSettings
+from fedq._run.local_cluster import ClusterSettings
 from fedq._run.predict import predict_at_sites
 from fedq._worker import load_site
 from fedq_common.errors import InvalidInput, RunFailed
@@ -142,20 +142,20 @@ async def test_a_retry_replays_the_stored_bytes_and_any_other_task_is_charged(tm
 
 async def test_a_crash_or_a_rival_neither_charges_nor_releases_twice(tmp_path, monkeypatch):
     site = limited(tmp_path)
-    trainers, keep, rivals = await after_one_round(tmp_path, site), releases.Release.keep, []
+    trainers, keep, rivals = await after_one_round(tmp_path, site), releases.StoredRelease.keep, []
 
-    monkeypatch.setattr(releases.Release, "keep", lambda *_: 1 / 0)
+    monkeypatch.setattr(releases.StoredRelease, "keep", lambda *_: 1 / 0)
     with pytest.raises(InvalidInput):
         trainers.perform(trainers.task)
     assert has_spent(site, 2)
 
     def keep_after_a_rival(release, outcome):
-        monkeypatch.setattr(releases.Release, "keep", keep)
+        monkeypatch.setattr(releases.StoredRelease, "keep", keep)
         rivals.append(trainers.perform(trainers.task))
         assert rivals[0] != outcome
         return keep(release, outcome)
 
-    monkeypatch.setattr(releases.Release, "keep", keep_after_a_rival)
+    monkeypatch.setattr(releases.StoredRelease, "keep", keep_after_a_rival)
     assert [trainers.perform(trainers.task)] == rivals
     assert has_spent(site, 2)
 
@@ -291,9 +291,9 @@ async def test_under_a_limit_predictions_are_made_for_new_examples_and_stay(tmp_
     site = limited(tmp_path, predict="new.csv")
     write_table(site.folder / "new.csv", *site.test, order=FEATURES)
     job = await private_job(tmp_path / "job", site).run()
-    crew = CrewSettings(None, None, "cpu", "warning", (site.file,))
+    cluster = ClusterSettings(None, None, "cpu", "warning", (site.file,))
 
-    await predict_at_sites(job.out, None, None, [], crew)
+    await predict_at_sites(job.out, None, None, [], cluster)
 
     (table,) = site.state.glob("predictions/*/*/*.csv")
     assert len(table.read_text().splitlines()) == 1 + len(site.test[0])
@@ -302,10 +302,10 @@ async def test_under_a_limit_predictions_are_made_for_new_examples_and_stay(tmp_
 async def test_under_a_limit_the_training_file_cannot_pass_for_new_examples(tmp_path):
     site = limited(tmp_path, predict="train.csv")
     job = await private_job(tmp_path / "job", site).run()
-    crew = CrewSettings(None, None, "cpu", "warning", (site.file,))
+    cluster = ClusterSettings(None, None, "cpu", "warning", (site.file,))
 
     with pytest.raises(InvalidInput, match="must not be its train, test or validation file"):
-        await predict_at_sites(job.out, None, None, [], crew)
+        await predict_at_sites(job.out, None, None, [], cluster)
 
 
 @pytest.mark.slow

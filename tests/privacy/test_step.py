@@ -19,7 +19,7 @@ from fedq_common.training.losses import objective
 from fedq_worker.trainer.pytorch.device_choice import choose_device
 from fedq_worker.trainer.pytorch.devices import open_device
 from fedq_worker.trainer.pytorch.dp_sgd import gradients, per_record
-from fedq_worker.trainer.pytorch.dp_sgd.gradients import PrivateGradients
+from fedq_worker.trainer.pytorch.dp_sgd.gradients import NoisedGradients
 from fedq_worker.trainer.pytorch.dp_sgd.layerwise import Layerwise
 from fedq_worker.trainer.pytorch.replica import Replica
 from support import menagerie, zoo
@@ -71,7 +71,7 @@ def replica_of(model, device="cpu"):
 
 def mean_of(replica, *pieces, expected=1, bound=1.0, noise=0, tolerant=False):
     pieces = [{k: v.to(replica.device) for k, v in piece.items()} for piece in pieces]
-    mean = PrivateGradients(replica, lambda: None, tolerant=tolerant).noised_mean(
+    mean = NoisedGradients(replica, lambda: None, tolerant=tolerant).noised_mean(
         pieces, expected=expected, max_grad_norm=bound, noise=noise
     )
     return torch.cat([each.flatten() for each in mean.values()]).cpu()
@@ -100,9 +100,9 @@ def test_without_noise_a_step_equals_opacuss(path, bound, device, monkeypatch):
     model = cnn() if path == "layerwise" else Wrapped(branches=path == "loop")
     batch, replica = examples(2, 8, 8), replica_of(model, device)
     if path == "layerwise":
-        monkeypatch.setattr(per_record.Records, "gradients", None)
+        monkeypatch.setattr(per_record.PerRecordModel, "gradients", None)
     elif path == "vmap":
-        monkeypatch.setattr(per_record.Records, "_alone", None)
+        monkeypatch.setattr(per_record.PerRecordModel, "_alone", None)
     sgd = torch.optim.SGD(model.parameters(), lr=1)
     theirs = DPOptimizer(sgd, noise_multiplier=0, max_grad_norm=bound, expected_batch_size=12)
     functional.cross_entropy(GradSampleModule(model)(batch["x"]), batch["y"]).backward()
@@ -153,7 +153,7 @@ def test_a_graph_is_vectorised_and_gives_its_originals_gradients(tmp_path, monke
     (tmp_path / "program").write_bytes(shipped.contents[shipped.form.program])
     graph = load_model(shipped.form, lambda _: tmp_path / "program", 0)
     graph.load_state_dict(model.state_dict())
-    monkeypatch.setattr(per_record.Records, "_alone", None)
+    monkeypatch.setattr(per_record.PerRecordModel, "_alone", None)
 
     found = mean_of(Replica(graph, objective("cross_entropy"), torch.device("cpu")), batch)
 

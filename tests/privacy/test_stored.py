@@ -10,7 +10,7 @@ from opacus.accountants import PRVAccountant
 from fedq._budget import budget
 from fedq._run.command import run_job
 from fedq._run.job_file import load_job
-from fedq._run.local_cluster import CrewSettings
+from fedq._run.local_cluster import ClusterSettings
 from support.processes import TESTS
 
 STORED = [TESTS / "fixtures" / "site-1"]
@@ -30,8 +30,8 @@ async def test_the_run_goes_on_and_the_ledger_remembers(tmp_path, monkeypatch, s
     job, site, out = copy / "job.toml", copy / "north" / "site.toml", copy / "out"
     assert f"epsilon {epsilon_after(2):.3g} spent" in budget(site)
 
-    crew = CrewSettings(None, None, "cpu", "warning", (site,))
-    await run_job(load_job(job, ["rounds=3"]), job, out, crew)
+    cluster = ClusterSettings(None, None, "cpu", "warning", (site,))
+    await run_job(load_job(job, ["rounds=3"]), job, out, cluster)
 
     history = map(json.loads, (out / "history.jsonl").read_text().splitlines())
     assert [each["epsilon"] for each in history] == pytest.approx([*map(epsilon_after, (1, 2, 3))])

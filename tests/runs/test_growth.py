@@ -12,13 +12,13 @@ from fedq_common.logs import configure_logs
 from fedq_common.transport import memory
 from fedq_coordinator.admission import survey
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
-from fedq_coordinator.dispatch.leases import Board, Patience
+from fedq_coordinator.dispatch.leases import TaskLeases, Timeouts
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_coordinator.state.plan import Plan
 from fedq_coordinator.state.store import StoredRun, open_store
-from fedq_protos.forms import Terms
+from fedq_protos.forms import PolicyReport
 from fedq_protos.reports import Result
-from fedq_protos.surveys import Survey, Surveyed
+from fedq_protos.surveys import Survey, SurveyOutcome
 from fedq_protos.wire import decode, encode
 from support.jobs import Job
 
@@ -82,9 +82,14 @@ async def test_a_copy_of_a_plan_finds_the_batch_sizes_of_its_own_clients(tmp_pat
 
 async def test_a_task_costs_the_same_however_many_sites_there_are(tmp_path, spy):
     sites, transport = [f"site-{number}" for number in range(200)], memory.MemoryTransport()
-    feeds, censuses = spy(Board, "to_send"), spy(memory._CoordinatorLink, "census")
+    feeds, queue_stats_calls = (
+        spy(TaskLeases, "to_send"),
+        spy(memory._CoordinatorLink, "queue_stats"),
+    )
     waits = spy(memory.MemoryTransport, "next_change")
-    answer = Surveyed(terms=Terms(models=[], allow=[], operators=[]), datasets=[], profile=None)
+    answer = SurveyOutcome(
+        terms=PolicyReport(models=[], allow=[], operators=[]), datasets=[], profile=None
+    )
     turn = asyncio.Lock()
 
     async def serve(site):
@@ -99,7 +104,7 @@ async def test_a_task_costs_the_same_however_many_sites_there_are(tmp_path, spy)
                 )
             await delivery.ack()
 
-    dispatcher = Dispatcher(transport, "inbox", sites, tmp_path, Patience(claim=600))
+    dispatcher = Dispatcher(transport, "inbox", sites, tmp_path, Timeouts(claim=600))
     question = Survey(id="survey", inbox="inbox", run="run", round=0, stall_timeout=1)
     started = time.monotonic()
     answers = await race(survey.ask_sites(dispatcher, question), *map(serve, sites))
@@ -107,7 +112,7 @@ async def test_a_task_costs_the_same_however_many_sites_there_are(tmp_path, spy)
     assert answers == dict.fromkeys(sites, answer)
     assert len(feeds) <= 2 * len(sites)
     assert len(waits) <= 10 * len(sites)  # Waking every worker for each event would make it 200.
-    assert len(censuses) <= len(sites) + 25 * (time.monotonic() - started)
+    assert len(queue_stats_calls) <= len(sites) + 25 * (time.monotonic() - started)
 
 
 def test_a_log_line_names_only_the_first_clients_of_a_group(capsys):

@@ -169,7 +169,7 @@ async def test_knowing_a_hash_gives_no_access(harness):
     (run,) = (await harness.call(calls.ListAll, kind="runs")).runs
 
     async def has_failed():  # Its weights are no tensors, which ends it and nothing else.
-        return (await harness.call(calls.Look, run=run.identifier)).run.state == "failed"
+        return (await harness.call(calls.GetStatus, run=run.identifier)).run.state == "failed"
 
     await until(has_failed)
 
@@ -255,7 +255,7 @@ def test_only_time_without_progress_counts_toward_a_timeout(
 
     def call(*_):
         now = info.model_copy(update={"state": "finished"}) if clock.now > 1000 else info
-        return calls.Standing(run=now, history=[], **activity(clock.now))
+        return calls.RunStatus(run=now, history=[], **activity(clock.now))
 
     with pytest.raises(fedq.TimedOut, match="no progress in 60 s") if times_out else nullcontext():
         fedq.Run(SimpleNamespace(call=call), info).wait(60, progress=True)

@@ -35,13 +35,13 @@ async def test_a_submitted_job_gives_the_bits_of_fedq_run(command, cluster, tmp_
     )
     expected, before = (await job.run()).bits, stored_bytes(cluster.state)
 
-    standing = command("submit", job.file, "--watch", "--json")
+    status = command("submit", job.file, "--watch", "--json")
 
-    run, job.out = standing["id"], tmp_path / "exported"
-    assert (standing["state"], standing["name"], standing["owner"]) == ("finished", "pets", "ada")
+    run, job.out = status["id"], tmp_path / "exported"
+    assert (status["state"], status["name"], status["owner"]) == ("finished", "pets", "ada")
     assert len(command("export", run, "--out", job.out, "--json")) == 4
     assert job.bits == expected
-    assert standing["history"] == job.history
+    assert status["history"] == job.history
     assert load_file(job.out / "checkpoints/round-00001.safetensors").keys() == job.weights.keys()
     (job.out / "history.jsonl").write_text("mine")
     assert "history.jsonl exists" in command("export", run, "--out", job.out, status=2)

@@ -197,7 +197,7 @@ def test_held_out_data_is_scored_each_round_and_can_stop_a_fit_early(fed, store)
 
 
 def test_a_script_for_bastionlab_runs_with_a_class_of_its_own(fed):
-    class Line(nn.Module):
+    class ServiceClient(nn.Module):
         def __init__(self):
             super().__init__()
             self.fc1 = nn.Linear(1, 1)
@@ -205,10 +205,13 @@ def test_a_script_for_bastionlab_runs_with_a_class_of_its_own(fed):
         def forward(self, x):
             return self.fc1(x)
 
-    client, model = fed.client.torch, Line()
+    client, model = fed.client.torch, ServiceClient()
     x = torch.tensor([[0.0], [1.0], [0.5], [0.2]])
     remote = client.RemoteDataset(fedq.TensorDataset([x], 2 * x), name="line", privacy_limit=-1.0)
-    ref, before = client.send_model(model, name="Line"), (model(x) - 2 * x).square().mean().item()
+    ref, before = (
+        client.send_model(model, name="ServiceClient"),
+        (model(x) - 2 * x).square().mean().item(),
+    )
     learner = client.RemoteLearner(
         ref, remote, "l2", 2, fedq.SGD(lr=0.3), device="cpu", expand=True, progress=False
     )
@@ -219,7 +222,7 @@ def test_a_script_for_bastionlab_runs_with_a_class_of_its_own(fed):
     learner.fit(nb_epochs=2, eps=None, metric_eps=-1.0, poll_delay=0.05)
 
     trained = learner.get_model()
-    assert type(trained).__name__ == "Line"
+    assert type(trained).__name__ == "ServiceClient"
     assert learner.test(remote).value == pytest.approx((trained(x) - 2 * x).square().mean().item())
     assert learner.log[-1].value < before
     with pytest.raises(fedq.InvalidInput, match="accuracy does not suit"):

@@ -66,7 +66,7 @@ def test_only_its_submitter_or_an_administrator_reaches_a_model_or_run(ada, bob,
     learner = ada.RemoteLearner(ref, data, **QUIET)
     learner.fit(100_000, wait=False)
     run = learner.run.identifier
-    as_bob = fedq.Run(bob._line, learner.run._info)
+    as_bob = fedq.Run(bob._service, learner.run._info)
 
     for attempt in (
         lambda: bob.attach(run),

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from fedq._run.local_cluster import Crew, CrewSettings
+from fedq._run.local_cluster import ClusterSettings, LocalCluster
 from fedq._run.predict import predict_at_sites
 from fedq._worker import load_site
 from fedq_common.errors import InvalidInput, RunFailed
@@ -27,8 +27,8 @@ def sgd(parameters):
 
 
 async def predict(job, dataset=None, split=None):
-    crew = CrewSettings(None, None, "cpu", "warning", tuple(site.file for site in job.sites))
-    await predict_at_sites(job.out, dataset, split, [], crew)
+    cluster = ClusterSettings(None, None, "cpu", "warning", tuple(site.file for site in job.sites))
+    await predict_at_sites(job.out, dataset, split, [], cluster)
 
 
 async def test_a_site_may_hold_several_clients_and_keep_columns_to_itself(tmp_path):
@@ -101,7 +101,7 @@ async def one_lasting_worker(site, monkeypatch):
     """Serves every command, as an operator's worker does."""
     transport = MemoryTransport()
     worker = Worker(transport, WorkerSettings("cpu", load_site(site.file), in_process=True))
-    monkeypatch.setattr("fedq._run.local_cluster._embedded", lambda *_: Crew(transport))
+    monkeypatch.setattr("fedq._run.local_cluster._embedded", lambda *_: LocalCluster(transport))
     serving = asyncio.create_task(worker.serve())
     try:
         yield

@@ -11,12 +11,12 @@ from torch import nn
 
 from fedq import serde
 from fedq._run.job_file import load_job
-from fedq._run.run_folder import Opening
+from fedq._run.run_folder import RunFolder
 from fedq_common.concurrency import race
 from fedq_common.errors import FedqError, InvalidInput, RunFailed
 from fedq_common.transport.memory import MemoryTransport
-from fedq_coordinator.dispatch.leases import Board, Patience
-from fedq_coordinator.dispatch.pending import Desk
+from fedq_coordinator.dispatch.leases import TaskLeases, Timeouts
+from fedq_coordinator.dispatch.pending import PendingTasks
 from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.engine import Engine
 from fedq_protos.forms import Policy
@@ -24,7 +24,7 @@ from fedq_protos.reports import Failed, Result
 from fedq_protos.site import Site as SiteSettings
 from fedq_protos.tasks import Request
 from fedq_worker.supervisor import Supervisor
-from fedq_worker.task_session import Errand
+from fedq_worker.task_session import TaskSession
 from fedq_worker.worker import Worker, WorkerSettings
 from support import zoo
 from support.jobs import Job
@@ -76,8 +76,8 @@ async def send_unasked(job, site):
     transport = MemoryTransport()
     worker = Worker(transport, WorkerSettings("cpu", site, in_process=True))
     with ExitStack() as resources:
-        run = Opening(load_job(job.file, []), job.out, resources).run()
-        await race(Engine(run, transport, job.out, Patience(refusal=0)).execute(), worker.serve())
+        run = RunFolder(load_job(job.file, []), job.out, resources).run()
+        await race(Engine(run, transport, job.out, Timeouts(refusal=0)).execute(), worker.serve())
     return run
 
 
@@ -86,7 +86,7 @@ async def test_a_default_worker_refuses_before_loading_anything(tmp_path, monkey
     make, rule = JOBS[what]
     job, touched = make(tmp_path), []
     with monkeypatch.context() as watching:
-        watching.setattr(Errand, "fetch", lambda *_: touched.append("fetched"))
+        watching.setattr(TaskSession, "fetch", lambda *_: touched.append("fetched"))
         watching.setattr(Supervisor, "perform", lambda *_: touched.append("loaded"))
 
         with pytest.raises(RunFailed, match=f"site pool refuses the job: .*{rule}"):
@@ -117,7 +117,7 @@ async def test_the_first_form_that_the_site_allows_is_chosen(tmp_path, policy, f
     job = await SiteJob(tmp_path / "b", [site.change(policy=policy)], "noisy").run()
 
     with ExitStack() as resources:
-        stored = Opening(load_job(job.file, []), job.out, resources).run()
+        stored = RunFolder(load_job(job.file, []), job.out, resources).run()
     assert stored.plan.blueprint.form.kind == form
     assert job.bits == expected.bits
 
@@ -227,13 +227,13 @@ async def test_a_bad_cell_is_reported_without_its_content(tmp_path):
 
 
 async def test_no_site_can_answer_for_another(tmp_path):
-    boards = {site: Board(Patience()) for site in ("north", "south")}
-    desk = Desk(boards, Spool(tmp_path), lambda kind, size: None)
+    leases_at = {site: TaskLeases(Timeouts()) for site in ("north", "south")}
+    pending = PendingTasks(leases_at, Spool(tmp_path), lambda kind, size: None)
     task = Request(id="t", inbox="i", site="north", run="r", round=1, stall_timeout=1)
-    awaited = asyncio.create_task(desk.result_of(task))
-    await desk.changed.wait()
+    awaited = asyncio.create_task(pending.result_of(task))
+    await pending.changed.wait()
 
     for site in ("south", "elsewhere", "north"):
-        await desk.take(Result(task="t", worker="w", outcome=Failed(reason=site)), site)
+        await pending.take(Result(task="t", worker="w", outcome=Failed(reason=site)), site)
 
     assert (await awaited).outcome.reason == "north"

@@ -8,7 +8,7 @@ from fedq._worker import load_site
 from fedq_common.errors import RunFailed
 from fedq_common.files import blob_of
 from fedq_coordinator import engine
-from fedq_coordinator.dispatch.leases import Patience
+from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_worker.site.store import SiteStore
 from support.s3 import KEYS, s3_server
 from support.sites import Site, SiteJob
@@ -18,7 +18,7 @@ STATEFUL = {"factory": "noisy", "strategy": {"name": "fed_stc"}, "personal": {"b
 
 @pytest.fixture(autouse=True)
 def _no_wait_for_other_workers(monkeypatch):
-    monkeypatch.setattr(engine, "Patience", lambda: Patience(refusal=0))
+    monkeypatch.setattr(engine, "Timeouts", lambda: Timeouts(refusal=0))
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from fedq._run.command import run_job
 from fedq._run.job_file import load_job
-from fedq._run.local_cluster import CrewSettings
+from fedq._run.local_cluster import ClusterSettings
 from fedq_worker.worker import WorkerSettings
 from support import zoo
 
@@ -68,8 +68,8 @@ class Job:
         """`fedq run`, in this process."""
         if broker is None and device == "auto":
             device = "cpu"
-        crew = CrewSettings(broker, workers, device, "warning", tuple(sites), capture=capture)
-        await run_job(load_job(self.file, list(overrides)), self.file, self.out, crew)
+        cluster = ClusterSettings(broker, workers, device, "warning", tuple(sites), capture=capture)
+        await run_job(load_job(self.file, list(overrides)), self.file, self.out, cluster)
         return self
 
     @property

@@ -5,11 +5,11 @@ import pytest
 from fedq_common.data import readers
 from fedq_common.data.layout import agree
 from fedq_common.errors import InvalidInput
-from fedq_protos.data import Reading
+from fedq_protos.data import ReadOptions
 
 
 def read_together(paths, split="train", **keys):
-    reading = Reading(**keys)
+    reading = ReadOptions(**keys)
     layout = agree({str(path): readers.inspect(path, split, reading) for path in paths}, reading)
     return layout, [readers.read(path, split, reading, layout, path.parent) for path in paths]
 

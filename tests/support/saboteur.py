@@ -21,7 +21,7 @@ import torch
 
 from fedq._run.command import run_job
 from fedq._run.job_file import load_job
-from fedq._run.local_cluster import CrewSettings
+from fedq._run.local_cluster import ClusterSettings
 from fedq_common.errors import RunFailed
 from fedq_common.logs import configure_logs
 
@@ -72,8 +72,8 @@ def attempt(job_file, out, saboteur=None):
         sys.stdout = sys.stderr
         if saboteur:
             saboteur.install()
-        crew = CrewSettings(None, None, "cpu", "error")
-        asyncio.run(run_job(load_job(job_file, []), job_file, out, crew))
+        cluster = ClusterSettings(None, None, "cpu", "error")
+        asyncio.run(run_job(load_job(job_file, []), job_file, out, cluster))
         status = NO_SUCH_WRITE if saboteur and not saboteur.has_struck else 0
     except RunFailed as error:
         status = CLEAR_ERROR if "No space left on device" in str(error) else 1

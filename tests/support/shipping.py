@@ -6,12 +6,12 @@ from fedq._models.choice import choose_form
 from fedq_common import code
 from fedq_common.data.columns import call_for
 from fedq_common.forms.loading import load_model
-from fedq_protos.forms import Policy, RecipeForm, Terms
+from fedq_protos.forms import Policy, PolicyReport, RecipeForm
 from support.menagerie import cross_entropy
 
 
 def terms(unavailable=None, **policy):
-    return Terms(**Policy(**policy).model_dump(), unavailable=unavailable or {})
+    return PolicyReport(**Policy(**policy).model_dump(), unavailable=unavailable or {})
 
 
 def recipe(name, **args):
@@ -25,10 +25,10 @@ def ship(model, example, only=None, *, factory=None, sites=None):
     return choose_form(model, example, factory=factory, sites=sites, seed=0, only=only)
 
 
-def receive(shipment, original, folder):
-    for blob, content in shipment.contents.items():
+def receive(packed, original, folder):
+    for blob, content in packed.contents.items():
         (folder / blob.sha256).write_bytes(content)
-    model = load_model(shipment.form, lambda blob: folder / blob.sha256, seed=0)
+    model = load_model(packed.form, lambda blob: folder / blob.sha256, seed=0)
     model.load_state_dict(original.state_dict())
     return model
 

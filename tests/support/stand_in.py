@@ -7,13 +7,13 @@ from contextlib import ExitStack
 from safetensors.torch import load, save
 
 from fedq._run.job_file import load_job
-from fedq._run.run_folder import Opening
+from fedq._run.run_folder import RunFolder
 from fedq_common.concurrency import race
 from fedq_common.data.batches import examples_in
 from fedq_common.transport.memory import MemoryTransport
 from fedq_coordinator.engine import Engine
 from fedq_protos.names import POOL, Blob
-from fedq_protos.reports import ClientOutcome, Result, Trained, Upload, UploadChunk
+from fedq_protos.reports import ClientOutcome, Result, TrainOutcome, Upload, UploadChunk
 from fedq_protos.tasks import Task
 from fedq_protos.wire import decode, encode
 
@@ -42,7 +42,7 @@ class Turn:
         if examples is None:
             examples = examples_in(self.task.work.clients[0])
         outcome = ClientOutcome(client=self.client, examples=examples, loss_sum=loss * examples)
-        await self.send(Result, outcome=Trained(clients=[outcome], update=update, seconds=9))
+        await self.send(Result, outcome=TrainOutcome(clients=[outcome], update=update, seconds=9))
 
     async def answer(self, tensors, **outcome):
         await self.finish(await self.upload(save(tensors)), **outcome)
@@ -64,6 +64,6 @@ async def run_against(job, play, patience=None, transport=None):
             await link.close()
 
     with ExitStack() as resources:
-        run = Opening(load_job(job.file, []), job.out, resources).run()
+        run = RunFolder(load_job(job.file, []), job.out, resources).run()
         await race(Engine(run, transport, job.out, patience).execute(), serve())
     return job

@@ -15,7 +15,7 @@ class Wiretap:
         for link, method, note in [
             (memory._CoordinatorLink, "send_task", self._note_task),
             (memory._CoordinatorLink, "append", self._note_chunk),
-            (memory._WorkerLink, "send", self._note_letter),
+            (memory._WorkerLink, "send", self._note_message),
         ]:
             monkeypatch.setattr(link, method, self._tapped(getattr(link, method), note))
 
@@ -33,12 +33,12 @@ class Wiretap:
     def _note_chunk(self, chunk):
         self.streamed += len(chunk["data"])
 
-    def _note_letter(self, letter):
-        if letter["type"] == "UploadChunk":
-            task = self._tasks[letter["task"]]
-            kind = letter["upload"].partition("-")[0]
+    def _note_message(self, message):
+        if message["type"] == "UploadChunk":
+            task = self._tasks[message["task"]]
+            kind = message["upload"].partition("-")[0]
             key = task["round"], task["work"]["clients"][0]["client"], kind
-            self._uploads[key][letter["position"]] = letter["data"]
+            self._uploads[key][message["position"]] = message["data"]
 
     def content(self, round_number, client, kind="update"):
         chunks = self._uploads[round_number, str(client), kind]

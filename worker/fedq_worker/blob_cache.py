@@ -9,7 +9,7 @@ from fedq_common.blob_files import remove
 from fedq_common.concurrency import for_each, in_thread
 from fedq_common.files import blob_of
 from fedq_protos.names import Blob
-from fedq_protos.reports import Trained
+from fedq_protos.reports import TrainOutcome
 from fedq_protos.tasks import Patch, Task, Train
 from fedq_worker.trainer_protocol import Setup
 
@@ -34,7 +34,7 @@ def _roles(task: Task) -> dict[Role, Blob]:
     return {role: blob for role, blob in roles.items() if blob}
 
 
-class Downloads:
+class BlobCache:
     """Holds the current task's blobs, and the most recently used others that fit the limit."""
 
     def __init__(self, setup: Setup, rebuild: Callable[[Patch], Awaitable[bool]]) -> None:
@@ -61,7 +61,7 @@ class Downloads:
         for blob in (blob for blob in missing if blob.size > _SMALL_BYTES):
             await self._download(blob, fetch)
 
-    async def keep_states(self, task: Task, trained: Trained) -> None:
+    async def keep_states(self, task: Task, trained: TrainOutcome) -> None:
         """If the result counts, the client's next task names the state that was just uploaded."""
         states = {each.client: each.state for each in trained.clients if each.state}
         for upload in states.values():
@@ -87,13 +87,13 @@ class Downloads:
         file.replace(self._setup.path(blob))
 
     async def _hold(self, roles: dict[Role, Blob], *, evict: bool = True) -> None:
-        released = [self._release(role) for role in roles if role in self._held]
+        evicted = [self._evict(role) for role in roles if role in self._held]
         self._held.update(roles)
         self._roles_of.update(roles.values())
         self._bytes_held += sum(blob.size for blob in roles.values())
         while evict and self._bytes_held > self._setup.cache_bytes and len(self._held) > len(roles):
-            released.append(self._release(next(iter(self._held))))
-        if unused := {blob for blob in released if not self._roles_of[blob]}:
+            evicted.append(self._evict(next(iter(self._held))))
+        if unused := {blob for blob in evicted if not self._roles_of[blob]}:
             for blob in unused:
                 del self._roles_of[blob]
             await in_thread(self._delete, unused)
@@ -102,7 +102,7 @@ class Downloads:
         for blob in blobs:
             remove(self._setup.path(blob))
 
-    def _release(self, role: Role) -> Blob:
+    def _evict(self, role: Role) -> Blob:
         blob = self._held.pop(role)
         self._roles_of[blob] -= 1
         self._bytes_held -= blob.size

@@ -1,11 +1,11 @@
-"""One task's way around the broker. After any failure it is shut, and the broker takes over."""
+"""One task's use of the blob store. After any failure it ends, and the broker takes over."""
 
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 import structlog
 
-from fedq_common.blob_store.interface import SMALLEST_STORED_BYTES, Shelf
+from fedq_common.blob_store.interface import SMALLEST_STORED_BYTES, BlobNamespace
 from fedq_common.concurrency import in_thread
 from fedq_common.files import blob_of
 from fedq_protos.names import Blob
@@ -13,33 +13,33 @@ from fedq_protos.names import Blob
 log = structlog.get_logger()
 
 
-class Shortcut:
-    def __init__(self, shelf: Shelf | None) -> None:
-        self._shelf = shelf
+class BlobStoreAccess:
+    def __init__(self, namespace: BlobNamespace | None) -> None:
+        self._namespace = namespace
 
     def suits(self, blob: Blob) -> bool:
-        return self._shelf is not None and blob.size > SMALLEST_STORED_BYTES
+        return self._namespace is not None and blob.size > SMALLEST_STORED_BYTES
 
     async def get(self, name: str, blob: Blob, path: Path) -> bool:
-        async def get(shelf: Shelf) -> None:
-            await shelf.get(name, blob.size, path)
+        async def get(namespace: BlobNamespace) -> None:
+            await namespace.get(name, blob.size, path)
             if await in_thread(blob_of, path) != blob:
                 raise OSError(f"{name} does not match its hash")
 
         return await self._attempt(get)
 
     async def put(self, name: str, blob: Blob, path: Path) -> bool:
-        return self.suits(blob) and await self._attempt(lambda shelf: shelf.put(name, path))
+        return self.suits(blob) and await self._attempt(lambda namespace: namespace.put(name, path))
 
-    async def _attempt(self, action: Callable[[Shelf], Awaitable[None]]) -> bool:
-        if (shelf := self._shelf) is None:
+    async def _attempt(self, action: Callable[[BlobNamespace], Awaitable[None]]) -> bool:
+        if (namespace := self._namespace) is None:
             return False
         try:
-            if not await shelf.is_open():
+            if not await namespace.is_open():
                 raise OSError("it is not the store that the coordinator uses")
-            await action(shelf)
+            await action(namespace)
         except OSError as error:
             log.warning("the blob store failed; using the broker for this task", reason=str(error))
-            self._shelf = None
+            self._namespace = None
             return False
         return True

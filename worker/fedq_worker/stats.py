@@ -14,7 +14,7 @@ Phase = Literal["download", "compute", "upload"]
 Ending = Literal["done", "error", "crash", "refusal", "dropped"]
 
 
-class Vitals(BaseModel):
+class WorkerStats(BaseModel):
     site: str
     why_unready: str | None = None
     tasks: dict[Ending, int] = Field(default_factory=lambda: dict.fromkeys(get_args(Ending), 0))
@@ -24,23 +24,23 @@ class Vitals(BaseModel):
     memory: GpuMemory | None = None
 
 
-class HasVitals(Protocol):
-    def vitals(self) -> Vitals | None:
+class HasStats(Protocol):
+    def stats(self) -> WorkerStats | None:
         """None from a process that has not told any yet."""
 
 
-class Logbook:
-    """A private task's time and memory could tell of its records, so they are left out."""
+class StatsRecorder:
+    """Under DP, a task's time and memory could tell of its records, so they are left out."""
 
     def __init__(self, site: str) -> None:
-        self._vitals = Vitals(site=site)
+        self._stats = WorkerStats(site=site)
         self._may_count, self._may_time, self._may_show_memory = True, False, True
 
     @contextmanager
     def entry_for(self, task: TaskHeader) -> Iterator[None]:
         if isinstance(task, Task):
             self._may_count = not task.is_secret
-            self._may_time = not (task.is_secret or task.is_private or task.is_limited)
+            self._may_time = not (task.is_secret or task.uses_dp or task.is_limited)
             # Until the next task, since the allocator keeps this one's memory.
             self._may_show_memory = self._may_time
         try:
@@ -49,16 +49,16 @@ class Logbook:
             self._may_count, self._may_time = True, False
 
     def timing(self, phase: Phase) -> AbstractContextManager[None]:
-        return self._vitals.phases[phase].measuring() if self._may_time else nullcontext()
+        return self._stats.phases[phase].measuring() if self._may_time else nullcontext()
 
     def count(self, ending: Ending) -> None:
         """Only a task's first, as one may be dropped while its result is on the way."""
         if self._may_count:
-            self._vitals.tasks[ending] += 1
+            self._stats.tasks[ending] += 1
         self._may_count = False
 
-    def vitals(self, why_unready: str | None, memory: GpuMemory | None) -> Vitals:
-        self._vitals.why_unready = why_unready
+    def stats(self, why_unready: str | None, memory: GpuMemory | None) -> WorkerStats:
+        self._stats.why_unready = why_unready
         if self._may_show_memory:
-            self._vitals.memory = memory
-        return self._vitals
+            self._stats.memory = memory
+        return self._stats

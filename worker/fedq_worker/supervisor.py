@@ -47,21 +47,28 @@ _CHECK_SECONDS: dict[Tier, float] = {"eager": 180, "graph": 60, "lanes": 60}
 
 
 class _Host(Protocol):
-    async def start(self, line: socket.socket) -> None: ...
+    async def start(self, connection: socket.socket) -> None: ...
 
     async def stop(self) -> str:
         """End the trainer, and say how it ended."""
 
 
 class _Process:
-    async def start(self, line: socket.socket) -> None:
-        with line:
+    async def start(self, connection: socket.socket) -> None:
+        with connection:
             # Its own session keeps Ctrl-C for the worker, which decides what becomes of the task.
             self._process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "fedq_worker.trainer", str(line.fileno()), *sys.path),
+                *(
+                    sys.executable,
+                    "-P",
+                    "-m",
+                    "fedq_worker.trainer",
+                    str(connection.fileno()),
+                    *sys.path,
+                ),
                 stdin=asyncio.subprocess.DEVNULL,
                 env=environment_for_children(),
-                pass_fds=[line.fileno()],
+                pass_fds=[connection.fileno()],
                 start_new_session=True,
             )
 
@@ -81,10 +88,10 @@ class _Thread:
     def is_left_behind(self) -> bool:
         return self._thread.is_alive()
 
-    async def start(self, line: socket.socket) -> None:
+    async def start(self, connection: socket.socket) -> None:
         from fedq_worker.trainer.serve import serve  # A worker process never imports torch.
 
-        work = partial(serve, line, own_process=False)
+        work = partial(serve, connection, own_process=False)
         self._thread = threading.Thread(target=work, name="trainer", daemon=True)
         self._thread.start()
 

@@ -15,6 +15,7 @@ from fedq_common.transport.interface import Gone, InboxFull, LinkLost, WorkerLin
 from fedq_protos.names import Blob
 from fedq_protos.reports import (
     Claim,
+    ClaimReply,
     Environment,
     Fetch,
     HandBack,
@@ -24,11 +25,10 @@ from fedq_protos.reports import (
     Report,
     Result,
     UploadChunk,
-    Verdict,
 )
 from fedq_protos.tasks import TaskHeader
 from fedq_protos.wire import AnyMessage, BadMessage, decode, encode
-from fedq_worker.blob_store import Shortcut
+from fedq_worker.blob_store import BlobStoreAccess
 
 Value = TypeVar("Value")
 
@@ -45,7 +45,7 @@ class Dropped(Exception):
     """Nobody is waiting for this task. If that is wrong, its coordinator will issue it again."""
 
 
-class Errand:
+class TaskSession:
     def __init__(
         self,
         task: TaskHeader,
@@ -56,24 +56,24 @@ class Errand:
     ) -> None:
         self._inbox, self._task, self._worker = task.inbox, task.id, worker
         self._first_link, self._link = first_link, link
-        self._blob_store, self._shortcut = blob_store, Shortcut(None)
+        self._blob_store, self._store_access = blob_store, BlobStoreAccess(None)
 
     async def claim(self, environment: Environment, *, redelivered: bool) -> None:
         claim = Claim(
             task=self._task, worker=self._worker, redelivered=redelivered, environment=environment
         )
-        if not (verdict := await self._ask(claim, Verdict)).proceed:
+        if not (reply := await self._ask(claim, ClaimReply)).proceed:
             raise Dropped("it is closed, or another worker has it")
-        if verdict.has_shelf and self._blob_store:
-            self._shortcut = Shortcut(self._blob_store(self._inbox))
+        if reply.has_shelf and self._blob_store:
+            self._store_access = BlobStoreAccess(self._blob_store(self._inbox))
 
     async def keep_alive(self) -> NoReturn:
         """Send heartbeats until the task is dropped. A silent coordinator may yet come back."""
         heartbeat = Heartbeat(task=self._task, worker=self._worker)
         while True:
             await asyncio.sleep(_HEARTBEAT_SECONDS)
-            verdict = await self._try_asking(heartbeat, Verdict)
-            if verdict and not verdict.proceed:
+            reply = await self._try_asking(heartbeat, ClaimReply)
+            if reply and not reply.proceed:
                 raise Dropped("it was closed meanwhile")
 
     async def fetch(self, blob: Blob, path: Path) -> None:
@@ -81,7 +81,7 @@ class Errand:
         while damaged < _DOWNLOAD_ATTEMPTS:
             location = await self._locate(blob, broken)
             if location.shelved:
-                if await self._shortcut.get(location.shelved, blob, path):
+                if await self._store_access.get(location.shelved, blob, path):
                     return
                 continue
             try:
@@ -104,7 +104,7 @@ class Errand:
             worker=self._worker,
             sha256=blob.sha256,
             broken=broken,
-            from_shelf=self._shortcut.suits(blob),
+            from_shelf=self._store_access.suits(blob),
         )
         while (location := await self._ask(wanted, Location)).ask_again:
             pass
@@ -125,7 +125,7 @@ class Errand:
         result = Result(task=self._task, worker=self._worker, outcome=outcome)
         for upload in result.uploads():
             name = result.upload_name(upload.id)
-            if await self._shortcut.put(name, upload.blob, outbox / upload.id):
+            if await self._store_access.put(name, upload.blob, outbox / upload.id):
                 result.shelved.append(upload.id)
 
         async def send_all(link: WorkerLink) -> None:

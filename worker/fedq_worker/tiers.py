@@ -26,7 +26,7 @@ class Fallbacks:
     def to_try(self, task: Task | Survey, earned: Tier) -> list[Tier]:
         """Each in turn, for as long as the task fails."""
         first = min(earned, self._tiers.get(task.run, earned), key=TIERS.index)
-        if isinstance(task, Survey) or task.is_private:
+        if isinstance(task, Survey) or task.uses_dp:
             return [first]
         # Scoring replays no graph, but may lack the memory that graphs and lanes hold.
         is_alone = isinstance(task.work, Train) and len(task.work.clients) == 1

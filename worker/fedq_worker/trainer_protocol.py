@@ -1,4 +1,4 @@
-"""What a worker and its trainer say to each other, over a socket that only they share."""
+"""The messages between a worker and its trainer, over a socket that only they share."""
 
 import struct
 from pathlib import Path

@@ -22,18 +22,18 @@ from fedq_common.transport.interface import (
     WorkerLink,
 )
 from fedq_common.transport.reconnect import Reconnector, until_lost
-from fedq_protos.reports import Failed, Outcome, Trained
+from fedq_protos.reports import Failed, Outcome, TrainOutcome
 from fedq_protos.site import Site
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Task, TaskHeader
 from fedq_protos.wire import BadMessage, decode, peek
-from fedq_worker.blob_cache import Downloads, Fetcher
+from fedq_worker.blob_cache import BlobCache, Fetcher
 from fedq_worker.site import policy
 from fedq_worker.site.egress import fetching_state_here, keep_at_site
 from fedq_worker.site.store import SiteStore, StoreError
-from fedq_worker.stats import Logbook, Vitals
+from fedq_worker.stats import StatsRecorder, WorkerStats
 from fedq_worker.supervisor import Supervisor
-from fedq_worker.task_session import Dropped, Errand
+from fedq_worker.task_session import Dropped, TaskSession
 from fedq_worker.tiers import highest_tier
 from fedq_worker.trainer_protocol import Setup, StoreAddress
 
@@ -67,20 +67,20 @@ class Worker:
         self.warm = asyncio.Event()
         self._settings, self._blob_store = settings, transport.blob_store
         site = settings.site
-        self._store = SiteStore(site) if site.is_private else None
+        self._store = SiteStore(site) if site.holds_own_data else None
         self._reconnector = Reconnector(
             transport.address, partial(transport.worker_link, site.name)
         )
         self._link: WorkerLink | None = None
         self._linked = asyncio.Event()
-        self._errand: Errand | None = None
+        self._session: TaskSession | None = None
         self._draining = asyncio.Event()
         self._out_of_grace = asyncio.Event()
-        self._logbook = Logbook(site.name)
+        self._recorder = StatsRecorder(site.name)
 
-    def vitals(self) -> Vitals:
+    def stats(self) -> WorkerStats:
         memory = self._trainer.memory if self.warm.is_set() else None
-        return self._logbook.vitals(self._why_unready(), memory)
+        return self._recorder.stats(self._why_unready(), memory)
 
     def _why_unready(self) -> str | None:
         if self._draining.is_set():
@@ -112,7 +112,7 @@ class Worker:
                 log_level=settings.log_level,
             )
             self._trainer = Supervisor(self._setup, in_process=settings.in_process)
-            self._downloads = Downloads(self._setup, self._trainer.rebuild)
+            self._blob_cache = BlobCache(self._setup, self._trainer.rebuild)
             try:
                 await race(self._reconnector.forever(self._hold), self._work(), self._leave())
             finally:
@@ -147,14 +147,14 @@ class Worker:
 
     async def _leave(self) -> None:
         await self._draining.wait()
-        if self._errand:
+        if self._session:
             log.info("finishing the current task", grace_seconds=self._settings.grace_seconds)
             with suppress(TimeoutError):
                 await within(self._settings.grace_seconds, self._out_of_grace.wait())
-        if self._errand and self._link:
+        if self._session and self._link:
             log.info("handing the task back")
             with suppress(LinkLost, Gone, InboxFull, TimeoutError):
-                await within(_HAND_BACK_SECONDS, self._errand.hand_back(self._link))
+                await within(_HAND_BACK_SECONDS, self._session.hand_back(self._link))
 
     async def _handle(self, delivery: Delivery, link: WorkerLink) -> None:
         try:
@@ -162,7 +162,9 @@ class Worker:
         except BadMessage as error:
             log.warning("unreadable task dropped", reason=str(error))
             return
-        self._errand = errand = Errand(header, self.id, link, self._current_link, self._blob_store)
+        self._session = session = TaskSession(
+            header, self.id, link, self._current_link, self._blob_store
+        )
         try:
             task = decode(delivery.body, Task, Survey)
             assert isinstance(task, Task | Survey)
@@ -170,37 +172,39 @@ class Worker:
             refusal = Failed(reason=f"this worker cannot read the task: {error}", cause="refusal")
             with (
                 structlog.contextvars.bound_contextvars(task=header.id),
-                self._logbook.entry_for(header),
+                self._recorder.entry_for(header),
                 suppress(Dropped),
             ):
-                await self._report(errand, refusal)
+                await self._report(session, refusal)
         else:
             with (
                 structlog.contextvars.bound_contextvars(**task.log_fields()),
-                self._logbook.entry_for(task),
+                self._recorder.entry_for(task),
             ):
-                await self._attempt(task, errand, redelivered=delivery.redelivered)
+                await self._attempt(task, session, redelivered=delivery.redelivered)
         finally:
-            self._errand = None
+            self._session = None
 
-    async def _attempt(self, task: Task | Survey, errand: Errand, *, redelivered: bool) -> None:
+    async def _attempt(
+        self, task: Task | Survey, session: TaskSession, *, redelivered: bool
+    ) -> None:
         try:
-            await errand.claim(await self._trainer.ready(), redelivered=redelivered)
+            await session.claim(await self._trainer.ready(), redelivered=redelivered)
             log.info("task started", kind=task.kind)
-            await race(self._perform(task, errand), errand.keep_alive())
+            await race(self._perform(task, session), session.keep_alive())
         except Dropped as why:
             log.info("task dropped", reason=str(why))
-            self._logbook.count("dropped")
+            self._recorder.count("dropped")
 
-    async def _perform(self, task: Task | Survey, errand: Errand) -> None:
+    async def _perform(self, task: Task | Survey, session: TaskSession) -> None:
         if isinstance(task, Survey):
-            return await self._report(errand, await self._trainer.perform(task))
+            return await self._report(session, await self._trainer.perform(task))
         site = self._settings.site
         if reason := policy.refusal(task, site, trusted=self._settings.trusts(task.run)):
-            return await self._report(errand, Failed(reason=reason, cause="refusal"))
+            return await self._report(session, Failed(reason=reason, cause="refusal"))
         produced: Outcome | None = None
         try:
-            produced = await self._produce(task, errand.fetch)
+            produced = await self._produce(task, session.fetch)
             outcome = produced
             if self._store:
                 outcome = await keep_at_site(self._store, task, produced, self._setup.outbox)
@@ -209,23 +213,23 @@ class Worker:
             outcome = Failed(reason=f"site {site.name}: {error}", cause="refusal")
         except OSError as error:
             outcome = Failed(reason=f"the worker could not store a blob: {error}", cause="refusal")
-        await self._report(errand, outcome)
-        if isinstance(produced, Trained):
-            await self._downloads.keep_states(task, produced)
+        await self._report(session, outcome)
+        if isinstance(produced, TrainOutcome):
+            await self._blob_cache.keep_states(task, produced)
         return await in_thread(empty, self._setup.outbox)
 
     async def _produce(self, task: Task, fetch: Fetcher) -> Outcome:
         if self._store:
             fetch = fetching_state_here(self._store, task, fetch)
-        with self._logbook.timing("download"):
-            await self._downloads.gather(task, fetch)
-        with self._logbook.timing("compute"):
+        with self._recorder.timing("download"):
+            await self._blob_cache.gather(task, fetch)
+        with self._recorder.timing("compute"):
             return await self._trainer.perform(task)
 
-    async def _report(self, errand: Errand, outcome: Outcome) -> None:
+    async def _report(self, session: TaskSession, outcome: Outcome) -> None:
         if isinstance(outcome, Failed):
             log.warning("task failed", reason=outcome.reason)
-        self._logbook.count(outcome.cause if isinstance(outcome, Failed) else "done")
-        with self._logbook.timing("upload"):
-            await errand.report(outcome, self._setup.outbox)
+        self._recorder.count(outcome.cause if isinstance(outcome, Failed) else "done")
+        with self._recorder.timing("upload"):
+            await session.report(outcome, self._setup.outbox)
         log.debug("result sent")

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from fedq_common.blob_store.folder import FolderShelf
+from fedq_common.blob_store.folder import FolderNamespace
 from fedq_common.blob_store.interface import BlobStore
 from fedq_common.errors import InvalidInput
 
@@ -26,13 +26,13 @@ async def open_blob_store(place: str | None) -> BlobStore | None:
 
 def _in_folder(root: Path) -> BlobStore:
     root.mkdir(parents=True, exist_ok=True)
-    return partial(FolderShelf, root)
+    return partial(FolderNamespace, root)
 
 
 def _in_bucket(place: str) -> BlobStore:
-    from fedq_common.blob_store.bucket import BucketShelf, connect
+    from fedq_common.blob_store.bucket import BucketNamespace, connect
 
     url = urlsplit(place)
     if url.scheme != "s3" or not url.netloc or "@" in place:
         raise ValueError("give a folder or s3://BUCKET/PREFIX, with keys in AWS_* variables")
-    return partial(BucketShelf, connect(place))
+    return partial(BucketNamespace, connect(place))

@@ -1,4 +1,4 @@
-"""A shelf in an object store, such as S3."""
+"""A namespace in an object store, such as S3."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +10,7 @@ from obstore.exceptions import BaseError
 from obstore.store import ObjectStore, from_url
 
 from fedq_common.blob_files import remove
-from fedq_common.blob_store.interface import SIGN, require_size
+from fedq_common.blob_store.interface import MARKER, require_size
 from fedq_common.concurrency import in_thread, task_group
 from fedq_common.files import write_at
 
@@ -35,17 +35,17 @@ def connect(url: str) -> ObjectStore:
         )
 
 
-class BucketShelf:
+class BucketNamespace:
     def __init__(self, store: ObjectStore, inbox: str) -> None:
         self._store, self._prefix = store, f"{inbox}/"
 
     async def open(self) -> None:
         with _reaching():
-            await obstore.put_async(self._store, self._prefix + SIGN, b"")
+            await obstore.put_async(self._store, self._prefix + MARKER, b"")
 
     async def is_open(self) -> bool:
         with _reaching(), suppress(FileNotFoundError):
-            await obstore.head_async(self._store, self._prefix + SIGN)
+            await obstore.head_async(self._store, self._prefix + MARKER)
             return True
         return False
 

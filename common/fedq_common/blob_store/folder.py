@@ -1,4 +1,4 @@
-"""A shelf in a shared folder. On one file system, a blob changes hands without a copy."""
+"""A namespace in a shared folder. On one file system, a blob changes hands without a copy."""
 
 import secrets
 import shutil
@@ -7,11 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from fedq_common.blob_files import link_or_copy, remove
-from fedq_common.blob_store.interface import SIGN, require_size
+from fedq_common.blob_store.interface import MARKER, require_size
 from fedq_common.concurrency import in_thread
 
 
-class FolderShelf:
+class FolderNamespace:
     def __init__(self, root: Path, inbox: str) -> None:
         self._folder = root / inbox
 
@@ -20,12 +20,12 @@ class FolderShelf:
             with suppress(FileExistsError):
                 self._folder.mkdir()
                 shutil.copymode(self._folder.parent, self._folder)  # Workers may be other users.
-            (self._folder / SIGN).touch()
+            (self._folder / MARKER).touch()
 
         await in_thread(make)
 
     async def is_open(self) -> bool:
-        return await in_thread((self._folder / SIGN).exists)
+        return await in_thread((self._folder / MARKER).exists)
 
     async def put(self, name: str, file: Path) -> None:
         def place() -> None:

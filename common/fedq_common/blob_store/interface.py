@@ -6,18 +6,18 @@ from typing import Protocol
 
 # Below this, a store's requests cost more than the broker does.
 SMALLEST_STORED_BYTES = 2**20
-# While this file is on a shelf, a worker knows that it sees the coordinator's very store.
-SIGN = "open"
+# While this file is in a namespace, a worker knows that it sees the coordinator's very store.
+MARKER = "open"
 
 
-class Shelf(Protocol):
-    """One coordinator's files. Nothing on it is the only copy of anything committed.
+class BlobNamespace(Protocol):
+    """One coordinator's files. Nothing in it is the only copy of anything committed.
 
     Every method raises OSError if the store fails.
     """
 
     async def open(self) -> None:
-        """Put up the sign."""
+        """Write the marker."""
 
     async def is_open(self) -> bool: ...
 
@@ -33,11 +33,11 @@ class Shelf(Protocol):
         """Does nothing if there is no such file."""
 
     async def close(self) -> None:
-        """Remove the shelf and all that is on it."""
+        """Remove the namespace and all that is in it."""
 
 
-# Gives the shelf of the coordinator that has this inbox.
-BlobStore = Callable[[str], Shelf]
+# Gives the namespace of the coordinator that has this inbox.
+BlobStore = Callable[[str], BlobNamespace]
 
 
 def require_size(name: str, found: int, expected: int) -> None:

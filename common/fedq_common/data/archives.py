@@ -18,7 +18,7 @@ from fedq_common.data.labels import noted
 from fedq_common.data.source import layout_of, targets
 from fedq_common.data.table import BFLOAT16, Table, map_safetensors
 from fedq_common.errors import InvalidInput
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import Layout, ReadOptions
 
 # The end of a zip member's own header: the lengths of its name and of its extra field.
 _ZIP_HEADER = struct.Struct("<26xHH")
@@ -40,14 +40,14 @@ class _Archive(ABC):
     def files(self) -> list[Path]:
         return [self.path]
 
-    def inspect(self, reading: Reading) -> Layout:
+    def inspect(self, reading: ReadOptions) -> Layout:
         label = self._roles(reading)[TARGET]
         return layout_of(self.array(label, None), f"{self.path}: {label}", reading)
 
-    def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         return self._read(self._roles(reading), layout, scratch)
 
-    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read_inputs(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         return self._read(self._inputs(reading), layout, scratch)
 
     def _read(self, roles: dict[str, str], layout: Layout, scratch: Path) -> Table:
@@ -67,7 +67,7 @@ class _Archive(ABC):
                 )
         return Table(str(self.path), columns)
 
-    def _roles(self, reading: Reading) -> dict[str, str]:
+    def _roles(self, reading: ReadOptions) -> dict[str, str]:
         """The name of the array for each column."""
         others = {TARGET: reading.label or TARGET}
         if reading.sample_weight:
@@ -81,7 +81,7 @@ class _Archive(ABC):
         complaint = f"{self.path} needs an array named {name}; save it with {self.example}"
         return noted(InvalidInput(complaint), f"It has: {', '.join(self.names()) or 'none'}")
 
-    def _inputs(self, reading: Reading) -> dict[str, str]:
+    def _inputs(self, reading: ReadOptions) -> dict[str, str]:
         others = reading.label, reading.sample_weight
         if not (inputs := [name for name in input_columns(self.names()) if name not in others]):
             raise self._lacks(INPUT)

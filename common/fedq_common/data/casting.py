@@ -12,13 +12,13 @@ from fedq_common.errors import InvalidInput
 from fedq_common.tensors import Tensors, dtype_named
 from fedq_common.training.losses import IGNORED_LABEL
 from fedq_protos.names import Code
-from fedq_protos.tasks import Casting
+from fedq_protos.tasks import InputSpec
 
 # The axis of one example's output that runs over the classes.
 CLASS_AXES = {"cross_entropy": 0, "nll": 0, "next_token": -1}
 
 
-def cast(stored: Tensors, casting: Casting, loss: Code | str) -> Tensors:
+def cast(stored: Tensors, casting: InputSpec, loss: Code | str) -> Tensors:
     columns = cast_inputs(stored, casting)
     if TARGET in stored:
         columns[TARGET] = cast_targets(stored[TARGET], casting, loss)
@@ -27,7 +27,7 @@ def cast(stored: Tensors, casting: Casting, loss: Code | str) -> Tensors:
     return columns
 
 
-def cast_inputs(stored: Tensors, casting: Casting) -> Tensors:
+def cast_inputs(stored: Tensors, casting: InputSpec) -> Tensors:
     if (found := input_columns(stored)) != input_columns(casting.inputs):
         raise InvalidInput(
             f"its inputs are {', '.join(found)}, but others' are {', '.join(casting.inputs)}"
@@ -41,7 +41,7 @@ def cast_inputs(stored: Tensors, casting: Casting) -> Tensors:
     return inputs
 
 
-def cast_targets(y: Tensor, casting: Casting, loss: Code | str) -> Tensor:
+def cast_targets(y: Tensor, casting: InputSpec, loss: Code | str) -> Tensor:
     floats = dtype_named(casting.floats)
     if isinstance(loss, Code):
         return y.to(floats) if y.is_floating_point() else y.long()

@@ -13,7 +13,7 @@ import duckdb
 from fedq_common.data.labels import is_like_a_number, noted, tidy
 from fedq_common.data.tabular import Block, Tabular, blocks_of
 from fedq_common.errors import InvalidInput
-from fedq_protos.data import Reading
+from fedq_protos.data import ReadOptions
 
 _SEPARATORS = ",;\t|"
 _HEAD_LINES = 100
@@ -51,14 +51,14 @@ class _Header(NamedTuple):
 class Delimited(Tabular):
     kind: ClassVar[str] = "a CSV or TSV file"
 
-    def header(self, reading: Reading) -> list[str]:
+    def header(self, reading: ReadOptions) -> list[str]:
         return self._find_header(reading).names
 
-    def trusts_points(self, reading: Reading) -> bool:
+    def trusts_points(self, reading: ReadOptions) -> bool:
         # Semicolons come from places where 1.234 is above a thousand.
         return self._find_header(reading).separator != ";"
 
-    def blocks(self, reading: Reading, positions: list[int]) -> Iterator[Block]:
+    def blocks(self, reading: ReadOptions, positions: list[int]) -> Iterator[Block]:
         header, label = self._find_header(reading), tidy(self.label(reading))
         columns = [f"c{position}" for position in range(len(header.names))]
         chosen = [columns[position] for position in (header.names.index(label), *positions)]
@@ -98,7 +98,7 @@ class Delimited(Tabular):
     def _is_packed(self) -> bool:
         return self.path.suffix.lower() == ".gz"
 
-    def _find_header(self, reading: Reading) -> _Header:
+    def _find_header(self, reading: ReadOptions) -> _Header:
         """The first line in which some separator sets the label's name apart."""
         label, lines = tidy(self.label(reading)), self._head()
         found = [

@@ -13,7 +13,7 @@ from fedq_common.data.columns import INPUT, TARGET
 from fedq_common.data.source import layout_of, targets
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput
-from fedq_protos.data import PREDICT, Layout, Reading
+from fedq_protos.data import PREDICT, Layout, ReadOptions
 
 IMAGES_NAME = re.compile(r"images([-.])idx\d")
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
@@ -35,17 +35,17 @@ class Idx:
     def files(self) -> list[Path]:
         return [self.images, self.labels]
 
-    def inspect(self, reading: Reading) -> Layout:
+    def inspect(self, reading: ReadOptions) -> Layout:
         return layout_of(_array(self.labels, None), str(self.labels), reading)
 
-    def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         inputs = self.read_inputs(reading, layout, scratch)
         y = targets(_array(self.labels, scratch), str(self.labels), layout, scratch)
         if inputs.rows != len(y):
             raise InvalidInput(f"{self.images} has {inputs.rows} images but {len(y)} labels")
         return inputs._replace(columns=inputs.columns | {TARGET: y})
 
-    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read_inputs(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         x = numbers(_array(self.images, scratch), str(self.images), scratch)
         # As torchvision does: a channel axis, and pixels between 0 and 1.
         columns = {INPUT: x[:, None] if x.ndim == 3 else x}

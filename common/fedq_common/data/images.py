@@ -13,7 +13,7 @@ from fedq_common.data.columns import INPUT, TARGET
 from fedq_common.data.labels import Classes, noted, tidy
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, one_line
-from fedq_protos.data import PREDICT, Layout, Reading
+from fedq_protos.data import PREDICT, Layout, ReadOptions
 
 # Not all that Pillow knows: for some others it starts another program.
 _FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
@@ -50,19 +50,19 @@ class ImageFolder:
     def files(self) -> list[Path]:
         return [file for folder in self.folders for file in _files_under(folder)]
 
-    def inspect(self, reading: Reading) -> Layout:
+    def inspect(self, reading: ReadOptions) -> Layout:
         names = [tidy(folder.name) for folder in self.folders]
         if reading.classes is not None:
             names = [reading.classes[index] for index in self._indices(reading.classes)]
         return Layout(classes=sorted(set(names)))
 
-    def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         files = [list(_files_under(folder)) for folder in self.folders]
         y = np.repeat(self._indices(layout.classes or []), [len(each) for each in files])
         x = self._stack(chain(*files), reading.shape, scratch)
         return Table(str(self.path), {INPUT: x, TARGET: y}, 255.0)
 
-    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read_inputs(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         x = self._stack(_files_under(self.path), reading.shape, scratch)
         return Table(str(self.path), {INPUT: x}, 255.0)
 

@@ -5,15 +5,15 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fedq_common.errors import InvalidInput
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import Layout, ReadOptions
 
 
-def agree(layouts: Mapping[str, Layout], reading: Reading) -> Layout:
+def agree(layouts: Mapping[str, Layout], reading: ReadOptions) -> Layout:
     """`layouts` is keyed by what messages should call each source."""
     return Layout(features=_features(layouts, reading), classes=_classes(layouts, reading))
 
 
-def _features(layouts: Mapping[str, Layout], reading: Reading) -> list[str] | None:
+def _features(layouts: Mapping[str, Layout], reading: ReadOptions) -> list[str] | None:
     tables = {name: own.features for name, own in layouts.items() if own.features is not None}
     if reading.features is not None:
         agreed, origin = reading.features, "`features` lists"
@@ -33,7 +33,7 @@ def _features(layouts: Mapping[str, Layout], reading: Reading) -> list[str] | No
     return agreed
 
 
-def _classes(layouts: Mapping[str, Layout], reading: Reading) -> list[str] | None:
+def _classes(layouts: Mapping[str, Layout], reading: ReadOptions) -> list[str] | None:
     # A source without rows has an empty list, and goes with labels of either kind.
     named = {source: own.classes for source, own in layouts.items() if own.classes}
     if reading.classes is not None:

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 from fedq_common.data.labels import tidy
 from fedq_common.data.tabular import Block, Tabular, blocks_of
-from fedq_protos.data import Reading
+from fedq_protos.data import ReadOptions
 
 _SCAN = "read_parquet(?, hive_partitioning = false)"
 _NUMBERS = re.compile(r"(BOOLEAN|FLOAT|DOUBLE|DECIMAL\(.*\)|U?[A-Z]*INT(EGER)?)(\[\d*\])*")
@@ -15,7 +15,7 @@ _NUMBERS = re.compile(r"(BOOLEAN|FLOAT|DOUBLE|DECIMAL\(.*\)|U?[A-Z]*INT(EGER)?)(
 class Parquet(Tabular):
     kind: ClassVar[str] = "a Parquet file"
 
-    def header(self, reading: Reading) -> list[str]:
+    def header(self, reading: ReadOptions) -> list[str]:
         # From the file's schema, since a query renames columns whose names differ only in case.
         with self.database() as (connection, alias):
             query = "SELECT name, coalesce(num_children, 0) FROM parquet_schema(?)"
@@ -27,7 +27,7 @@ class Parquet(Tabular):
             nested = max(0, nested - 1) + children
         return names
 
-    def blocks(self, reading: Reading, positions: list[int]) -> Iterator[Block]:
+    def blocks(self, reading: ReadOptions, positions: list[int]) -> Iterator[Block]:
         with self.database() as (connection, alias):
             described = connection.execute(f"DESCRIBE FROM {_SCAN}", [alias]).fetchall()
             chosen = [

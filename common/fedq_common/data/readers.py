@@ -22,27 +22,27 @@ from fedq_common.data.parquet import Parquet
 from fedq_common.data.source import Source
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, one_line
-from fedq_protos.data import PREDICT, Layout, Reading
+from fedq_protos.data import PREDICT, Layout, ReadOptions
 
 
 def files_of(path: Path, split: str) -> list[Path]:
     """Every file that `path` stands for, in a stable order."""
-    with _opened(path, split, Reading()) as source:
+    with _opened(path, split, ReadOptions()) as source:
         return source.files()
 
 
 def is_table(path: Path, split: str) -> bool:
-    with _opened(path, split, Reading()) as source:
+    with _opened(path, split, ReadOptions()) as source:
         return isinstance(source, Delimited | Parquet)
 
 
-def inspect(path: Path, split: str, reading: Reading) -> Layout:
+def inspect(path: Path, split: str, reading: ReadOptions) -> Layout:
     """The source's own features and classes. With no rows, its classes are an empty list."""
     with _opened(path, split, reading) as source:
         return source.inspect(reading)
 
 
-def read(path: Path, split: str, reading: Reading, layout: Layout, scratch: Path) -> Table:
+def read(path: Path, split: str, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
     """The source in the agreed layout. What cannot be mapped in place is spilled to `scratch`."""
     with _opened(path, split, reading) as source:
         table = (source.read_inputs if split == PREDICT else source.read)(reading, layout, scratch)
@@ -52,7 +52,7 @@ def read(path: Path, split: str, reading: Reading, layout: Layout, scratch: Path
 
 
 @contextmanager
-def _opened(path: Path, split: str, reading: Reading) -> Iterator[Source]:
+def _opened(path: Path, split: str, reading: ReadOptions) -> Iterator[Source]:
     try:
         source = _source_at(path, split)
         for key in source.foreign_keys:

@@ -8,7 +8,7 @@ from fedq_common.data.arrays import Array, check_rows, chunks, numbers, spilled,
 from fedq_common.data.labels import Classes, Complain, classes_in
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import Layout, ReadOptions
 
 
 class Source(Protocol):
@@ -19,16 +19,16 @@ class Source(Protocol):
 
     def files(self) -> list[Path]: ...
 
-    def inspect(self, reading: Reading) -> Layout: ...
+    def inspect(self, reading: ReadOptions) -> Layout: ...
 
-    def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         """With the format's own `divide_by`, and not yet reshaped."""
 
-    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read_inputs(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         """Likewise, from a source that need not have labels."""
 
 
-def layout_of(labels: Array, name: str, reading: Reading) -> Layout:
+def layout_of(labels: Array, name: str, reading: ReadOptions) -> Layout:
     check_rows(labels, name)
     if not _is_text(labels) and reading.classes is None:
         return Layout(classes=None if len(labels) else [])

@@ -18,7 +18,7 @@ from fedq_common.data.partitions import Rows, partition
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.tensors import Tensors
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import Layout, ReadOptions
 from fedq_protos.sources import Iid, Source
 
 # For each batch, the seed of its random transforms and its rows.
@@ -26,7 +26,7 @@ BatchPlan = Sequence[tuple[int, Rows]]
 
 
 @dataclass(frozen=True)
-class Portion:
+class ShardData:
     """One client's examples, or held-out ones: all of a table or Dataset, or the picked rows."""
 
     name: str
@@ -61,17 +61,17 @@ class Portion:
 
 
 @dataclass(frozen=True)
-class Holdings:
-    splits: dict[str, list[Portion]]
+class DatasetSplits:
+    by_name: dict[str, list[ShardData]]
     layout: Layout
 
-    def portions(self) -> list[Portion]:
+    def parts(self) -> list[ShardData]:
         """Those that are not empty."""
-        return [each for portions in self.splits.values() for each in portions if each.rows]
+        return [each for parts in self.by_name.values() for each in parts if each.rows]
 
     @property
     def divide_by(self) -> float:
-        return common_scale({each.name: each.divide_by for each in self.portions()})
+        return common_scale({each.name: each.divide_by for each in self.parts()})
 
 
 def common_scale(divisors: dict[str, float]) -> float:
@@ -94,9 +94,9 @@ def blaming(source: str) -> Iterator[None]:
         raise
 
 
-def open_holdings(
-    source: Source, reading: Reading, seed: int, scratch: Path, layout: Layout | None = None
-) -> Holdings:
+def open_splits(
+    source: Source, reading: ReadOptions, seed: int, scratch: Path, layout: Layout | None = None
+) -> DatasetSplits:
     """Without a layout that was agreed with other sites, the source's files agree on one."""
     if source.factory:
         splits, layout = _from_factory(source, source.factory, seed), Layout()
@@ -110,19 +110,19 @@ def open_holdings(
             f"{source.factory} returns {len(train)} datasets, one client each; "
             "remove `clients` and `partition`"
         )
-    return Holdings(splits, layout)
+    return DatasetSplits(splits, layout)
 
 
 def _from_files(
-    source: Source, reading: Reading, scratch: Path, layout: Layout | None
-) -> tuple[dict[str, list[Portion]], Layout]:
+    source: Source, reading: ReadOptions, scratch: Path, layout: Layout | None
+) -> tuple[dict[str, list[ShardData]], Layout]:
     files = [(split, path) for split, paths in source.files.items() for path in paths]
     agreed = layout or agree(
         {path: readers.inspect(Path(path), split, reading) for split, path in files}, reading
     )
     splits = {
         split: [
-            Portion(path, readers.read(Path(path), split, reading, agreed, scratch), part)
+            ShardData(path, readers.read(Path(path), split, reading, agreed, scratch), part)
             for part, path in enumerate(paths)
         ]
         for split, paths in source.files.items()
@@ -130,24 +130,24 @@ def _from_files(
     return splits, agreed
 
 
-def _from_factory(source: Source, factory: str, seed: int) -> dict[str, list[Portion]]:
+def _from_factory(source: Source, factory: str, seed: int) -> dict[str, list[ShardData]]:
     with users_code(f"{factory} failed"):
         made = datasets.load_splits(code.identify(factory), source.args, seed)
     return {
         split: [
-            Portion(f"the {split} data of {factory}", dataset, part, None, source.loader_workers)
+            ShardData(f"the {split} data of {factory}", dataset, part, None, source.loader_workers)
             for part, dataset in enumerate(parts)
         ]
         for split, parts in made.items()
     }
 
 
-def _divide(portion: Portion, source: Source, clients: int, seed: int) -> list[Portion]:
+def _divide(shard_data: ShardData, source: Source, clients: int, seed: int) -> list[ShardData]:
     how = source.partition or Iid()
-    labels: NDArray[Any] = np.arange(portion.rows)  # An IID split only counts them.
-    if isinstance(portion.whole, Table):
-        labels = portion.whole.columns[TARGET]
+    labels: NDArray[Any] = np.arange(shard_data.rows)  # An IID split only counts them.
+    if isinstance(shard_data.whole, Table):
+        labels = shard_data.whole.columns[TARGET]
     elif not isinstance(how, Iid):
-        with users_code(f"cannot read the labels of {portion.name}"):
-            labels = datasets.labels_of(portion.whole)
-    return [replace(portion, picks=rows) for rows in partition(labels, clients, how, seed)]
+        with users_code(f"cannot read the labels of {shard_data.name}"):
+            labels = datasets.labels_of(shard_data.whole)
+    return [replace(shard_data, picks=rows) for rows in partition(labels, clients, how, seed)]

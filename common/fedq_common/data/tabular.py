@@ -20,7 +20,7 @@ from fedq_common.data.columns import INPUT, TARGET, WEIGHT
 from fedq_common.data.labels import Classes, Complain, classes_in, noted, tidy
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput
-from fedq_protos.data import Layout, Reading
+from fedq_protos.data import Layout, ReadOptions
 
 # Some of a table's rows, column by column.
 Block = list[tuple[Any, ...]]
@@ -39,21 +39,21 @@ class Tabular(ABC):
     path: Path
 
     @abstractmethod
-    def header(self, reading: Reading) -> list[str]:
+    def header(self, reading: ReadOptions) -> list[str]:
         """The tidied names of all columns, the label's among them."""
 
     @abstractmethod
-    def blocks(self, reading: Reading, positions: list[int]) -> Iterator[Block]:
+    def blocks(self, reading: ReadOptions, positions: list[int]) -> Iterator[Block]:
         """These columns of every row."""
 
-    def trusts_points(self, reading: Reading) -> bool:
+    def trusts_points(self, reading: ReadOptions) -> bool:
         """Whether 1.234 can be taken for a fraction without further evidence."""
         return True
 
     def files(self) -> list[Path]:
         return [self.path]
 
-    def inspect(self, reading: Reading) -> Layout:
+    def inspect(self, reading: ReadOptions) -> Layout:
         label, header = self.label(reading), self.header(reading)
         features = self._own_features(header, reading)
         positions = self._positions(header, [label, *features])
@@ -63,7 +63,7 @@ class Tabular(ABC):
             self._check_unnamed_are_empty(header, reading)
         return Layout(features=features, classes=classes)
 
-    def read(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         features = layout.features or self._own_features(self.header(reading), reading)
         nothing: dict[str, Array] = {
             INPUT: np.empty((0, len(features)), np.int64),
@@ -73,11 +73,11 @@ class Tabular(ABC):
             nothing[WEIGHT] = np.empty(0)
         return self._spill(nothing, self._examples(reading, features, layout.classes), scratch)
 
-    def read_inputs(self, reading: Reading, layout: Layout, scratch: Path) -> Table:
+    def read_inputs(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         if not (features := layout.features):
             raise InvalidInput(f"{self.path} is a table, but the model was not trained on one")
         # A header is known by the label's name, for which the first feature's stands in.
-        reading = Reading(label=features[0], features=features, decimal=reading.decimal)
+        reading = ReadOptions(label=features[0], features=features, decimal=reading.decimal)
         nothing: dict[str, Array] = {INPUT: np.empty((0, len(features)), np.int64)}
         return self._spill(nothing, self._examples(reading, features, labelled=False), scratch)
 
@@ -95,7 +95,7 @@ class Tabular(ABC):
                 spill.append(part)
         return Table(str(self.path), {column: spill.finish() for column, spill in spills.items()})
 
-    def label(self, reading: Reading) -> str:
+    def label(self, reading: ReadOptions) -> str:
         if reading.label is None:
             raise InvalidInput(f"{self.path} is a table, so `label` must name its column of labels")
         return reading.label
@@ -125,7 +125,7 @@ class Tabular(ABC):
             return "there is not enough memory"
         return f"it is cut short, damaged, or not {self.kind}"
 
-    def _own_features(self, header: list[str], reading: Reading) -> list[str]:
+    def _own_features(self, header: list[str], reading: ReadOptions) -> list[str]:
         others = [tidy(name) for name in (reading.label, reading.sample_weight) if name]
         if reading.features is None:
             features = [n for n in header if n and n not in others and not _PANDAS_INDEX.match(n)]
@@ -153,7 +153,7 @@ class Tabular(ABC):
         position = {name: index for index, name in enumerate(header)}
         return [position[name] for name in wanted]
 
-    def _check_unnamed_are_empty(self, header: list[str], reading: Reading) -> None:
+    def _check_unnamed_are_empty(self, header: list[str], reading: ReadOptions) -> None:
         """But for a first one, which is the row number that pandas and R write."""
         unnamed = [position for position, name in enumerate(header) if position and not name]
         for block in self.blocks(reading, unnamed) if unnamed else ():
@@ -165,7 +165,7 @@ class Tabular(ABC):
 
     def _examples(
         self,
-        reading: Reading,
+        reading: ReadOptions,
         features: list[str],
         classes: list[str] | None = None,
         *,

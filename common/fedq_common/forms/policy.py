@@ -2,31 +2,31 @@
 
 from fedq_common.forms import builders
 from fedq_common.forms.operators import ORDINARY
-from fedq_protos.forms import Form, FormName, GraphForm, Policy, RecipeForm, Terms
+from fedq_protos.forms import Form, FormName, GraphForm, Policy, PolicyReport, RecipeForm
 
 _MAX_NAMED = 10
 
 
-def refusal(form: Form, rules: Policy | Terms) -> str | None:
+def refusal(form: Form, rules: Policy | PolicyReport) -> str | None:
     """A sentence that names the rule and what breaks it, or None if the form may run."""
     if reason := kind_refusal(form.kind, rules):
         return reason
     if isinstance(form, RecipeForm):
-        unavailable = rules.unavailable if isinstance(rules, Terms) else {}
+        unavailable = rules.unavailable if isinstance(rules, PolicyReport) else {}
         return _factory_refusal(form, rules) or unavailable.get(form.factory.name)
     if isinstance(form, GraphForm):
         return _operator_refusal(form, rules)
     return None
 
 
-def kind_refusal(kind: FormName, rules: Policy | Terms) -> str | None:
+def kind_refusal(kind: FormName, rules: Policy | PolicyReport) -> str | None:
     if kind in rules.models:
         return None
     meaning = " (a pickle or TorchScript)" if kind == "code" else ""
     return f'policy.models does not list "{kind}"{meaning}'
 
 
-def _factory_refusal(form: RecipeForm, rules: Policy | Terms) -> str | None:
+def _factory_refusal(form: RecipeForm, rules: Policy | PolicyReport) -> str | None:
     name = form.factory.name
     if name == builders.TRANSFORMERS:  # The builder has the same objections, so listing is no help.
         objection = builders.transformers_objection(form.args)
@@ -40,7 +40,7 @@ def _factory_refusal(form: RecipeForm, rules: Policy | Terms) -> str | None:
     return objection and f"policy.allow must list {name} for {objection}; {way_out}"
 
 
-def _operator_refusal(form: GraphForm, rules: Policy | Terms) -> str | None:
+def _operator_refusal(form: GraphForm, rules: Policy | PolicyReport) -> str | None:
     unlisted = sorted(set(form.operators) - ORDINARY - set(rules.operators))
     if not unlisted:
         return None

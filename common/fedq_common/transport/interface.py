@@ -30,10 +30,10 @@ class InboxFull(Exception):
     """The coordinator has not kept up. Try again shortly."""
 
 
-class Census(NamedTuple):
+class QueueStats(NamedTuple):
     workers: int  # consuming the site's tasks
     queued: int  # tasks, of any coordinator, that no worker has taken
-    unread: int  # letters waiting in this coordinator's inbox
+    unread: int  # messages waiting in this coordinator's inbox
 
 
 class Delivery(NamedTuple):
@@ -42,7 +42,7 @@ class Delivery(NamedTuple):
     ack: Callable[[], Awaitable[None]]
 
 
-class Letter(NamedTuple):
+class InboxMessage(NamedTuple):
     site: str  # vouched for by the broker, not by the sender
     body: bytes
     ack: Callable[[], Awaitable[None]]  # in the order of arrival; may take a moment to count
@@ -66,9 +66,9 @@ class Link(Protocol):
 class CoordinatorLink(Link, Protocol):
     async def send_task(self, site: str, body: bytes) -> None: ...
 
-    async def census(self, site: str) -> Census: ...
+    async def queue_stats(self, site: str) -> QueueStats: ...
 
-    async def receive(self) -> Letter: ...
+    async def receive(self) -> InboxMessage: ...
 
     async def delete_inbox(self) -> None:
         """Tell workers that this coordinator's tasks are void."""
@@ -86,10 +86,10 @@ class WorkerLink(Link, Protocol):
         """Compete for the site's tasks. No other arrives until this one is acknowledged."""
 
     async def send(self, inbox: str, body: bytes) -> None:
-        """Return once the letter is safe with the broker. May raise Gone or InboxFull."""
+        """Return once the message is safe with the broker. May raise Gone or InboxFull."""
 
     async def ask(self, inbox: str, body: bytes, timeout: float) -> bytes:
-        """Send a letter and return its answer. May raise Gone, InboxFull or TimeoutError."""
+        """Send a message and return its answer. May raise Gone, InboxFull or TimeoutError."""
 
     def read_stream(self, name: str) -> AsyncGenerator[bytes, None]:
         """Every entry from the first, waiting for more until the stream is Gone."""

@@ -9,15 +9,15 @@ from weakref import WeakValueDictionary
 from fedq_common.concurrency import within
 from fedq_common.transport.interface import (
     AlreadyServed,
-    Census,
     Delivery,
     Gone,
+    InboxMessage,
     IncomingCall,
-    Letter,
     LinkLost,
+    QueueStats,
 )
 
-_INBOX_LETTERS = 32
+_INBOX_MESSAGES = 32
 
 # What can be waited on, by kind and name, so that a change wakes only those whom it concerns.
 _Place = tuple[Literal["tasks", "inbox", "stream", "calls"], str]
@@ -119,11 +119,11 @@ class _CoordinatorLink(_Link):
     async def send_task(self, site: str, body: bytes) -> None:
         self._changing(("tasks", site)).tasks[site].append((body, False))
 
-    async def census(self, site: str) -> Census:
+    async def queue_stats(self, site: str) -> QueueStats:
         broker = self._require_live()
-        return Census(len(broker.consumers[site]), len(broker.tasks[site]), len(self._inbox))
+        return QueueStats(len(broker.consumers[site]), len(broker.tasks[site]), len(self._inbox))
 
-    async def receive(self) -> Letter:
+    async def receive(self) -> InboxMessage:
         await self._until(self._place, lambda: self._inbox)
         self._changing(self._place)  # Makes room for a sender.
         post = self._inbox.popleft()
@@ -133,7 +133,7 @@ class _CoordinatorLink(_Link):
             self._require_live()
             self._unacked.remove(post)
 
-        return Letter(post.sender, post.body, ack, post.reply)
+        return InboxMessage(post.sender, post.body, ack, post.reply)
 
     async def delete_inbox(self) -> None:
         self._changing(self._place).inboxes.pop(self._name, None)
@@ -185,7 +185,7 @@ class _WorkerLink(_Link):
 
     async def _post(self, inbox: str, post: _Post) -> None:
         inboxes = self._broker.inboxes
-        await self._until(("inbox", inbox), lambda: len(inboxes.get(inbox, ())) < _INBOX_LETTERS)
+        await self._until(("inbox", inbox), lambda: len(inboxes.get(inbox, ())) < _INBOX_MESSAGES)
         if inbox not in inboxes:
             raise Gone(inbox)
         self._changing(("inbox", inbox)).inboxes[inbox].append(post)

@@ -14,7 +14,14 @@ from fedq_common.blob_store.interface import BlobStore
 from fedq_common.concurrency import race, task_group
 from fedq_common.transport.address import parse_urls, without_secrets
 from fedq_common.transport.amqp import Consumer, Receipts
-from fedq_common.transport.interface import Census, Delivery, Gone, InboxFull, Letter, LinkLost
+from fedq_common.transport.interface import (
+    Delivery,
+    Gone,
+    InboxFull,
+    InboxMessage,
+    LinkLost,
+    QueueStats,
+)
 from fedq_common.transport.rabbit_calls import RabbitCallerLink, RabbitServiceLink
 from fedq_common.transport.rabbit_link import RabbitLink
 
@@ -39,7 +46,7 @@ class _CoordinatorLink(RabbitLink):
     def __init__(self, inbox: str, sites: list[str]) -> None:
         super().__init__()
         self._key, self._inbox, self._sites = inbox, f"inbox.{inbox}", sites
-        self._letters = Consumer(self._session)
+        self._messages = Consumer(self._session)
         self._receipts = Receipts(self._session, batch=_PREFETCH // 2)
 
     async def open(self, url: URL) -> None:
@@ -52,7 +59,7 @@ class _CoordinatorLink(RabbitLink):
                 declaring.create_task(self._declare(self._sites[first::_DECLARING_CHANNELS]))
         # An answer that is lost is missed by its asker, so a confirmation would tell nobody more.
         self._answering = await self._session.channel(self._session.publishing, confirms=False)
-        await self._letters.start(inbox, _PREFETCH)
+        await self._messages.start(inbox, _PREFETCH)
 
     async def _declare(self, sites: list[str]) -> None:
         call, channel = self._call, await self._session.passing_channel(self._session.consuming)
@@ -80,24 +87,24 @@ class _CoordinatorLink(RabbitLink):
         except (Gone, InboxFull) as error:
             raise self._session.lose(f"the queue {queue} did not take a task") from error
 
-    async def census(self, site: str) -> Census:
+    async def queue_stats(self, site: str) -> QueueStats:
         workers, queued = await self._count(f"tasks.{site}")
         _, unread = await self._count(self._inbox)
-        return Census(workers, queued, unread)
+        return QueueStats(workers, queued, unread)
 
     async def _count(self, queue: str) -> tuple[int, int]:
         found = await self._manage(self._session.small.declare_queue(queue, passive=True))
         counts = found.declaration_result
         return counts.consumer_count or 0, counts.message_count or 0
 
-    async def receive(self) -> Letter:
+    async def receive(self) -> InboxMessage:
         try:
-            message = await self._letters.next()
+            message = await self._messages.next()
         except Gone as error:
             raise self._session.lose("the inbox is gone") from error
         site = (message.exchange or "").removeprefix("up.")
         reply = partial(self._reply, self._answering, message)
-        return Letter(site, message.body, partial(self._receipts.add, message), reply)
+        return InboxMessage(site, message.body, partial(self._receipts.add, message), reply)
 
     async def delete_inbox(self) -> None:
         await self._manage(self._session.small.queue_delete(self._inbox))

@@ -22,7 +22,7 @@ def weighted(value: Tensor, weight: float) -> Tensor:
     return value.to(sum_dtype(value.dtype)) * weight if is_averaged(value.dtype) else value.clone()
 
 
-class Fold:
+class PairwiseSum:
     """Takes leaves or subtrees by rising position, and holds at most one tensor a level."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from fedq_coordinator.dispatch.one_off import perform_all
 from fedq_protos.canonical import canonical_json
 from fedq_protos.forms import RecipeForm
 from fedq_protos.job import Job
-from fedq_protos.surveys import Survey, Surveyed
+from fedq_protos.surveys import Survey, SurveyOutcome
 
 
 def question(run: str, job: Job, dataset: str | None, recipes: list[RecipeForm]) -> Survey:
@@ -27,7 +27,7 @@ def question(run: str, job: Job, dataset: str | None, recipes: list[RecipeForm])
     )
 
 
-async def ask_sites(dispatcher: Dispatcher, question: Survey) -> dict[str, Surveyed]:
+async def ask_sites(dispatcher: Dispatcher, question: Survey) -> dict[str, SurveyOutcome]:
     """Put the question to one worker of each of the dispatcher's sites."""
 
     def addressed(site: str) -> Survey:
@@ -40,7 +40,7 @@ async def ask_sites(dispatcher: Dispatcher, question: Survey) -> dict[str, Surve
     answers = {}
     results = await perform_all(dispatcher, [addressed(site) for site in sites])
     for site, result in zip(sites, results, strict=True):
-        if not isinstance(result.outcome, Surveyed):
+        if not isinstance(result.outcome, SurveyOutcome):
             raise InvalidInput(f"site {site} gave no answer to the survey")
         answers[site] = result.outcome
     return answers

@@ -12,11 +12,13 @@ from fedq_common.privacy.randomness import noised
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import TensorFile, Tensors
 from fedq_common.updates.pairwise_sum import sum_dtype
-from fedq_coordinator.aggregation.checks import Contribution
+from fedq_coordinator.aggregation.checks import CheckedUpdate
 from fedq_coordinator.state.store import StoredRun
 
 
-def noised_mean(run: StoredRun, strategy: Strategy, contributions: list[Contribution]) -> Tensors:
+def noised_mean(
+    run: StoredRun, strategy: Strategy, checked_updates: list[CheckedUpdate]
+) -> Tensors:
     """In place of a `Merge`. Clients count equally, and buffers keep their values."""
     plan, start = run.plan, run.blobs.load(run.head.weights)
     noise = plan.privacy.central_noise if plan.privacy else None
@@ -32,7 +34,7 @@ def noised_mean(run: StoredRun, strategy: Strategy, contributions: list[Contribu
         name: torch.zeros(start[name].shape, dtype=sum_dtype(start[name].dtype))
         for name in plan.parameters
     }
-    for update in (each.update for each in contributions if each.update):
+    for update in (each.update for each in checked_updates if each.update):
         norm = math.hypot(*(torch.linalg.vector_norm(change(update, n)).item() for n in sums))
         for name, total in sums.items():
             total += change(update, name).mul(bound / max(norm, bound)).nan_to_num(0)

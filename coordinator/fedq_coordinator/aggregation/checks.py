@@ -1,4 +1,4 @@
-"""Letting into the fold only what is a usable update."""
+"""Checking each uploaded update before it is merged."""
 
 import math
 import threading
@@ -26,7 +26,7 @@ from fedq_coordinator.aggregation.left_out import LeftOut
 from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.names import POOL, Blob
-from fedq_protos.reports import ClientOutcome, Failed, Result, Trained
+from fedq_protos.reports import ClientOutcome, Failed, Result, TrainOutcome
 from fedq_protos.tasks import Assignment
 
 _SLICE_ELEMENTS = 2**18
@@ -40,7 +40,7 @@ class NewState(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Contribution:
+class CheckedUpdate:
     """One client's update, or a group's sum of n·x: checked, dense and in the spool."""
 
     position: int
@@ -65,7 +65,7 @@ class Contribution:
         return len(self.assignments) > 1
 
 
-class Checker:
+class UpdateChecker:
     def __init__(self, run: StoredRun, strategy: Strategy, spool: Spool) -> None:
         self._run, self._strategy, self._spool = run, strategy, spool
         weights, parameters = TensorFile(run.blobs.path(run.head.weights)), run.plan.parameters
@@ -80,12 +80,12 @@ class Checker:
         }
         self._unpacking = threading.Lock()  # Each takes the memory of a whole model.
 
-    def check(self, assignments: list[Assignment], result: Result) -> Contribution:
+    def check(self, assignments: list[Assignment], result: Result) -> CheckedUpdate:
         """Raises LeftOut."""
         outcome = result.outcome
         if isinstance(outcome, Failed):
             raise LeftOut(outcome.reason, traceback=outcome.traceback, cause="failed")
-        if not isinstance(outcome, Trained) or (
+        if not isinstance(outcome, TrainOutcome) or (
             [each.client for each in outcome.clients] != [each.client for each in assignments]
         ):
             raise LeftOut("the result is not for the clients of its task")
@@ -107,7 +107,7 @@ class Checker:
             if (state := self._check_state(result, assignment, client))
         }
         position = assignments[0].position
-        return Contribution(
+        return CheckedUpdate(
             position, assignments, outcome.clients, update, states, outcome.seconds, outcome.lanes
         )
 
@@ -151,10 +151,10 @@ class Checker:
     def _check_state(
         self, result: Result, given: Assignment, done: ClientOutcome
     ) -> NewState | None:
-        personal, is_private = self._run.plan.blueprint.personal, given.shard.site != POOL
-        if is_private and done.kept:
+        personal, is_at_site = self._run.plan.blueprint.personal, given.shard.site != POOL
+        if is_at_site and done.kept:
             return NewState(done.kept, None)
-        if is_private or done.state is None:
+        if is_at_site or done.state is None:
             if done.examples and (given.state or personal):
                 raise LeftOut("the result lacks the client's new state")
             return None

@@ -9,8 +9,8 @@ from torch import Tensor
 from fedq_common.strategies import takes_the_mean
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, slices
-from fedq_common.updates.pairwise_sum import Fold, is_averaged, sum_dtype, weighted
-from fedq_coordinator.aggregation.checks import Contribution
+from fedq_common.updates.pairwise_sum import PairwiseSum, is_averaged, sum_dtype, weighted
+from fedq_coordinator.aggregation.checks import CheckedUpdate
 
 # Small enough to stay in the processor's cache while every client is added to it.
 _SLICE_ELEMENTS = 2**18
@@ -22,43 +22,43 @@ _STACK_ELEMENTS = 2**24
 class _Slice:
     """The strategies' `Updates`."""
 
-    contributions: list[Contribution]
+    checked_updates: list[CheckedUpdate]
     discounts: list[float]
     name: str
     part: slice
 
-    def _read(self, contribution: Contribution) -> Tensor:
-        assert contribution.update
-        values = contribution.update.read(self.name, self.part)
+    def _read(self, checked: CheckedUpdate) -> Tensor:
+        assert checked.update
+        values = checked.update.read(self.name, self.part)
         return values.to(sum_dtype(values.dtype))
 
     def total(self) -> Tensor:
-        fold = Fold()
-        for each, discount in zip(self.contributions, self.discounts, strict=True):
+        pairwise = PairwiseSum()
+        for each, discount in zip(self.checked_updates, self.discounts, strict=True):
             value = self._read(each)
             leaf = value if each.is_sum else weighted(value, each.examples * discount)
-            fold.add(each.position, leaf)
-        return fold.total()
+            pairwise.add(each.position, leaf)
+        return pairwise.total()
 
     def mean(self) -> Tensor:
-        first, *others = self.contributions
+        first, *others = self.checked_updates
         if not others and not first.is_sum:
             # n·x/n is not always x, and one client is plain training.
             return self._read(first) * self.discounts[0]
-        return self.total() / sum(each.examples for each in self.contributions)
+        return self.total() / sum(each.examples for each in self.checked_updates)
 
     def stack(self) -> Tensor:
-        return torch.stack([self._read(each) for each in self.contributions])
+        return torch.stack([self._read(each) for each in self.checked_updates])
 
 
 class Merge:
     """Each uploaded tensor over all the clients, in at least float32."""
 
     def __init__(
-        self, strategy: Strategy, contributions: list[Contribution], buffers: Set[str]
+        self, strategy: Strategy, checked_updates: list[CheckedUpdate], buffers: Set[str]
     ) -> None:
         self._strategy, self._buffers = strategy, buffers
-        self._counted = [each for each in contributions if each.update]
+        self._counted = [each for each in checked_updates if each.update]
         self._discounts = [strategy.discount(each.staleness or 0) for each in self._counted]
         self._length = _SLICE_ELEMENTS
         if not takes_the_mean(strategy):

@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from itertools import islice
 
-from fedq_common.transport.interface import Census
+from fedq_common.transport.interface import QueueStats
 
 _TASKS_PER_WORKER = 2
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     # For the next heartbeat of a worker that has a task.
     silence: float = 10
     # For a claim, once the queue is empty.
@@ -29,9 +29,9 @@ class _Sent:
     started_at: float = 0
 
 
-class Board:
-    def __init__(self, patience: Patience) -> None:
-        self._patience = patience
+class TaskLeases:
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
         self._backlog: dict[str, None] = {}
         self._sent: dict[str, _Sent] = {}
         self._requeues: dict[str, int] = {}
@@ -112,19 +112,19 @@ class Board:
             len(self._sent[task].holders) if task in self._sent else 0
         )
 
-    def review(self, census: Census, now: float) -> dict[str, str]:
+    def review(self, queue_stats: QueueStats, now: float) -> dict[str, str]:
         """Return to the backlog every task that seems lost, and say why each does."""
         lost, busy_ahead = {}, 0
         for task, sent in self._sent.items():
-            if busy_ahead and busy_ahead >= census.workers:
+            if busy_ahead and busy_ahead >= queue_stats.workers:
                 sent.waiting_since = now
             busy_ahead += len(sent.holders)
-            if census.queued or census.unread:
+            if queue_stats.queued or queue_stats.unread:
                 sent.missing_since = None
-            elif sent.missing_since is None:  # It may have left just now, however rare the census.
+            elif sent.missing_since is None:  # It may have left just now, however rarely we look.
                 sent.missing_since = now
             # An unread inbox may hold the very word that we are missing.
-            if not census.unread and (reason := self._why_lost(task, sent, census, now)):
+            if not queue_stats.unread and (reason := self._why_lost(task, sent, queue_stats, now)):
                 lost[task] = reason
         for task in lost:
             del self._sent[task]
@@ -132,14 +132,14 @@ class Board:
         self._backlog = dict.fromkeys(lost) | self._backlog if lost else self._backlog
         return lost
 
-    def _why_lost(self, task: str, sent: _Sent, census: Census, now: float) -> str | None:
+    def _why_lost(self, task: str, sent: _Sent, queue_stats: QueueStats, now: float) -> str | None:
         if sent.holders:
-            silent = now - max(sent.holders.values()) > self._patience.silence
+            silent = now - max(sent.holders.values()) > self._timeouts.silence
             return f"worker {', '.join(sent.holders)} fell silent" if silent else None
-        if sent.missing_since is not None and now - sent.missing_since > self._patience.claim:
+        if sent.missing_since is not None and now - sent.missing_since > self._timeouts.claim:
             return "it left the queue, but no worker started it"
-        limit = self._patience.queue * 2 ** min(self._requeues.get(task, 0), 10)
-        is_overdue = census.workers and now - sent.waiting_since > limit
+        limit = self._timeouts.queue * 2 ** min(self._requeues.get(task, 0), 10)
+        is_overdue = queue_stats.workers and now - sent.waiting_since > limit
         return "no worker has reached it" if is_overdue else None
 
     def start_over(self) -> None:

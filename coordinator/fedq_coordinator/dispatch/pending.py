@@ -9,7 +9,7 @@ from typing import NamedTuple
 import structlog
 
 from fedq_common.concurrency import in_thread
-from fedq_coordinator.dispatch.leases import Board
+from fedq_coordinator.dispatch.leases import TaskLeases
 from fedq_coordinator.dispatch.spool import Spool
 from fedq_protos.reports import (
     PREDICTIONS_UPLOAD,
@@ -48,11 +48,14 @@ class _Awaited(NamedTuple):
     result: asyncio.Future[Result]
 
 
-class Desk:
+class PendingTasks:
     def __init__(
-        self, boards: dict[str, Board], spool: Spool, count_bytes: Callable[[str, int], None]
+        self,
+        leases_at: dict[str, TaskLeases],
+        spool: Spool,
+        count_bytes: Callable[[str, int], None],
     ) -> None:
-        self._boards, self._spool, self._count_bytes = boards, spool, count_bytes
+        self._leases_at, self._spool, self._count_bytes = leases_at, spool, count_bytes
         self._awaited: dict[str, _Awaited] = {}
         self.spooled = spool.recorded()
         self.environments: set[str] = set()
@@ -71,7 +74,7 @@ class Desk:
             return result
         awaited = _Awaited(task, _upload_limits(task), asyncio.get_running_loop().create_future())
         self._awaited[task.id] = awaited
-        self._boards[task.site].add(task.id)
+        self._leases_at[task.site].add(task.id)
         try:
             return await awaited.result
         finally:
@@ -79,47 +82,47 @@ class Desk:
 
     async def take(self, report: Report, site: str) -> bool:
         """Act on a report, and say whether its worker should go on with the task."""
-        # A site's board has only its own tasks, so no site can answer for another.
-        now, board = time.monotonic(), self._boards.get(site)
-        if board is None:
+        # A site's leases cover only its own tasks, so no site can answer for another.
+        now, leases = time.monotonic(), self._leases_at.get(site)
+        if leases is None:
             return False
         if isinstance(report, HandBack):
-            board.hand_back(report.task, report.worker, now)
+            leases.hand_back(report.task, report.worker, now)
             return False
         if isinstance(report, Claim):
-            return self._take_claim(board, report, now)
-        if not board.hear(report.task, report.worker, now):
+            return self._take_claim(leases, report, now)
+        if not leases.hear(report.task, report.worker, now):
             return False
         if isinstance(report, UploadChunk):
             await self._take_chunk(report)
-        elif isinstance(report, Result) and self._admits_shelved(report):
+        elif isinstance(report, Result) and self._accepts_stored(report):
             if not isinstance(report.outcome, Failed):
                 await in_thread(self._spool.record, report)
             self._close(report.task, report)
         return True
 
-    def _take_claim(self, board: Board, claim: Claim, now: float) -> bool:
-        if not board.claim(claim.task, claim.worker, now, redelivered=claim.redelivered):
+    def _take_claim(self, leases: TaskLeases, claim: Claim, now: float) -> bool:
+        if not leases.claim(claim.task, claim.worker, now, redelivered=claim.redelivered):
             return False
-        if (lost := board.workers_lost_on(claim.task)) >= MAX_LOST_WORKERS:
+        if (lost := leases.workers_lost_on(claim.task)) >= MAX_LOST_WORKERS:
             self._fail(claim, f"set aside: {lost} workers died or froze while running it")
             return False
         self.environments.add(claim.environment.as_recorded())
         return True
 
     async def _take_chunk(self, chunk: UploadChunk) -> None:
-        if self._admits(chunk, chunk.upload, chunk.position + len(chunk.data)):
+        if self._accepts(chunk, chunk.upload, chunk.position + len(chunk.data)):
             self._count_bytes(_traffic_kind(chunk.upload), len(chunk.data))
             await in_thread(self._spool.write, chunk)
 
-    def _admits_shelved(self, result: Result) -> bool:
+    def _accepts_stored(self, result: Result) -> bool:
         for upload in (each for each in result.uploads() if each.id in result.shelved):
-            if not self._admits(result, upload.id, upload.blob.size):
+            if not self._accepts(result, upload.id, upload.blob.size):
                 return False
             self._count_bytes(_traffic_kind(upload.id), upload.blob.size)
         return True
 
-    def _admits(self, report: Report, upload: str, size: int) -> bool:
+    def _accepts(self, report: Report, upload: str, size: int) -> bool:
         """Otherwise the task has failed."""
         limit = self._awaited[report.task].upload_limits.get(upload)
         if limit is None:
@@ -134,7 +137,7 @@ class Desk:
 
     def _close(self, task: str, result: Result | None = None) -> None:
         if awaited := self._awaited.pop(task, None):
-            self._boards[awaited.task.site].remove(task)
+            self._leases_at[awaited.task.site].remove(task)
             if result and not awaited.result.done():
                 awaited.result.set_result(result)
         self.changed.set()

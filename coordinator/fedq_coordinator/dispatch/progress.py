@@ -1,4 +1,4 @@
-"""Never waiting in silence."""
+"""Telling what a run is waiting for."""
 
 import asyncio
 import time

@@ -11,7 +11,7 @@ from fedq_common.concurrency import in_thread
 from fedq_common.errors import RunFailed
 from fedq_common.transport.chunks import send_chunks
 from fedq_common.transport.interface import CoordinatorLink, Gone
-from fedq_coordinator.dispatch.blob_store import Depot
+from fedq_coordinator.dispatch.blob_store import BlobStoreClient
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import Chunk, Fetch, Location
@@ -21,7 +21,7 @@ from fedq_protos.wire import encode
 # A stream costs some 20 ms to create and delete, which a blob with one reader rarely repays.
 _INLINE_BYTES = 2**20
 # A worker that has no answer for long takes its coordinator for dead.
-_SHELVING_SECONDS = 3
+_STORING_SECONDS = 3
 
 
 @dataclass
@@ -37,7 +37,7 @@ def _traffic_kind(task: Task, blob: Blob) -> str:
     return "bytes_state_down" if blob in task.work.states().values() else "bytes_down"
 
 
-class Downlink:
+class BlobPublisher:
     """The streams of one link. Streams never expire, so each leaves a marker file until deleted."""
 
     def __init__(
@@ -48,14 +48,14 @@ class Downlink:
         markers: Path,
         count_bytes: Callable[[str, int], None],
         open_blobs: Callable[[], set[Blob]],
-        depot: Depot | None,
+        blob_store: BlobStoreClient | None,
     ) -> None:
         self._link, self._background = link, background
         self._blobs, self._markers, self._count_bytes = blobs, markers, count_bytes
         self._open_blobs = open_blobs
         self._streams: dict[Blob, _Stream] = {}
-        self._depot = depot
-        self._shelved: dict[Blob, asyncio.Task[str | None]] = {}
+        self._blob_store = blob_store
+        self._stored: dict[Blob, asyncio.Task[str | None]] = {}
 
     async def locate(self, task: Task, fetch: Fetch) -> Location:
         blob = next((blob for blob in task.blobs() if blob.sha256 == fetch.sha256), None)
@@ -70,8 +70,8 @@ class Downlink:
                 return Location()
             self._count_bytes(kind, blob.size)
             return Location(data=data)
-        wants_shelf = fetch.from_shelf and task.site == POOL and blob.size > SMALLEST_STORED_BYTES
-        if wants_shelf and (location := await self._on_shelf(blob, kind)):
+        wants_store = fetch.from_shelf and task.site == POOL and blob.size > SMALLEST_STORED_BYTES
+        if wants_store and (location := await self._in_store(blob, kind)):
             return location
         self._retire(blob, fetch.broken)
         if blob not in self._streams:
@@ -84,20 +84,20 @@ class Downlink:
         await stream.created.wait()
         return Location(stream=stream.name)
 
-    async def _on_shelf(self, blob: Blob, kind: str) -> Location | None:
-        async def shelve(depot: Depot) -> str | None:
-            if name := await depot.put(self._blobs.path(blob)):
+    async def _in_store(self, blob: Blob, kind: str) -> Location | None:
+        async def store_blob(blob_store: BlobStoreClient) -> str | None:
+            if name := await blob_store.put(self._blobs.path(blob)):
                 self._count_bytes(kind, blob.size)
             return name
 
-        if blob not in self._shelved:
-            if not (self._depot and self._depot.is_usable):
+        if blob not in self._stored:
+            if not (self._blob_store and self._blob_store.is_usable):
                 return None
-            self._shelved[blob] = self._background.create_task(shelve(self._depot))
-        await asyncio.wait([shelving := self._shelved[blob]], timeout=_SHELVING_SECONDS)
-        if not shelving.done():
+            self._stored[blob] = self._background.create_task(store_blob(self._blob_store))
+        await asyncio.wait([storing := self._stored[blob]], timeout=_STORING_SECONDS)
+        if not storing.done():
             return Location(ask_again=True)
-        return Location(shelved=name) if (name := shelving.result()) else None
+        return Location(shelved=name) if (name := storing.result()) else None
 
     async def _publish(self, blob: Blob, name: str, created: asyncio.Event, kind: str) -> None:
         async def send(position: int, data: bytes) -> None:
@@ -120,11 +120,11 @@ class Downlink:
             raise RunFailed(f"{self._blobs.path(blob)} is missing; restore it from a backup")
 
     def delete_unneeded(self) -> None:
-        needed = self._open_blobs() if self._streams or self._shelved else set()
-        for blob in self._shelved.keys() - needed:
-            if self._shelved[blob].done() and (name := self._shelved.pop(blob).result()):
-                assert self._depot
-                self._background.create_task(self._depot.delete(name))
+        needed = self._open_blobs() if self._streams or self._stored else set()
+        for blob in self._stored.keys() - needed:
+            if self._stored[blob].done() and (name := self._stored.pop(blob).result()):
+                assert self._blob_store
+                self._background.create_task(self._blob_store.delete(name))
         for blob in self._streams.keys() - needed:
             self._retire(blob, self._streams[blob].name)
 

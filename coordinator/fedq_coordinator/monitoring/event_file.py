@@ -60,7 +60,7 @@ class EventFile:
     def _event(self, record: Round) -> Any:
         from tensorboard.compat.proto.event_pb2 import Event  # type: ignore[import-untyped]
 
-        # A history has no dates, and the times of a private run are not for publishing.
+        # A history has no dates, and the times of a run with DP are not for publishing.
         self._clock += 0 if "epsilon" in record else record.get("seconds", 0)
         event = Event(step=record["round"], wall_time=self._clock)
         for title, names in CURVES.items():

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 from fedq_common.monitoring.timing import Timing
 from fedq_coordinator.monitoring.incidents import Incidents
 from fedq_coordinator.monitoring.roster import Roster
-from fedq_coordinator.monitoring.status_source import Subject
+from fedq_coordinator.monitoring.status_source import StatusSource
 
 if TYPE_CHECKING:
-    from fedq_coordinator.monitoring.reporter import Witness
+    from fedq_coordinator.monitoring.reporter import RunReporter
 
 Phase = Literal["train", "merge", "commit", "evaluate"]
 RetryCause = Literal["crash", "refusal", "lost", "redelivered"]
@@ -29,12 +29,12 @@ class Backlog(NamedTuple):
 class Monitor:
     def __init__(self, sites: Sequence[str] = (), tensorboard: Path | None = None) -> None:
         self.sites, self.tensorboard = list(sites), tensorboard
-        self.subject = Subject()
-        self.witnesses: list[Witness] = []
+        self.source = StatusSource()
+        self.reporters: list[RunReporter] = []
         self.roster, self.incidents = Roster(), Incidents()
         # What takes work to find out is found out only once somebody wants it.
-        self.wants_census, self.wants_balances = asyncio.Event(), asyncio.Event()
-        self.wants_roll_call = asyncio.Event()
+        self.wants_worker_counts, self.wants_balances = asyncio.Event(), asyncio.Event()
+        self.wants_worker_list = asyncio.Event()
         self.rounds = 0
         self.bytes = Counter[str]()  # by the key of the history
         self.phases = {phase: Timing() for phase in get_args(Phase)}
@@ -44,13 +44,13 @@ class Monitor:
 
     def workers(self) -> dict[str, int]:
         """By site. Unknown while the broker cannot be asked."""
-        return {} if self.subject.why_unready() else self.roster.counts
+        return {} if self.source.why_unready() else self.roster.counts
 
     def backlogs(self) -> dict[str, Backlog]:
         """Every site's open tasks: training, evaluation, prediction and surveys."""
         totals = dict.fromkeys(self.sites, Backlog())
-        for witness in self.witnesses:
-            for site, its in witness.backlogs().items():
+        for reporter in self.reporters:
+            for site, its in reporter.backlogs().items():
                 waiting, running = totals.get(site, Backlog())
                 totals[site] = Backlog(waiting + its.waiting, running + its.running)
         return totals

@@ -10,12 +10,12 @@ from prometheus_client import Metric
 from fedq_common.monitoring.endpoints import endpoints
 from fedq_common.monitoring.families import counter, gauge, privacy_budgets, summary
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.monitoring.status_source import Subject
+from fedq_coordinator.monitoring.status_source import StatusSource
 from fedq_protos.names import POOL
 from fedq_protos.service import RunState
 
 # The metrics of workers that the same command has started.
-CrewMetrics = Callable[[], Iterable[Metric]]
+WorkerMetrics = Callable[[], Iterable[Metric]]
 
 _DIRECTION_AND_CONTENT = {
     "bytes_up": ("up", "model"),
@@ -26,19 +26,19 @@ _DIRECTION_AND_CONTENT = {
 }
 
 
-def metrics_app(monitor: Monitor, of_crew: CrewMetrics) -> web.Application:
+def metrics_app(monitor: Monitor, of_workers: WorkerMetrics) -> web.Application:
     async def collect() -> list[Metric]:
-        of_runs = await _of_runs(monitor.subject)
-        return [*_of_sites(monitor), *_of_rounds(monitor), *of_runs, *of_crew()]
+        of_runs = await _of_runs(monitor.source)
+        return [*_of_sites(monitor), *_of_rounds(monitor), *of_runs, *of_workers()]
 
     async def backlog(request: web.Request) -> web.Response:
         if (its := monitor.backlogs().get(request.match_info["site"])) is None:
             raise web.HTTPNotFound(text="this coordinator has no such site\n")
-        if not monitor.subject.has_started:  # Zeros would take the workers from resuming runs.
-            raise web.HTTPServiceUnavailable(text=f"{monitor.subject.why_unready()}\n")
+        if not monitor.source.has_started:  # Zeros would take the workers from resuming runs.
+            raise web.HTTPServiceUnavailable(text=f"{monitor.source.why_unready()}\n")
         return web.json_response(its._asdict() | {"tasks": sum(its)})
 
-    app = endpoints(collect, lambda: monitor.subject.why_unready())
+    app = endpoints(collect, lambda: monitor.source.why_unready())
     app.router.add_get("/backlog/{site}", backlog)
     return app
 
@@ -68,7 +68,7 @@ def _of_rounds(monitor: Monitor) -> Iterator[Metric]:
     yield counter("fedq_transferred_bytes", "From and to workers.", "direction content", moved)
 
 
-async def _of_runs(subject: Subject) -> list[Metric]:
+async def _of_runs(subject: StatusSource) -> list[Metric]:
     runs = subject.runs()
     states = Counter(run.state for run in runs)
     # Only these have series of their own, so that ended runs do not pile up.

@@ -28,20 +28,20 @@ class AtWork(NamedTuple):
     seconds: float
 
 
-class Witness:
+class RunReporter:
     """Of one dispatcher. `run` is empty for one that only asks sites a question."""
 
-    def __init__(self, monitor: Monitor, run: str = "", *, is_private: bool = False) -> None:
-        self.run, self._monitor, self._is_private = run, monitor, is_private
+    def __init__(self, monitor: Monitor, run: str = "", *, uses_dp: bool = False) -> None:
+        self.run, self._monitor, self._uses_dp = run, monitor, uses_dp
 
     @contextmanager
     def attending(self, dispatcher: "Dispatcher") -> Iterator[None]:
         self._dispatcher = dispatcher
-        self._monitor.witnesses.append(self)
+        self._monitor.reporters.append(self)
         try:
             yield
         finally:
-            self._monitor.witnesses.remove(self)
+            self._monitor.reporters.remove(self)
 
     def counted(self, site: str, workers: int) -> None:
         self._monitor.roster.count(site, workers)
@@ -74,20 +74,20 @@ class Witness:
             self._note(number, f"left out client {some(alike)}", reason, is_retry=False)
 
     def _note(self, number: int, what: str, reason: str, *, is_retry: bool) -> None:
-        told = None if self._is_private else reason[:_REASON_CHARACTERS]  # It may quote a record.
+        told = None if self._uses_dp else reason[:_REASON_CHARACTERS]  # It may quote a record.
         self._monitor.incidents.note(Incident(self.run, number, what, told, is_retry))
 
     def backlogs(self) -> dict[str, Backlog]:
-        boards = self._dispatcher.boards
-        return {site: Backlog(board.waiting, board.running) for site, board in boards.items()}
+        leases_at = self._dispatcher.leases_at
+        return {site: Backlog(leases.waiting, leases.running) for site, leases in leases_at.items()}
 
     def at_work(self) -> list[AtWork] | None:
         """The longest first. None if that is a secret."""
         now, dispatcher = time.monotonic(), self._dispatcher
         found = [
-            AtWork(site, worker, subject_of(dispatcher.open[task]), now - board.started_at(task))
-            for site, board in dispatcher.boards.items()
-            for worker, task in board.holders().items()
+            AtWork(site, worker, subject_of(dispatcher.open[task]), now - leases.started_at(task))
+            for site, leases in dispatcher.leases_at.items()
+            for worker, task in leases.holders().items()
         ]
         return sorted(found, key=lambda each: -each.seconds)
 
@@ -95,13 +95,13 @@ class Witness:
         return self._dispatcher.obstacle()
 
 
-class DiscreetWitness(Witness):
+class RedactingReporter(RunReporter):
     """Of a run with client-level privacy, whose accounting relies on nobody knowing who was
     drawn, or how many. It tells only what would be the same for any draw.
     """
 
     def __init__(self, monitor: Monitor, run: str, plan: "Plan") -> None:
-        super().__init__(monitor, run, is_private=True)
+        super().__init__(monitor, run, uses_dp=True)
         clients = Counter(shard.site for shard in plan.clients.values())
         self._expected = {
             site: Backlog(waiting=math.ceil(plan.job.round.fraction * count))
@@ -135,7 +135,7 @@ class DiscreetWitness(Witness):
         return self._dispatcher.why_unconnected()
 
 
-def witness_of_training(monitor: Monitor, run: str, plan: "Plan") -> Witness:
+def reporter_for_training(monitor: Monitor, run: str, plan: "Plan") -> RunReporter:
     if plan.job.protects == "client":
-        return DiscreetWitness(monitor, run, plan)
-    return Witness(monitor, run, is_private=bool(plan.job.privacy))
+        return RedactingReporter(monitor, run, plan)
+    return RunReporter(monitor, run, uses_dp=bool(plan.job.privacy))

@@ -11,7 +11,7 @@ from fedq_coordinator.monitoring.event_file import prepare_tensorboard
 from fedq_coordinator.monitoring.monitor import Monitor
 
 if TYPE_CHECKING:
-    from fedq_coordinator.monitoring.prometheus import CrewMetrics
+    from fedq_coordinator.monitoring.prometheus import WorkerMetrics
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class MonitorSettings:
 
 @asynccontextmanager
 async def monitored(
-    settings: MonitorSettings, sites: Sequence[str], of_crew: "CrewMetrics" = list
+    settings: MonitorSettings, sites: Sequence[str], of_workers: "WorkerMetrics" = list
 ) -> AsyncIterator[Monitor]:
     """Each way imports its libraries only if it is asked for."""
     if settings.tensorboard:
@@ -34,9 +34,9 @@ async def monitored(
             from fedq_common.monitoring.server import listening
             from fedq_coordinator.monitoring.prometheus import metrics_app
 
-            app = metrics_app(monitor, of_crew)
+            app = metrics_app(monitor, of_workers)
             await servers.enter_async_context(listening(app, settings.metrics, "metrics"))
-            monitor.wants_census.set()
+            monitor.wants_worker_counts.set()
             monitor.wants_balances.set()
         if address := settings.status_page:
             from fedq_common.monitoring.server import listening

@@ -1,4 +1,4 @@
-"""What is watched: the service, or the one run of `fedq run`."""
+"""Where metrics and the status page find their runs: the service, or `fedq run`."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +18,7 @@ CURVES = {
 }
 
 
-class Subject:
+class StatusSource:
     """As it is here, a coordinator that is still starting."""
 
     @property

@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
-from fedq_coordinator.aggregation.checks import Checker, Contribution
+from fedq_coordinator.aggregation.checks import CheckedUpdate, UpdateChecker
 from fedq_coordinator.aggregation.left_out import LeftOut
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.rounds import tasks
-from fedq_coordinator.rounds.base import Harvest, Rounds
-from fedq_coordinator.rounds.quorum import Tally
+from fedq_coordinator.rounds.base import Rounds, RoundUpdates
+from fedq_coordinator.rounds.quorum import Quorum
 from fedq_coordinator.state.assignments import assign
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.tasks import Assignment, Task
@@ -18,13 +18,15 @@ from fedq_protos.tasks import Assignment, Task
 
 class _Outstanding(NamedTuple):
     task: Task
-    answer: asyncio.Task[Contribution | LeftOut]
+    answer: asyncio.Task[CheckedUpdate | LeftOut]
 
 
-class BufferedRounds(Rounds):
+class AsynchronousRounds(Rounds):
     """A client has one task out until its result is committed, so its state advances once."""
 
-    def __init__(self, run: StoredRun, dispatcher: Dispatcher, checker: Checker, size: int) -> None:
+    def __init__(
+        self, run: StoredRun, dispatcher: Dispatcher, checker: UpdateChecker, size: int
+    ) -> None:
         super().__init__(run, dispatcher, checker)
         self._size = size
         self._outstanding: dict[str, _Outstanding] = {}
@@ -40,20 +42,20 @@ class BufferedRounds(Rounds):
             answer.cancel()
         await asyncio.gather(*answers, return_exceptions=True)
 
-    async def collect(self) -> Harvest:
+    async def collect(self) -> RoundUpdates:
         settings = self._run.plan.job.round
         tasks.require_calibration(self._run)
         self._take_up_spooled_results()
         self._put_idle_clients_to_work()
         size = min(self._size, len(self._outstanding))  # Fewer clients may have examples.
-        usable: dict[str, Contribution] = {}
+        usable: dict[str, CheckedUpdate] = {}
         unusable: dict[str, LeftOut] = {}
         # Failures come fastest, so they must not fill the buffer. By default, one is too many.
         with suppress(TimeoutError):
             async with asyncio.timeout(settings.deadline):
                 while len(usable) < size and self._outstanding:
                     task, answering = self._outstanding.pop(client := await self._answered.get())
-                    if isinstance(answer := answering.result(), Contribution):
+                    if isinstance(answer := answering.result(), CheckedUpdate):
                         staleness = self._run.head.round + 1 - task.round
                         usable[client] = replace(answer, position=len(usable), staleness=staleness)
                     else:
@@ -66,22 +68,22 @@ class BufferedRounds(Rounds):
 
     async def _close(
         self,
-        usable: dict[str, Contribution],
+        usable: dict[str, CheckedUpdate],
         unusable: dict[str, LeftOut],
         late: list[str],
         minimum: int,
-    ) -> Harvest:
-        tally = Tally([*usable, *unusable, *late], minimum)
-        for contribution in usable.values():
-            tally.accept(contribution.examples_by_client)
+    ) -> RoundUpdates:
+        quorum = Quorum([*usable, *unusable, *late], minimum)
+        for checked in usable.values():
+            quorum.accept(checked.examples_by_client)
         for client, why in unusable.items():
-            tally.reject(client, why)
-        tally.expire(self._run.plan.job.round.deadline or 0)
-        return await self._harvest(tally, list(usable.values()))
+            quorum.reject(client, why)
+        quorum.expire(self._run.plan.job.round.deadline or 0)
+        return await self._conclude(quorum, list(usable.values()))
 
     def _take_up_spooled_results(self) -> None:
         """After a restart. A committed result no longer matches its client's step counter."""
-        run, spooled = self._run, self._dispatcher.desk.spooled
+        run, spooled = self._run, self._dispatcher.pending.spooled
         for number in {tasks.round_of(task) for task in spooled}:
             for assignment in assign(run, list(run.clients)):
                 task = self._task(assignment, number)

@@ -7,10 +7,10 @@ import structlog
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import RunFailed
-from fedq_coordinator.aggregation.checks import Checker, Contribution
+from fedq_coordinator.aggregation.checks import CheckedUpdate, UpdateChecker
 from fedq_coordinator.aggregation.left_out import LeftOut
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
-from fedq_coordinator.rounds.quorum import Tally
+from fedq_coordinator.rounds.quorum import Quorum
 from fedq_coordinator.state import privacy_cost
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.privacy import PrivacySettings
@@ -20,8 +20,8 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Harvest:
-    contributions: list[Contribution]
+class RoundUpdates:
+    checked_updates: list[CheckedUpdate]
     left_out: dict[str, LeftOut]
     privacy: PrivacySettings | None = None
     # Of the run so far, once this round is committed and scored.
@@ -29,11 +29,11 @@ class Harvest:
 
 
 class Rounds(ABC):
-    def __init__(self, run: StoredRun, dispatcher: Dispatcher, checker: Checker) -> None:
+    def __init__(self, run: StoredRun, dispatcher: Dispatcher, checker: UpdateChecker) -> None:
         self._run, self._dispatcher, self._checker = run, dispatcher, checker
 
     @abstractmethod
-    async def collect(self) -> Harvest:
+    async def collect(self) -> RoundUpdates:
         """For the round after the last commit. Raises RunFailed if too few clients count."""
 
     def progress(self) -> float:
@@ -47,7 +47,7 @@ class Rounds(ABC):
     async def stop(self) -> None:  # noqa: B027
         """Withdraw whatever is carried over."""
 
-    async def _perform(self, task: Task, group: list[Assignment]) -> Contribution | LeftOut:
+    async def _perform(self, task: Task, group: list[Assignment]) -> CheckedUpdate | LeftOut:
         result = await self._dispatcher.perform(task)
         try:
             return await in_thread(self._checker.check, group, result)
@@ -58,17 +58,19 @@ class Rounds(ABC):
                 log.warning("client left out", reason=why.reason, **task.log_fields())
             return why
 
-    async def _harvest(self, tally: Tally, contributions: list[Contribution]) -> Harvest:
+    async def _conclude(self, quorum: Quorum, checked_updates: list[CheckedUpdate]) -> RoundUpdates:
         run, job = self._run, self._run.plan.job
-        self._dispatcher.witness.left_out(run.plan, run.head.round + 1, tally.left_out)
+        self._dispatcher.reporter.left_out(run.plan, run.head.round + 1, quorum.left_out)
         # A secret sample may hold no example. Its round then adds only noise.
-        if failure := tally.failure(may_be_empty=job.protects == "client"):
+        if failure := quorum.failure(may_be_empty=job.protects == "client"):
             raise RunFailed(f"round {run.head.round + 1} failed: {failure}")
         epsilon = None
         if job.privacy:
-            steps = {done.client: done.steps for each in contributions for done in each.assignments}
+            steps = {
+                done.client: done.steps for each in checked_updates for done in each.assignments
+            }
             epsilon = await in_thread(
                 lambda: privacy_cost.epsilon_of(run.plan, privacy_cost.cost_so_far(run, steps))
             )
-        in_order = sorted(contributions, key=lambda each: each.position)
-        return Harvest(in_order, tally.left_out, job.privacy, epsilon)
+        in_order = sorted(checked_updates, key=lambda each: each.position)
+        return RoundUpdates(in_order, quorum.left_out, job.privacy, epsilon)

@@ -10,20 +10,20 @@ from fedq_common.strategies.base import Strategy
 from fedq_coordinator.aggregation.server_round import ServerRound
 from fedq_coordinator.aggregation.server_step import save_new_weights
 from fedq_coordinator.rounds import tasks
-from fedq_coordinator.rounds.base import Harvest
+from fedq_coordinator.rounds.base import RoundUpdates
 from fedq_coordinator.rounds.evaluation import reported
 from fedq_coordinator.state.plan import ClientProgress, Head, Record
 from fedq_coordinator.state.store import StoredRun
 
 
-def next_head(run: StoredRun, strategy: Strategy, harvest: Harvest, workers: int) -> Head:
-    server = ServerRound(run, sum(each.examples for each in harvest.contributions))
-    weights, patch = save_new_weights(run, strategy, harvest.contributions, server)
+def next_head(run: StoredRun, strategy: Strategy, updates: RoundUpdates, workers: int) -> Head:
+    server = ServerRound(run, sum(each.examples for each in updates.checked_updates))
+    weights, patch = save_new_weights(run, strategy, updates.checked_updates, server)
     group_size = 1
     if not why_not_summed(strategy, run.plan.job):
-        clients = sum(len(each.assignments) for each in harvest.contributions)
-        seconds_per_client = sum(each.seconds for each in harvest.contributions) / clients
-        lanes = min(each.lanes for each in harvest.contributions if each.update)
+        clients = sum(len(each.assignments) for each in updates.checked_updates)
+        seconds_per_client = sum(each.seconds for each in updates.checked_updates) / clients
+        lanes = min(each.lanes for each in updates.checked_updates if each.update)
         group_size = tasks.next_group_size(run.plan, seconds_per_client, workers, lanes)
     state = server.state_to_keep()
     return Head(
@@ -36,11 +36,11 @@ def next_head(run: StoredRun, strategy: Strategy, harvest: Harvest, workers: int
     )
 
 
-def client_progress(run: StoredRun, harvest: Harvest) -> dict[str, ClientProgress]:
+def client_progress(run: StoredRun, updates: RoundUpdates) -> dict[str, ClientProgress]:
     progress = {}
-    for contribution in harvest.contributions:
-        for done in contribution.assignments:
-            new = contribution.states.get(done.client)
+    for checked in updates.checked_updates:
+        for done in checked.assignments:
+            new = checked.states.get(done.client)
             if new and new.spooled:
                 run.blobs.adopt(new.blob, new.spooled)
             steps = done.first_step + done.steps
@@ -50,11 +50,13 @@ def client_progress(run: StoredRun, harvest: Harvest) -> dict[str, ClientProgres
     return progress
 
 
-def round_record(number: int, harvest: Harvest, seconds: float, traffic: Counter[str]) -> Record:
-    if harvest.privacy and harvest.privacy.unit == "client":
+def round_record(
+    number: int, updates: RoundUpdates, seconds: float, traffic: Counter[str]
+) -> Record:
+    if updates.privacy and updates.privacy.unit == "client":
         # All else would tell who was drawn, and the accounting relies on nobody knowing.
-        return {"round": number, "seconds": round(seconds, 6), "epsilon": harvest.epsilon}
-    outcomes = [outcome for each in harvest.contributions for outcome in each.outcomes]
+        return {"round": number, "seconds": round(seconds, 6), "epsilon": updates.epsilon}
+    outcomes = [outcome for each in updates.checked_updates for outcome in each.outcomes]
     examples = sum(outcome.examples for outcome in outcomes)
     record: Record = {
         "round": number,
@@ -65,18 +67,18 @@ def round_record(number: int, harvest: Harvest, seconds: float, traffic: Counter
         **traffic,
         "examples": examples,
     }
-    if harvest.privacy is None or harvest.privacy.noises_metrics:
+    if updates.privacy is None or updates.privacy.noises_metrics:
         loss = math.fsum(outcome.loss_sum / examples for outcome in outcomes)
         deviations = [outcome.loss_deviation / examples for outcome in outcomes]
         record |= reported("train", "loss", loss, deviations)
-    if harvest.privacy:
-        record["epsilon"] = harvest.epsilon
-    if stale := [each for each in harvest.contributions if each.staleness is not None]:
+    if updates.privacy:
+        record["epsilon"] = updates.epsilon
+    if stale := [each for each in updates.checked_updates if each.staleness is not None]:
         record["staleness"] = {each.outcomes[0].client: each.staleness for each in stale}
     left_out: list[JsonValue] = [
         {"client": client}  # A reason may quote a record.
-        if harvest.privacy
+        if updates.privacy
         else {"client": client, "tensor": why.tensor, "reason": why.reason}
-        for client, why in harvest.left_out.items()
+        for client, why in updates.left_out.items()
     ]
     return record | {"left_out": left_out} if left_out else record

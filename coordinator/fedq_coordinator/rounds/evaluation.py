@@ -11,7 +11,7 @@ from fedq_coordinator.state.plan import Record
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.names import POOL
 from fedq_protos.privacy import MAX_LOSS
-from fedq_protos.reports import Failed, Scored
+from fedq_protos.reports import EvaluateOutcome, Failed
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import Evaluate
 
@@ -19,7 +19,7 @@ from fedq_protos.tasks import Evaluate
 class _Score(NamedTuple):
     site: str
     weight: float
-    scored: Scored
+    scored: EvaluateOutcome
 
 
 async def score(run: StoredRun, dispatcher: Dispatcher) -> Record:
@@ -93,7 +93,7 @@ async def _score(
     noise = run.plan.privacy.scores if run.plan.privacy else None
     task = tasks.inference_task(run, dispatcher.inbox, Evaluate, shard, client, split, noise)
     result = await dispatcher.perform(task)
-    if isinstance(outcome := result.outcome, Scored):
+    if isinstance(outcome := result.outcome, EvaluateOutcome):
         return _Score(shard.site, share * shard.rows, outcome)
     await in_thread(dispatcher.spool.discard, result)
     why = outcome if isinstance(outcome, Failed) else Failed(reason="it returned no scores")

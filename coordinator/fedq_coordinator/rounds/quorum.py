@@ -3,7 +3,7 @@
 from fedq_coordinator.aggregation.left_out import LeftOut
 
 
-class Tally:
+class Quorum:
     """The first word on each client stands, and nothing changes once the round is decided."""
 
     def __init__(self, clients: list[str], minimum: int | None) -> None:

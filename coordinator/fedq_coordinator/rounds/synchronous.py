@@ -4,10 +4,10 @@ import asyncio
 from contextlib import suppress
 
 from fedq_common.concurrency import race, task_group, within
-from fedq_coordinator.aggregation.checks import Contribution
+from fedq_coordinator.aggregation.checks import CheckedUpdate
 from fedq_coordinator.rounds import tasks
-from fedq_coordinator.rounds.base import Harvest, Rounds
-from fedq_coordinator.rounds.quorum import Tally
+from fedq_coordinator.rounds.base import Rounds, RoundUpdates
+from fedq_coordinator.rounds.quorum import Quorum
 from fedq_coordinator.state.assignments import assign
 from fedq_protos.tasks import Assignment
 
@@ -15,20 +15,24 @@ from fedq_protos.tasks import Assignment
 class SynchronousRounds(Rounds):
     """Every sampled client starts from the last commit, and the round waits for them."""
 
-    _tally: Tally | None = None
+    _quorum: Quorum | None = None
     _follows = 0
 
     def progress(self) -> float:
-        if self._tally is None or not self._tally.sampled or self._follows != self._run.head.round:
+        if (
+            self._quorum is None
+            or not self._quorum.sampled
+            or self._follows != self._run.head.round
+        ):
             return 0
-        return 1 - len(self._tally.pending) / len(self._tally.sampled)
+        return 1 - len(self._quorum.pending) / len(self._quorum.sampled)
 
-    async def collect(self) -> Harvest:
+    async def collect(self) -> RoundUpdates:
         run, settings = self._run, self._run.plan.job.round
         tasks.require_calibration(run)
         sampled, self._follows = tasks.sample_clients(run), run.head.round
-        tally = self._tally = Tally(sampled, min(settings.min_clients or 0, len(sampled)))
-        contributions: list[Contribution] = []
+        quorum = self._quorum = Quorum(sampled, min(settings.min_clients or 0, len(sampled)))
+        checked_updates: list[CheckedUpdate] = []
         decided = asyncio.Event()
 
         async def attend_all(groups: list[list[Assignment]]) -> None:
@@ -39,21 +43,21 @@ class SynchronousRounds(Rounds):
         async def attend(group: list[Assignment]) -> None:
             task = tasks.training_task(run, self._dispatcher.inbox, group, run.head.round + 1)
             answer = await self._perform(task, group)
-            if isinstance(answer, Contribution):
-                if tally.accept(answer.examples_by_client):
-                    contributions.append(answer)
+            if isinstance(answer, CheckedUpdate):
+                if quorum.accept(answer.examples_by_client):
+                    checked_updates.append(answer)
             elif len(group) > 1:  # Singly, the clients that are not to blame get counted.
                 await attend_all([[each] for each in group])
             else:
-                tally.reject(group[0].client, answer)
-            if tally.is_decided:
+                quorum.reject(group[0].client, answer)
+            if quorum.is_decided:
                 decided.set()
 
         async def decision() -> None:
             with suppress(TimeoutError):
                 await within(settings.deadline, decided.wait())
             if settings.deadline:
-                tally.expire(settings.deadline)
+                quorum.expire(settings.deadline)
 
         groups = tasks.groups(assign(run, sampled), run.head.clients_per_task)
         if (
@@ -62,4 +66,4 @@ class SynchronousRounds(Rounds):
             rank = {client: place for place, client in enumerate(tasks.draw_clients(run))}
             groups.sort(key=lambda group: rank[group[0].client])
         await race(attend_all(groups), decision())
-        return await self._harvest(tally, contributions)
+        return await self._conclude(quorum, checked_updates)

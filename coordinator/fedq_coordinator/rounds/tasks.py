@@ -55,7 +55,7 @@ def _step_noise(plan: Plan, client: str) -> StepNoise | None:
 
 
 def groups(assignments: list[Assignment], size: int) -> list[list[Assignment]]:
-    """Aligned subtrees of the fold, since `size` is a power of two."""
+    """Aligned subtrees of the pairwise sum, since `size` is a power of two."""
     cut = [assignments[start : start + size] for start in range(0, len(assignments), size)]
     # An empty client has no leaf. Going singly keeps that case out of every partial sum.
     return [

@@ -15,7 +15,7 @@ from fedq_common.errors import InvalidInput, NotAllowed, OverBudget
 from fedq_common.privacy.accounting import default_delta
 from fedq_common.privacy.ledger import DamagedLedger, Ledger
 from fedq_coordinator.service.callers import label
-from fedq_coordinator.service.catalog import Catalog, KeptData, KeptDataset, KeptRun
+from fedq_coordinator.service.catalog import Catalog, DataEntry, DatasetEntry, RunEntry
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.state.plan import Plan
 from fedq_protos.privacy import Balance, Charge
@@ -36,27 +36,27 @@ class Budgets:
     def is_limited(self, origins: Iterable[str]) -> bool:
         return any(upload.privacy_limit for upload in self._uploads(origins))
 
-    def is_in_use(self, upload: KeptData) -> bool:
-        return any(upload.info.identifier in run.origins for run in self._catalog.all(KeptRun))
+    def is_in_use(self, upload: DataEntry) -> bool:
+        return any(upload.info.identifier in run.origins for run in self._catalog.all(RunEntry))
 
-    def balance(self, data: KeptData) -> Balance:
+    def balance(self, data: DataEntry) -> Balance:
         """Of the upload behind it that has least left."""
         balances = [self._ledger(upload).balance() for upload in self._uploads(data.origins)]
         return min(balances, key=lambda each: (each.left is None, each.left, -each.committed))
 
-    def own_balance(self, upload: KeptData) -> Balance | None:
+    def own_balance(self, upload: DataEntry) -> Balance | None:
         """None if it has no limit, and no private run has used it."""
         has_ledger = upload.privacy_limit or any(self._folder(upload).glob("*"))
         return self._ledger(upload).balance() if has_ledger else None
 
-    def refuse(self, data: KeptData, reason: str | None) -> None:
+    def refuse(self, data: DataEntry, reason: str | None) -> None:
         """Raises NotAllowed if there is a reason, and the data has a limit."""
         if reason and self.is_limited(data.origins):
             raise NotAllowed(
                 f"{label(data.info)} has a privacy_limit, so {reason}. It has {self.balance(data)}"
             )
 
-    def admit(self, plan: Plan, datasets: Mapping[str, KeptDataset]) -> None:
+    def admit(self, plan: Plan, datasets: Mapping[str, DatasetEntry]) -> None:
         """Refuse a run that would release from limited data what no ledger could count."""
         for split, dataset in datasets.items():
             self.refuse(dataset, _objection(plan, split))
@@ -68,7 +68,7 @@ class Budgets:
                         "records, and their scores would have no noise; give metric_eps"
                     )
 
-    def bill(self, charges: list[Charge], datasets: Mapping[str, KeptDataset]) -> Bill:
+    def bill(self, charges: list[Charge], datasets: Mapping[str, DatasetEntry]) -> Bill:
         """A charge for whole clients says nothing of one record, and is left out."""
         bill = defaultdict[str, list[Charge]](list)
         for charge in (each for each in charges if each.split in datasets):
@@ -88,7 +88,7 @@ class Budgets:
     def settle(self, run: str, released: Bill) -> None:
         """Charge what an ended run has released in all, and free the rest of its reservation."""
         for origin, charges in released.items():
-            if upload := self._catalog.find(KeptData, origin):
+            if upload := self._catalog.find(DataEntry, origin):
                 with _unless_damaged(upload):
                     self._ledger(upload).refund(run, charges)
                 self.changes[origin] += 1
@@ -96,20 +96,20 @@ class Budgets:
     def open_runs(self) -> dict[str, list[str]]:
         """By run, the uploads of which it holds a reservation."""
         held = defaultdict[str, list[str]](list)
-        for upload in self._catalog.all(KeptData):
+        for upload in self._catalog.all(DataEntry):
             if self._folder(upload).exists():
                 with _unless_damaged(upload):
                     for run in self._ledger(upload).balance().open_runs:
                         held[run].append(upload.info.identifier)
         return held
 
-    def _uploads(self, origins: Iterable[str]) -> list[KeptData]:
-        return [self._catalog.get(KeptData, origin) for origin in origins]
+    def _uploads(self, origins: Iterable[str]) -> list[DataEntry]:
+        return [self._catalog.get(DataEntry, origin) for origin in origins]
 
-    def _folder(self, upload: KeptData) -> Path:
+    def _folder(self, upload: DataEntry) -> Path:
         return self._folders.item(upload.info.identifier) / "privacy"
 
-    def _ledger(self, upload: KeptData) -> Ledger:
+    def _ledger(self, upload: DataEntry) -> Ledger:
         info = upload.info
         rows = info.shape[0] if isinstance(info, TensorInfo) else sum(info.profile.rows["train"])
         delta = upload.privacy_delta or default_delta(rows)
@@ -117,7 +117,7 @@ class Budgets:
 
 
 @contextmanager
-def _unless_damaged(upload: KeptData) -> Iterator[None]:
+def _unless_damaged(upload: DataEntry) -> Iterator[None]:
     """Such a ledger admits no run, so nothing is lost by leaving it until it is restored."""
     try:
         yield

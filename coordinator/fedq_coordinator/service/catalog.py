@@ -18,7 +18,7 @@ from fedq_coordinator.state.store import open_database
 from fedq_protos.job import Job
 from fedq_protos.names import Blob
 from fedq_protos.privacy import Charge
-from fedq_protos.service import DatasetInfo, ModelInfo, Parcel, RunInfo, TensorInfo
+from fedq_protos.service import DatasetInfo, ModelInfo, ModelPackage, RunInfo, TensorInfo
 from fedq_protos.wire import Message, encode
 
 FORMAT_VERSION = 1
@@ -41,12 +41,12 @@ COMMIT;
 """
 
 
-class _Kept(BaseModel):
+class _Entry(BaseModel):
     model_config = ConfigDict(frozen=True)
     noun: ClassVar[str]
 
 
-class KeptData(_Kept):
+class DataEntry(_Entry):
     noun = "dataset or tensor"
     info: TensorInfo | DatasetInfo
     blob: Blob
@@ -58,13 +58,13 @@ class KeptData(_Kept):
     privacy_delta: float | None = None
 
 
-class KeptTensor(KeptData):
+class TensorEntry(DataEntry):
     noun = "tensor"
     kind: Literal["tensor"] = "tensor"
     info: TensorInfo
 
 
-class KeptDataset(KeptData):
+class DatasetEntry(DataEntry):
     noun = "dataset"
     kind: Literal["dataset"] = "dataset"
     info: DatasetInfo
@@ -73,14 +73,14 @@ class KeptDataset(KeptData):
     division: str | None = None
 
 
-class KeptModel(_Kept):
+class ModelEntry(_Entry):
     noun = "model"
     kind: Literal["model"] = "model"
     info: ModelInfo
-    parcel: Parcel
+    parcel: ModelPackage
 
 
-class Course(BaseModel):
+class ResumeSettings(BaseModel):
     """Applied to the run's own store as it starts, so one transaction here decides a resume."""
 
     job: Job
@@ -88,11 +88,11 @@ class Course(BaseModel):
     privacy: Calibration | None = None
 
 
-class KeptRun(_Kept):
+class RunEntry(_Entry):
     noun = "run"
     kind: Literal["run"] = "run"
     info: RunInfo
-    course: Course | None = None
+    course: ResumeSettings | None = None
     # The uploads that its datasets came from.
     origins: list[str] = Field(default_factory=list)
     # By upload, the most that it can cost.
@@ -101,8 +101,8 @@ class KeptRun(_Kept):
     discarded: bool = False
 
 
-Entry = KeptTensor | KeptDataset | KeptModel | KeptRun
-Kind = TypeVar("Kind", bound=KeptData | KeptModel | KeptRun)
+Entry = TensorEntry | DatasetEntry | ModelEntry | RunEntry
+Kind = TypeVar("Kind", bound=DataEntry | ModelEntry | RunEntry)
 Answer = TypeVar("Answer", bound=Message)
 
 _ENTRY: TypeAdapter[Entry] = TypeAdapter(Annotated[Entry, Field(discriminator="kind")])

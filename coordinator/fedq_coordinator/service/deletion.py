@@ -3,7 +3,7 @@
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InUse
 from fedq_coordinator.service.callers import Caller, label
-from fedq_coordinator.service.catalog import Catalog, KeptData, KeptModel, KeptRun, KeptTensor
+from fedq_coordinator.service.catalog import Catalog, DataEntry, ModelEntry, RunEntry, TensorEntry
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.runs import Runs
 from fedq_protos.service import Delete, Done
@@ -22,7 +22,7 @@ class Deletion:
             doomed = self._doomed(caller, call)
             orphaned = [
                 model.model_copy(update={"info": model.info.model_copy(update={"run": None})})
-                for model in catalog.all(KeptModel)
+                for model in catalog.all(ModelEntry)
                 if model.info.run in doomed and model.info.identifier not in doomed
             ]
             await catalog.record(caller, Done(), put=orphaned, drop=list(doomed))
@@ -33,20 +33,20 @@ class Deletion:
 
     def _doomed(self, caller: Caller, call: Delete) -> set[str]:
         catalog, doomed = self._catalog, {call.identifier}
-        runs = [run.info for run in catalog.all(KeptRun)]
-        target: KeptData | KeptModel | KeptRun
+        runs = [run.info for run in catalog.all(RunEntry)]
+        target: DataEntry | ModelEntry | RunEntry
         if call.kind == "data":
-            target = catalog.get(KeptData, call.identifier)
+            target = catalog.get(DataEntry, call.identifier)
             doomed = self._with_relatives(target)
             users = [run for run in runs if doomed.intersection(run.datasets.values())]
             # A model's outputs can be as good as the data.
             doomed |= {run.identifier for run in users if run.kind == "predict"}
         elif call.kind == "model":
-            target = catalog.get(KeptModel, call.identifier)
+            target = catalog.get(ModelEntry, call.identifier)
             users = [run for run in runs if run.model == call.identifier]
             doomed |= {run.identifier for run in users}
         else:
-            target = catalog.get(KeptRun, call.identifier)
+            target = catalog.get(RunEntry, call.identifier)
             users = [target.info]
         caller.must_own(target.info, "delete")
         for run in (run for run in users if run.state == "running"):
@@ -56,19 +56,19 @@ class Deletion:
             )
         return doomed
 
-    def _with_relatives(self, target: KeptData) -> set[str]:
+    def _with_relatives(self, target: DataEntry) -> set[str]:
         """All that was made from it, and its owner's tensors that served only to make it."""
-        everything, doomed = self._catalog.all(KeptData), {target.info.identifier}
+        everything, doomed = self._catalog.all(DataEntry), {target.info.identifier}
         while made := {
             each.info.identifier for each in everything if doomed.intersection(each.parents)
         }.difference(doomed):
             doomed |= made
-        if isinstance(target, KeptTensor):
+        if isinstance(target, TensorEntry):
             return doomed
         tensors = {
             each.info.identifier
             for each in everything
-            if isinstance(each, KeptTensor) and each.info.owner == target.info.owner
+            if isinstance(each, TensorEntry) and each.info.owner == target.info.owner
         }
 
         def parents(of_the_doomed: bool) -> set[str]:

@@ -14,7 +14,7 @@ from fedq_common.errors import InvalidInput, NotFound
 from fedq_common.files import blob_of
 from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller
-from fedq_coordinator.service.catalog import Catalog, KeptData, KeptDataset, KeptModel, KeptRun
+from fedq_coordinator.service.catalog import Catalog, DataEntry, DatasetEntry, ModelEntry, RunEntry
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.runs import Runs
 from fedq_coordinator.service.transfers import Transfers
@@ -27,12 +27,12 @@ from fedq_protos.privacy import Balance
 from fedq_protos.service import (
     PREDICTIONS,
     AskBudget,
+    Export,
+    Exported,
+    GetStatus,
     ListAll,
     Listing,
-    Look,
-    Release,
-    Released,
-    Standing,
+    RunStatus,
 )
 
 Row = TypeVar("Row")
@@ -40,7 +40,7 @@ Row = TypeVar("Row")
 _PAGE_BYTES = 2**20
 
 
-class Exits:
+class Exports:
     def __init__(
         self, catalog: Catalog, folders: Folders, transfers: Transfers, runs: Runs, budgets: Budgets
     ) -> None:
@@ -50,54 +50,54 @@ class Exits:
     async def allow_records(self, caller: Caller, origins: Iterable[str], action: str) -> None:
         """Records stay their uploader's, even when divided, joined or put through a model."""
         for origin in origins:
-            upload = self._catalog.get(KeptData, origin)
+            upload = self._catalog.get(DataEntry, origin)
             caller.must_own(upload.info, action)
             await in_thread(self._budgets.refuse, upload, f"nobody may {action} it")
 
     async def budget(self, _caller: Caller, call: AskBudget) -> Balance:
-        dataset = self._catalog.get(KeptDataset, call.dataset)
+        dataset = self._catalog.get(DatasetEntry, call.dataset)
         balance = await in_thread(self._budgets.balance, dataset)
         return balance.model_copy(update={"open_runs": []})  # They may be other people's.
 
     async def list_all(self, caller: Caller, call: ListAll) -> Listing:
         catalog = self._catalog
         if call.kind == "datasets":
-            datasets, more = _page([each.info for each in catalog.all(KeptDataset)], call.skip)
+            datasets, more = _page([each.info for each in catalog.all(DatasetEntry)], call.skip)
             return Listing(datasets=datasets, more=more)
         if call.kind == "models":
-            models, more = _page([each.info for each in catalog.all(KeptModel)], call.skip)
+            models, more = _page([each.info for each in catalog.all(ModelEntry)], call.skip)
             return Listing(models=models, more=more)
-        own = [self._runs.current(run) for run in catalog.all(KeptRun) if caller.owns(run.info)]
+        own = [self._runs.current(run) for run in catalog.all(RunEntry) if caller.owns(run.info)]
         runs, more = _page(own, call.skip)
         return Listing(runs=runs, more=more)
 
-    async def look(self, caller: Caller, call: Look) -> Standing:
+    async def get_status(self, caller: Caller, call: GetStatus) -> RunStatus:
         run = self._own_run(caller, call.run, "see the run")
         history, more = _page(await self._history(run), call.known)
         info, live = self._runs.current(run), self._runs.live.get(call.run)
         checkpoints = await in_thread(outputs.checkpoints_in, self._folders.run(call.run))
-        standing = Standing(run=info, history=history, more=more, checkpoints=checkpoints)
+        status = RunStatus(run=info, history=history, more=more, checkpoints=checkpoints)
         if not (dispatcher := live and live.dispatcher):
-            return standing
+            return status
         activity = {
             "waiting": dispatcher.obstacle(),
             "queued": dispatcher.awaits_a_worker(),
             "pulse": dispatcher.reports_heard,
             "stalls": dispatcher.stalls,
         }
-        return standing.model_copy(update=activity)
+        return status.model_copy(update=activity)
 
-    async def release(self, caller: Caller, call: Release) -> Released:
+    async def export(self, caller: Caller, call: Export) -> Exported:
         into, name = BlobFolder(self._transfers.folder(caller, call)), call.identifier
         if call.what == "dataset":
-            dataset = self._catalog.get(KeptDataset, name)
+            dataset = self._catalog.get(DatasetEntry, name)
             await self.allow_records(caller, dataset.origins, "fetch")
-            return Released(blobs=self._from_library(name, [dataset.blob], into))
+            return Exported(blobs=self._from_library(name, [dataset.blob], into))
         if call.what == "parcel":
-            model = self._catalog.get(KeptModel, name)
+            model = self._catalog.get(ModelEntry, name)
             caller.must_own(model.info, "fetch")
             blobs = self._from_library(name, model.parcel.blobs(), into)
-            return Released(blobs=blobs, parcel=model.parcel)
+            return Exported(blobs=blobs, parcel=model.parcel)
         run, folder = self._own_run(caller, name, "fetch from the run"), self._folders.run(name)
         if call.what == "predictions":
             await self.allow_records(caller, run.origins, "fetch predictions on")
@@ -109,17 +109,17 @@ class Exits:
             return await _file(path, into, f"run {name} kept no checkpoint of round {call.round}")
         history = await self._history(run) if call.what == "outputs" else None
         async with self._runs.reading(name) as stored:
-            return Released(blobs=await in_thread(_outputs, stored, history, folder, into))
+            return Exported(blobs=await in_thread(_outputs, stored, history, folder, into))
 
-    def _own_run(self, caller: Caller, name: str, action: str) -> KeptRun:
-        run = self._catalog.get(KeptRun, name)
-        model = self._catalog.find(KeptModel, run.info.model or "")
+    def _own_run(self, caller: Caller, name: str, action: str) -> RunEntry:
+        run = self._catalog.get(RunEntry, name)
+        model = self._catalog.find(ModelEntry, run.info.model or "")
         # An administrator's fit must not lock a model's owner out of its weights.
         if not (model and caller.owns(model.info)):
             caller.must_own(run.info, action)
         return run
 
-    async def _history(self, run: KeptRun) -> list[Record]:
+    async def _history(self, run: RunEntry) -> list[Record]:
         live = self._runs.live.get(run.info.identifier)
         if live and not live.stored:  # The file may end in a round that has no scores yet.
             async with self._runs.at_rest(run.info.identifier):
@@ -150,9 +150,9 @@ def _share(path: Path, into: BlobFolder) -> Blob:
     return blob
 
 
-async def _file(path: Path, into: BlobFolder, missing: str) -> Released:
+async def _file(path: Path, into: BlobFolder, missing: str) -> Exported:
     try:
-        return Released(blobs={path.name: await in_thread(_share, path, into)})
+        return Exported(blobs={path.name: await in_thread(_share, path, into)})
     except FileNotFoundError:
         raise NotFound(missing) from None
 

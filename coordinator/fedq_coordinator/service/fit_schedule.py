@@ -7,15 +7,15 @@ from pydantic import ValidationError
 
 from fedq_common.data.batches import steps_per_epoch
 from fedq_common.errors import InvalidInput
-from fedq_coordinator.service.catalog import Course
+from fedq_coordinator.service.catalog import ResumeSettings
 from fedq_coordinator.state.plan import ClientProgress, Plan
 from fedq_protos.job import Job
-from fedq_protos.service import Leg, Pace
+from fedq_protos.service import FitRequest, FitSchedule
 
 
-def next_leg(
-    plan: Plan, after_round: int, clients: Mapping[str, ClientProgress], pace: Pace
-) -> tuple[Course, Leg]:
+def next_schedule(
+    plan: Plan, after_round: int, clients: Mapping[str, ClientProgress], pace: FitRequest
+) -> tuple[ResumeSettings, FitSchedule]:
     job = _changed(plan.job, pace)
     per_epoch = max(_steps_per_epoch(plan, job).values())
     per_round = pace.steps_per_round or per_epoch * (pace.epochs_per_round or 1)
@@ -39,7 +39,7 @@ def next_leg(
         "steps": per_round if by_steps else None,
         "epochs": None if by_steps else per_round // per_epoch,
     }
-    leg = Leg(
+    leg = FitSchedule(
         after_round=after_round,
         epochs=pace.epochs,
         steps_per_epoch=per_epoch,
@@ -47,7 +47,7 @@ def next_leg(
         steps_into_epoch=into_epoch,
         checkpoint_intervals=[steps // per_round for steps in intervals if steps],
     )
-    return Course(job=Job.model_validate(tables), epoch_limit=epoch_limit), leg
+    return ResumeSettings(job=Job.model_validate(tables), epoch_limit=epoch_limit), leg
 
 
 def carried_over(
@@ -62,14 +62,14 @@ def carried_over(
     }
 
 
-def is_checkpoint_due(leg: Leg | None, last_round: int, number: int) -> bool:
+def is_checkpoint_due(leg: FitSchedule | None, last_round: int, number: int) -> bool:
     if leg is None or not leg.checkpoint_intervals:
         return False
     done = number - leg.after_round
     return number == last_round or any(done % each == 0 for each in leg.checkpoint_intervals)
 
 
-def _changed(job: Job, pace: Pace) -> Job:
+def _changed(job: Job, pace: FitRequest) -> Job:
     tables = job.model_dump()
     tables["privacy"] = pace.privacy and pace.privacy.model_dump()
     if pace.batch_size:
@@ -91,7 +91,7 @@ def _steps_per_epoch(plan: Plan, job: Job) -> dict[str, int]:
     return {client: steps_per_epoch(shard.rows, size) for (client, shard), size in pairs}
 
 
-def _require_whole_rounds(pace: Pace, per_epoch: int, per_round: int) -> None:
+def _require_whole_rounds(pace: FitRequest, per_epoch: int, per_round: int) -> None:
     """Several clients have a common model only between rounds."""
     if pace.epochs % (pace.epochs_per_round or 1):
         raise InvalidInput(

@@ -17,8 +17,8 @@ class Folders:
     def __init__(self, root: Path) -> None:
         self.root = root
         self._library, self._runs = root / "library", root / "runs"
-        self.transfers, self.errands = root / "transfers", root / "errands"
-        for folder in (self._library, self._runs, self.transfers, self.errands):
+        self.transfers, self.one_off = root / "transfers", root / "errands"
+        for folder in (self._library, self._runs, self.transfers, self.one_off):
             folder.mkdir(exist_ok=True)
 
     def item(self, identifier: str) -> Path:
@@ -44,7 +44,7 @@ class Folders:
 
     def keep_only(self, listed: Container[str]) -> None:
         """Finish what a crash interrupted."""
-        for folder in (*self._library.iterdir(), *self._runs.iterdir(), *self.errands.iterdir()):
+        for folder in (*self._library.iterdir(), *self._runs.iterdir(), *self.one_off.iterdir()):
             if folder.name not in listed:
                 shutil.rmtree(folder)
 

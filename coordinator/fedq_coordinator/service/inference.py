@@ -21,11 +21,11 @@ from fedq_coordinator.state.plan import Calibration, ClientProgress, Commit, Hea
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.job import LOSSES
 from fedq_protos.names import POOL, Blob
-from fedq_protos.reports import PREDICTIONS_UPLOAD, Predicted, Result
+from fedq_protos.reports import PREDICTIONS_UPLOAD, PredictOutcome, Result
 from fedq_protos.service import PREDICTIONS, RunInfo, StartInference
 from fedq_protos.settings import unknown
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import Blueprint, Predict
+from fedq_protos.tasks import ModelSpec, Predict
 
 
 class Checkpoint(NamedTuple):
@@ -87,7 +87,7 @@ def _noise(
     )
 
 
-def _scoring(blueprint: Blueprint, metric: str | None) -> Blueprint:
+def _scoring(blueprint: ModelSpec, metric: str | None) -> ModelSpec:
     own = blueprint.loss if isinstance(blueprint.loss, str) else blueprint.loss.name
     if metric in (None, own) or (metric == "accuracy" and own != "l2"):
         return blueprint
@@ -131,7 +131,7 @@ async def _predict(run: StoredRun, dispatcher: Dispatcher, out: Path) -> Record:
     kept_as: dict[str, list[str]] = {}
     uploaded: list[Result] = []
     for task, result in zip(work, await perform_all(dispatcher, work), strict=True):
-        if not isinstance(done := result.outcome, Predicted):
+        if not isinstance(done := result.outcome, PredictOutcome):
             raise RunFailed(f"site {task.site} returned no predictions")
         if done.kept_as:
             kept_as.setdefault(task.site, []).append(done.kept_as)

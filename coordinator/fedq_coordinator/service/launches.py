@@ -11,8 +11,15 @@ from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.service import fit_schedule, inference, plans
 from fedq_coordinator.service.budgets import Bill, Budgets
 from fedq_coordinator.service.callers import Caller, label
-from fedq_coordinator.service.catalog import Catalog, Course, Entry, KeptDataset, KeptModel, KeptRun
-from fedq_coordinator.service.exports import Exits
+from fedq_coordinator.service.catalog import (
+    Catalog,
+    DatasetEntry,
+    Entry,
+    ModelEntry,
+    ResumeSettings,
+    RunEntry,
+)
+from fedq_coordinator.service.exports import Exports
 from fedq_coordinator.service.folders import Folders, make_durable
 from fedq_coordinator.service.inference import Checkpoint
 from fedq_coordinator.service.runs import Runs
@@ -25,7 +32,7 @@ from fedq_protos.service import Launch, Resume, RunInfo, StartInference, StartTr
 from fedq_protos.shards import Shard
 
 Files = dict[Blob, Path]
-Datasets = Mapping[str, KeptDataset]
+Datasets = Mapping[str, DatasetEntry]
 
 
 class Launches:
@@ -35,12 +42,12 @@ class Launches:
         folders: Folders,
         transfers: Transfers,
         runs: Runs,
-        exits: Exits,
+        exports: Exports,
         budgets: Budgets,
         sites: list[str],
     ) -> None:
         self._catalog, self._folders, self._transfers = catalog, folders, transfers
-        self._runs, self._exits, self._budgets, self._sites = runs, exits, budgets, sites
+        self._runs, self._exports, self._budgets, self._sites = runs, exports, budgets, sites
 
     async def train(self, caller: Caller, call: StartTraining) -> RunInfo:
         """A model's new run starts from its uploaded weights, and ends its earlier checkpoints."""
@@ -49,7 +56,7 @@ class Launches:
         start, files = await in_thread(self._receive, caller, call)
         async with self._folders.unless_listed(name, catalog), catalog.changing:
             model, datasets = self._model(caller, call), self._datasets(call)
-            earlier = catalog.find(KeptRun, model.info.run or "") if model else None
+            earlier = catalog.find(RunEntry, model.info.run or "") if model else None
             if earlier:
                 _require_ended(earlier.info)
             plan = plans.with_datasets(start.plan, datasets)
@@ -57,7 +64,7 @@ class Launches:
             course = leg = None
             if call.pace:
                 fresh = dict.fromkeys(plan.clients, ClientProgress())
-                course, leg = fit_schedule.next_leg(plan, 0, fresh, call.pace)
+                course, leg = fit_schedule.next_schedule(plan, 0, fresh, call.pace)
             plan, bill = await in_thread(self._priced, plan, course, datasets, None, 0)
             await in_thread(self._store, name, Checkpoint(name, plan, start.head, {}), files)
             run = _new_run(
@@ -84,7 +91,7 @@ class Launches:
 
     async def resume(self, caller: Caller, call: Resume) -> RunInfo:
         async with self._catalog.changing:
-            run = self._catalog.get(KeptRun, call.run)
+            run = self._catalog.get(RunEntry, call.run)
             caller.must_own(run.info, "resume the run")
             _require_ended(run.info)
             if run.info.kind != "train" or (run.info.state == "finished" and not call.pace):
@@ -98,7 +105,7 @@ class Launches:
                     raise NotAllowed(f"run {call.run} is from before its data had a privacy_limit")
                 if call.pace:
                     done = stored.head.round
-                    course, leg = fit_schedule.next_leg(
+                    course, leg = fit_schedule.next_schedule(
                         stored.plan, done, stored.clients, call.pace
                     )
                     past = await in_thread(_past, stored, course)
@@ -134,7 +141,7 @@ class Launches:
                 raise InvalidInput(f"there are no examples to {call.kind} on")
             plans.check_sites((shard.site for shard in shards), self._sites)
             if stored and call.kind == "predict":
-                await self._exits.allow_records(caller, stored.origins, "predict on")
+                await self._exports.allow_records(caller, stored.origins, "predict on")
             if model and model.info.run:
                 async with self._runs.reading(model.info.run) as last:
                     newest = Checkpoint(last.id, last.plan, last.head, last.clients)
@@ -161,7 +168,7 @@ class Launches:
     def _priced(
         self,
         plan: Plan,
-        course: Course | None,
+        course: ResumeSettings | None,
         datasets: Datasets,
         past: Past | None,
         unscored: int,
@@ -184,7 +191,7 @@ class Launches:
         is_limited = any(self._budgets.is_limited(each.origins) for each in datasets.values())
         return plan.model_copy(update={"is_limited": is_limited})
 
-    async def _launch(self, caller: Caller, run: KeptRun, others: Iterable[Entry] = ()) -> None:
+    async def _launch(self, caller: Caller, run: RunEntry, others: Iterable[Entry] = ()) -> None:
         try:
             await in_thread(self._budgets.reserve, run.info.identifier, run.bill)
             await self._catalog.record(caller, run.info, put=[run, *others])
@@ -193,17 +200,17 @@ class Launches:
             raise
         self._runs.launch(run)
 
-    def _model(self, caller: Caller, call: Launch) -> KeptModel | None:
+    def _model(self, caller: Caller, call: Launch) -> ModelEntry | None:
         if call.model is None:
             if call.datasets:  # Its blobs would count as the caller's own uploads.
                 raise InvalidInput("a run on a stored dataset needs a stored model")
             return None
-        model = self._catalog.get(KeptModel, call.model)
+        model = self._catalog.get(ModelEntry, call.model)
         caller.must_own(model.info, "run the model")
         return model
 
-    def _datasets(self, call: Launch | RunInfo) -> dict[str, KeptDataset]:
-        return {split: self._catalog.get(KeptDataset, its) for split, its in call.datasets.items()}
+    def _datasets(self, call: Launch | RunInfo) -> dict[str, DatasetEntry]:
+        return {split: self._catalog.get(DatasetEntry, its) for split, its in call.datasets.items()}
 
     def _receive(self, caller: Caller, call: Launch) -> tuple[plans.Start, Files]:
         start = plans.read_start(arrived(self._transfers.folder(caller, call), call.start))
@@ -227,7 +234,9 @@ class Launches:
             make_durable(store.blobs, levels=3)
 
 
-def _new_run(name: str, caller: Caller, call: Launch, datasets: Datasets, **fields: Any) -> KeptRun:
+def _new_run(
+    name: str, caller: Caller, call: Launch, datasets: Datasets, **fields: Any
+) -> RunEntry:
     info = RunInfo(
         identifier=name,
         owner=caller.user,
@@ -239,10 +248,10 @@ def _new_run(name: str, caller: Caller, call: Launch, datasets: Datasets, **fiel
         **fields,
     )
     origins = {origin for dataset in datasets.values() for origin in dataset.origins}
-    return KeptRun(info=info, origins=sorted(origins))
+    return RunEntry(info=info, origins=sorted(origins))
 
 
-def _past(run: StoredRun, course: Course) -> Past:
+def _past(run: StoredRun, course: ResumeSettings) -> Past:
     if run.plan.job.protects != course.job.protects:
         was = f"private for each {run.plan.job.protects}" if run.plan.privacy else "not private"
         raise InvalidInput(f"the model's training so far was {was}, and a resumed fit must be too")

@@ -9,7 +9,7 @@ from fedq_common.errors import InvalidInput
 from fedq_common.files import replacing, sync
 from fedq_common.privacy.ledger import Ledger
 from fedq_coordinator.service.catalog import (
-    KeptData,
+    DataEntry,
 )
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.privacy_limits import LIMIT_FILE, read_limit
@@ -55,7 +55,7 @@ class Copies(NamedTuple):
 
 
 def copies_of(
-    uploads: dict[str, KeptData], folders: Folders, newer: Path, without: Collection[str]
+    uploads: dict[str, DataEntry], folders: Folders, newer: Path, without: Collection[str]
 ) -> dict[str, Copies]:
     """Of each upload that has a ledger, or should have."""
     copies = {
@@ -70,7 +70,7 @@ def copies_of(
     }
 
 
-def require_up_to_date(copies: dict[str, Copies], uploads: dict[str, KeptData]) -> None:
+def require_up_to_date(copies: dict[str, Copies], uploads: dict[str, DataEntry]) -> None:
     faults = [
         f"  {name}: {fault}"
         for name, its in copies.items()

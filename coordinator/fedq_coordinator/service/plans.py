@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from fedq_common.errors import InvalidInput
 from fedq_common.privacy.objections import form_objection, job_objection
 from fedq_common.strategies import objection, strategy_named
-from fedq_coordinator.service.catalog import KeptDataset
+from fedq_coordinator.service.catalog import DatasetEntry
 from fedq_coordinator.state.plan import Head, Plan
 from fedq_protos.names import POOL
 from fedq_protos.settings import unknown
@@ -44,13 +44,13 @@ def read_start(path: Path) -> Start:
     return Start(plan=start.plan, head=head)
 
 
-def shards_of(dataset: KeptDataset, *, divided: bool) -> list[Shard]:
+def shards_of(dataset: DatasetEntry, *, divided: bool) -> list[Shard]:
     rows = dataset.info.profile.rows["train"]
     parts = zip(dataset.shards, rows, strict=True) if divided else [(dataset.blob, sum(rows))]
     return [Shard(source=Uploaded(blob=blob), rows=count) for blob, count in parts]
 
 
-def with_datasets(plan: Plan, datasets: Mapping[str, KeptDataset]) -> Plan:
+def with_datasets(plan: Plan, datasets: Mapping[str, DatasetEntry]) -> Plan:
     """The caller names datasets, and never learns the hashes of their shards."""
     clients, held_out = plan.clients, dict(plan.held_out)
     for split, dataset in datasets.items():

@@ -18,9 +18,9 @@ from fedq_coordinator.service.callers import label
 from fedq_coordinator.service.catalog import (
     DATABASE,
     Catalog,
-    KeptData,
-    KeptDataset,
-    KeptRun,
+    DataEntry,
+    DatasetEntry,
+    RunEntry,
     open_catalog,
 )
 from fedq_coordinator.service.folders import Folders
@@ -40,7 +40,7 @@ def catch_up_ledgers(state: Path, newer: Path, sealed: Collection[str]) -> Itera
     with open_catalog(state) as catalog:
         folders = Folders(state)
         budgets = Budgets(catalog, folders)
-        uploads = {it.info.identifier: it for it in catalog.all(KeptData) if not it.parents}
+        uploads = {it.info.identifier: it for it in catalog.all(DataEntry) if not it.parents}
         for stray in set(sealed) - uploads.keys():
             raise InvalidInput(f"--seal: the backup has no upload {stray}")
         copies = copies_of(uploads, folders, newer, without=sealed)
@@ -61,7 +61,7 @@ def catch_up_ledgers(state: Path, newer: Path, sealed: Collection[str]) -> Itera
             yield f"{label(uploads[name].info)} is sealed, and no run can use it; delete it"
         for name, its in copies.items():
             _write_off(ledger_at(its.own), name, kept, f"lost at entry {its.catch_up()}")
-            yield f"{label(uploads[name].info)}: {budgets.balance(catalog.get(KeptData, name))}"
+            yield f"{label(uploads[name].info)}: {budgets.balance(catalog.get(DataEntry, name))}"
         for name in sorted(each.parent.name for each in newer.glob("library/*/privacy")):
             if name not in uploads:
                 yield f"{name} is not in the backup, and is gone with what it had spent"
@@ -81,13 +81,13 @@ def _require_a_pair(state: Path, newer: Path) -> None:
 
 def _impose(limits: dict[str, Limit], catalog: Catalog) -> Iterator[str]:
     """Limits that the backup lacks. A run from before one must not go on under it."""
-    before = {each.info.identifier: each for each in catalog.all(KeptData)}
+    before = {each.info.identifier: each for each in catalog.all(DataEntry)}
     after = with_limits(before.values(), limits)
     changed: list[Any] = [each for name, each in after.items() if each != before[name]]
     ending = {"state": "stopped", "ended": time.time()}
     stopped = [
         run.model_copy(update={"info": run.info.model_copy(update=ending)})
-        for run in catalog.all(KeptRun)
+        for run in catalog.all(RunEntry)
         if run.info.state == "running" and limits.keys() & run.origins
     ]
 
@@ -104,7 +104,7 @@ def _released_by_runs(
     catalog: Catalog, folders: Folders, budgets: Budgets
 ) -> Iterator[tuple[str, Bill]]:
     """As far as the backup knows, for each run that could go on."""
-    for run in (each for each in catalog.all(KeptRun) if each.bill and not each.discarded):
+    for run in (each for each in catalog.all(RunEntry) if each.bill and not each.discarded):
         info = run.info
         if info.kind != "train":
             if info.state == "running":
@@ -113,7 +113,7 @@ def _released_by_runs(
             with open_store(folders.run(info.identifier) / "state") as store:
                 stored = store.find_run()
                 charges = privacy_cost.cost_so_far(stored) if stored else []
-            datasets = {key: catalog.get(KeptDataset, each) for key, each in info.datasets.items()}
+            datasets = {key: catalog.get(DatasetEntry, each) for key, each in info.datasets.items()}
             yield info.identifier, budgets.bill(charges, datasets)
 
 

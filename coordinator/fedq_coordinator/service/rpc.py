@@ -27,7 +27,7 @@ Handler = Callable[[Caller, Any], Awaitable[Message]]
 _PENDING_SECONDS = 0.5
 _FORSAKEN_SECONDS = 60
 # These leave no receipt, and must not wait behind calls that do.
-_REPEATABLE = (calls.Hello, calls.Put, calls.Get, calls.Look)
+_REPEATABLE = (calls.Hello, calls.Put, calls.Get, calls.GetStatus)
 
 
 @dataclass
@@ -38,7 +38,7 @@ class _Work:
     asked_at: float = 0
 
 
-class Front:
+class RpcServer:
     def __init__(
         self,
         handlers: Mapping[type[Call], Handler],

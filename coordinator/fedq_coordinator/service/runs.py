@@ -18,14 +18,14 @@ from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import FedqError, NotFound, one_line, users_traceback
 from fedq_common.transport.interface import Transport
 from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
-from fedq_coordinator.dispatch.leases import Patience
+from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.engine import Engine
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.monitoring.reporter import Witness
+from fedq_coordinator.monitoring.reporter import RunReporter
 from fedq_coordinator.service import fit_schedule, inference
 from fedq_coordinator.service.budgets import Bill, Budgets
 from fedq_coordinator.service.callers import Caller
-from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptRun
+from fedq_coordinator.service.catalog import Catalog, DatasetEntry, RunEntry
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.state import outputs, privacy_cost
 from fedq_coordinator.state.assignments import assign
@@ -79,13 +79,13 @@ class Runs:
     async def reading(self, run: str) -> AsyncIterator[StoredRun]:
         """The last commit, which stays whole until the block ends."""
         async with self.at_rest(run):
-            if self._catalog.get(KeptRun, run).discarded:
+            if self._catalog.get(RunEntry, run).discarded:
                 raise NotFound(f"the checkpoints of run {run} went when its model was fitted anew")
             with ExitStack() as files:
                 live = self.live.get(run)
                 yield (live and live.stored) or await in_thread(self._open, run, files)
 
-    def current(self, run: KeptRun) -> RunInfo:
+    def current(self, run: RunEntry) -> RunInfo:
         live = self.live.get(run.info.identifier)
         if live and live.stored and run.info.kind == "train":
             return run.info.model_copy(update={"round": live.stored.evaluated})
@@ -95,7 +95,7 @@ class Runs:
         """Go on where the last process left off."""
         for name, uploads in (await in_thread(self._budgets.open_runs)).items():
             await self.cancel_reservation(name, uploads)
-        for run in self._catalog.all(KeptRun):
+        for run in self._catalog.all(RunEntry):
             if run.info.state == "running":
                 self.launch(run)
             else:
@@ -104,27 +104,27 @@ class Runs:
     async def cancel_reservation(self, name: str, uploads: Iterable[str]) -> None:
         """Unless the run is going on. What it has released is charged."""
         released: Bill = {upload: [] for upload in uploads}
-        if run := self._catalog.find(KeptRun, name):
+        if run := self._catalog.find(RunEntry, name):
             if run.info.state == "running":
                 return
             async with self.at_rest(name):
                 released |= await in_thread(self._released, run, None)
         await in_thread(self._budgets.settle, name, released)
 
-    def launch(self, run: KeptRun) -> None:
+    def launch(self, run: RunEntry) -> None:
         live = self.live[run.info.identifier] = Live()
         self._background.create_task(self._attend(run, live))
 
     async def stop(self, caller: Caller, call: Stop) -> RunInfo:
         """Stopping a run that has ended changes nothing."""
-        caller.must_own(self._catalog.get(KeptRun, call.run).info, "stop the run")
+        caller.must_own(self._catalog.get(RunEntry, call.run).info, "stop the run")
         if live := self.live.get(call.run):
             live.stop.set()
             await live.ended.wait()
         async with self._catalog.changing:
-            return await self._catalog.record(caller, self._catalog.get(KeptRun, call.run).info)
+            return await self._catalog.record(caller, self._catalog.get(RunEntry, call.run).info)
 
-    async def tidy(self, run: KeptRun) -> None:
+    async def tidy(self, run: RunEntry) -> None:
         """Free what an ended run has no use for. It must not keep a dataset from going."""
         name = run.info.identifier
 
@@ -143,8 +143,8 @@ class Runs:
         async with self.at_rest(name):
             await in_thread(remove, rubbish)
 
-    def _data(self, run: KeptRun) -> dict[Blob, Path]:
-        found = (self._catalog.find(KeptDataset, each) for each in run.info.datasets.values())
+    def _data(self, run: RunEntry) -> dict[Blob, Path]:
+        found = (self._catalog.find(DatasetEntry, each) for each in run.info.datasets.values())
         return {
             blob: self._folders.item(dataset.info.identifier) / blob.sha256
             for dataset in filter(None, found)
@@ -157,7 +157,7 @@ class Runs:
             raise FedqError(f"the state of run {run} is missing; restore it from a backup")
         return stored
 
-    async def _attend(self, run: KeptRun, live: Live) -> None:
+    async def _attend(self, run: RunEntry, live: Live) -> None:
         """Whatever goes wrong in one run ends that run alone."""
 
         async def until_stopped() -> RunState:
@@ -178,7 +178,7 @@ class Runs:
         log.info(f"run {state}", reason=error)
         await self._close(run, live, {"state": state, "error": error, "ended": time.time()})
 
-    async def _close(self, run: KeptRun, live: Live, ending: dict[str, object]) -> None:
+    async def _close(self, run: RunEntry, live: Live, ending: dict[str, object]) -> None:
         if live.stored and run.info.kind == "train":
             ending["round"] = live.stored.head.round
         elif ending["state"] == "finished":
@@ -197,7 +197,7 @@ class Runs:
                 log.error("cannot record the end of a run", reason=str(error))
                 await asyncio.sleep(_FULL_DISK_SECONDS)
 
-    def _settle(self, run: KeptRun, live: Live) -> None:
+    def _settle(self, run: RunEntry, live: Live) -> None:
         name, stored = run.info.identifier, live.stored
         self._budgets.settle(name, self._released(run, stored))
         # That a round failed, and how, is a function of its updates. Each attempt pays for them.
@@ -207,7 +207,7 @@ class Runs:
             attempt = self._bill(run, privacy_cost.cost_of_steps(stored.plan, steps))
             self._budgets.settle(f"{name} failed at {run.info.ended}", attempt)
 
-    def _released(self, run: KeptRun, stored: StoredRun | None) -> Bill:
+    def _released(self, run: RunEntry, stored: StoredRun | None) -> Bill:
         """All that it reserved, if that cannot be told."""
         name = run.info.identifier
         if not run.bill or run.discarded:
@@ -222,11 +222,11 @@ class Runs:
             log.error("cannot tell what a run has released", reason=one_line(error))
             return run.bill
 
-    def _bill(self, run: KeptRun, charges: list[Charge]) -> Bill:
-        datasets = {s: self._catalog.get(KeptDataset, d) for s, d in run.info.datasets.items()}
+    def _bill(self, run: RunEntry, charges: list[Charge]) -> Bill:
+        datasets = {s: self._catalog.get(DatasetEntry, d) for s, d in run.info.datasets.items()}
         return {upload: [] for upload in run.bill} | self._budgets.bill(charges, datasets)
 
-    async def _carry_out(self, run: KeptRun, live: Live, files: ExitStack) -> RunState:
+    async def _carry_out(self, run: RunEntry, live: Live, files: ExitStack) -> RunState:
         info, at_rest = run.info, self.at_rest(run.info.identifier)
         out = self._folders.run(info.identifier)
         async with self._catalog.changing:  # A crash may have come after its ledgers were settled.
@@ -249,14 +249,16 @@ class Runs:
             await engine.execute()
         else:
             inbox, sites = inbox_of(info.identifier, stored.folder), inference.sites_of(stored)
-            witness = Witness(self._monitor, info.identifier, is_private=bool(stored.plan.privacy))
+            reporter = RunReporter(
+                self._monitor, info.identifier, uses_dp=bool(stored.plan.privacy)
+            )
             live.dispatcher = Dispatcher(
-                self._transport, inbox, sites, stored.folder, Patience(), info.device, witness
+                self._transport, inbox, sites, stored.folder, Timeouts(), info.device, reporter
             )
             await inference.carry_out(info, stored, live.dispatcher, out)
         return "finished"
 
-    def _ready(self, run: KeptRun, files: ExitStack) -> StoredRun:
+    def _ready(self, run: RunEntry, files: ExitStack) -> StoredRun:
         stored = self._open(run.info.identifier, files)
         named = stored.plan.blobs()
         for blob, path in self._data(run).items():

@@ -19,17 +19,17 @@ from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_coordinator.service import worker_counts
 from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller
-from fedq_coordinator.service.catalog import Catalog, KeptDataset, KeptModel, open_catalog
+from fedq_coordinator.service.catalog import Catalog, DatasetEntry, ModelEntry, open_catalog
 from fedq_coordinator.service.deletion import Deletion
-from fedq_coordinator.service.exports import Exits
+from fedq_coordinator.service.exports import Exports
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.launches import Launches
-from fedq_coordinator.service.rpc import Front, Handler
+from fedq_coordinator.service.rpc import Handler, RpcServer
 from fedq_coordinator.service.runs import Runs
 from fedq_coordinator.service.sites import Sites
-from fedq_coordinator.service.status_source import Lookout
+from fedq_coordinator.service.status_source import ServiceStatusSource
 from fedq_coordinator.service.transfers import Transfers
-from fedq_coordinator.service.uploads import Library
+from fedq_coordinator.service.uploads import Uploads
 from fedq_protos import service as calls
 
 log = structlog.get_logger()
@@ -82,11 +82,15 @@ class Service:
         budgets = Budgets(catalog, folders)
         runs = self.runs = Runs(catalog, folders, budgets, transport, background, monitor)
         transfers = self._transfers = Transfers(catalog, folders)
-        library = Library(catalog, folders, transfers, budgets)
-        exits = Exits(catalog, folders, transfers, runs, budgets)
-        launches = Launches(catalog, folders, transfers, runs, exits, budgets, list(settings.sites))
+        uploads = Uploads(catalog, folders, transfers, budgets)
+        exports = Exports(catalog, folders, transfers, runs, budgets)
+        launches = Launches(
+            catalog, folders, transfers, runs, exports, budgets, list(settings.sites)
+        )
         sites = self._sites = Sites(list(settings.sites), folders, transport, runs, monitor)
-        self._lookout = monitor.subject = Lookout(catalog, folders, budgets, runs, self)
+        self._status_source = monitor.source = ServiceStatusSource(
+            catalog, folders, budgets, runs, self
+        )
         handlers: dict[type[calls.Call], Handler] = {
             calls.Hello: self._welcome,
             calls.Describe: self._describe,
@@ -94,28 +98,28 @@ class Service:
             calls.Put: transfers.put,
             calls.Get: transfers.get,
             calls.EndTransfer: transfers.end,
-            calls.KeepTensor: library.keep_tensor,
-            calls.KeepDataset: library.keep_dataset,
-            calls.KeepModel: library.keep_model,
-            calls.AddToModel: library.add_to_model,
-            calls.Convert: library.convert,
-            calls.Join: library.join,
-            calls.Federate: library.federate,
-            calls.FindTestSet: library.find_test_set,
+            calls.KeepTensor: uploads.keep_tensor,
+            calls.KeepDataset: uploads.keep_dataset,
+            calls.KeepModel: uploads.keep_model,
+            calls.AddToModel: uploads.add_to_model,
+            calls.Convert: uploads.convert,
+            calls.Join: uploads.join,
+            calls.Federate: uploads.federate,
+            calls.FindTestSet: uploads.find_test_set,
             calls.Delete: Deletion(catalog, folders, runs).delete,
             calls.StartTraining: launches.train,
             calls.StartInference: launches.infer,
             calls.Resume: launches.resume,
             calls.Stop: runs.stop,
-            calls.ListAll: exits.list_all,
-            calls.AskBudget: exits.budget,
-            calls.Look: exits.look,
-            calls.Release: exits.release,
+            calls.ListAll: exports.list_all,
+            calls.AskBudget: exports.budget,
+            calls.GetStatus: exports.get_status,
+            calls.Export: exports.export,
             calls.AskSites: sites.ask,
             calls.ListOffers: sites.list_offers,
-            calls.CallRoll: sites.call_roll,
+            calls.ListWorkers: sites.list_workers,
         }
-        self._front = Front(handlers, catalog, settings.admins, background)
+        self._rpc = RpcServer(handlers, catalog, settings.admins, background)
 
     async def serve(self) -> NoReturn:
         await race(self._reconnector.forever(self._use), self._sweep(), self._keep_watch())
@@ -143,7 +147,7 @@ class Service:
             log.info("service ready", state=str(self._settings.state), runs=len(self.runs.live))
         self._is_connected = self.has_started = True
         try:
-            await self._front.serve(link)
+            await self._rpc.serve(link)
         finally:
             self._is_connected = False
 
@@ -152,12 +156,12 @@ class Service:
         await race(
             worker_counts.count_workers(monitor, self._transport, inbox),
             worker_counts.name_idle_workers(monitor, self._sites),
-            self._lookout.keep_balances(monitor.wants_balances),
+            self._status_source.keep_balances(monitor.wants_balances),
         )
 
     async def _sweep(self) -> NoReturn:
         while True:
-            self._front.forget_forsaken()
+            self._rpc.forget_forsaken()
             await in_thread(self._transfers.remove_abandoned)
             await asyncio.sleep(_SWEEP_SECONDS)
 
@@ -167,5 +171,5 @@ class Service:
 
     async def _describe(self, _caller: Caller, call: calls.Describe) -> calls.Info:
         if call.kind == "dataset":
-            return self._catalog.get(KeptDataset, call.identifier).info
-        return self._catalog.get(KeptModel, call.identifier).info
+            return self._catalog.get(DatasetEntry, call.identifier).info
+        return self._catalog.get(ModelEntry, call.identifier).info

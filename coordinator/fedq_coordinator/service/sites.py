@@ -8,26 +8,26 @@ from contextlib import asynccontextmanager, suppress
 
 from fedq_common.concurrency import in_thread, task_group
 from fedq_common.errors import InvalidInput, Unreachable
-from fedq_common.transport.interface import CoordinatorLink, Letter, LinkLost, Transport
+from fedq_common.transport.interface import CoordinatorLink, InboxMessage, LinkLost, Transport
 from fedq_common.transport.reconnect import unreachable
 from fedq_coordinator.admission import survey
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
-from fedq_coordinator.dispatch.leases import Patience
+from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.monitoring.reporter import Witness
+from fedq_coordinator.monitoring.reporter import RunReporter
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.plans import check_sites
 from fedq_coordinator.service.runs import Runs
 from fedq_protos import service as calls
 from fedq_protos.names import POOL
-from fedq_protos.reports import Claim, Verdict
+from fedq_protos.reports import Claim, ClaimReply
 from fedq_protos.service import SiteInfo, WorkerInfo
 from fedq_protos.surveys import Survey
 from fedq_protos.wire import BadMessage, decode, encode
 
 # Less than a worker waits for the answer to its claim.
-_ROLL_SECONDS = 3
+_LISTING_SECONDS = 3
 _OFFER_SECONDS = 5
 _BARE_QUESTION = Survey(
     id="survey", inbox="survey", run="survey", round=0, needs=["survey"], stall_timeout=60
@@ -46,7 +46,7 @@ class Sites:
         self._private, self._folders = private, folders
         self._transport, self._runs, self._monitor = transport, runs, monitor
         self._offers: dict[str, list[str]] = {}
-        self._one_roll_call = asyncio.Lock()
+        self._one_listing = asyncio.Lock()
 
     async def ask(self, caller: Caller, call: calls.AskSites) -> calls.Answers:
         check_sites(call.sites, self._private)
@@ -64,50 +64,50 @@ class Sites:
                     self._offers[site] = answers[site].datasets
 
         async with self._link(self._private) as (link, _):
-            served = [site for site in self._private if (await link.census(site)).workers]
+            served = [site for site in self._private if (await link.queue_stats(site)).workers]
         async with task_group() as asking:
             for site in served:
                 asking.create_task(refresh(site))
         return calls.Offers(by_site={site: self._offers.get(site, []) for site in served})
 
-    async def call_roll(self, _caller: Caller, _call: calls.CallRoll) -> calls.Roll:
-        return calls.Roll(sites=await self.roll_of([POOL, *self._private]))
+    async def list_workers(self, _caller: Caller, _call: calls.ListWorkers) -> calls.WorkerList:
+        return calls.WorkerList(sites=await self.workers_at([POOL, *self._private]))
 
-    async def roll_of(self, sites: list[str]) -> list[SiteInfo]:
+    async def workers_at(self, sites: list[str]) -> list[SiteInfo]:
         """Each idle worker takes one empty task, and so reveals itself by its claim. None is
         answered until all have come, or the quickest worker would take them all.
         """
-        async with self._one_roll_call, self._link(sites) as (link, inbox):
-            counts = {site: await link.census(site) for site in sites}
+        async with self._one_listing, self._link(sites) as (link, inbox):
+            counts = {site: await link.queue_stats(site) for site in sites}
             present = {site: self._busy(site) for site in counts}
-            for site, census in counts.items():
+            for site, queue_stats in counts.items():
                 task = _BARE_QUESTION.model_copy(update={"inbox": inbox, "site": site})
-                for _ in range(census.workers - len(present[site])):
+                for _ in range(queue_stats.workers - len(present[site])):
                     await link.send_task(site, encode(task))
-            claims: list[Letter] = []
+            claims: list[InboxMessage] = []
             with suppress(TimeoutError):
-                async with asyncio.timeout(_ROLL_SECONDS):
+                async with asyncio.timeout(_LISTING_SECONDS):
                     while any(len(present[site]) < its.workers for site, its in counts.items()):
-                        claims.append(letter := await link.receive())
-                        await letter.ack()
+                        claims.append(message := await link.receive())
+                        await message.ack()
                         with suppress(BadMessage):
-                            claim = decode(letter.body, Claim)
-                            present[letter.site][claim.worker] = WorkerInfo(
+                            claim = decode(message.body, Claim)
+                            present[message.site][claim.worker] = WorkerInfo(
                                 identifier=claim.worker, environment=claim.environment, busy=False
                             )
                         present = {site: its | self._busy(site) for site, its in present.items()}
-            # First, or a released worker would claim a spare task and wait for an answer in vain.
+            # First, or a freed worker would claim a spare task and wait for an answer in vain.
             await link.delete_inbox()
-            for letter in claims:
-                await letter.reply(encode(Verdict(proceed=False)))
+            for message in claims:
+                await message.reply(encode(ClaimReply(proceed=False)))
         return [
             SiteInfo(
                 name=site,
-                queued=census.queued,
-                connected=census.workers,
+                queued=queue_stats.queued,
+                connected=queue_stats.workers,
                 workers=list((present[site] | self._busy(site)).values()),
             )
-            for site, census in counts.items()
+            for site, queue_stats in counts.items()
         ]
 
     def _busy(self, site: str) -> dict[str, WorkerInfo]:
@@ -120,7 +120,7 @@ class Sites:
 
     @asynccontextmanager
     async def _link(self, sites: list[str]) -> AsyncIterator[tuple[CoordinatorLink, str]]:
-        inbox = f"roll-{secrets.token_hex(8)}"
+        inbox = f"workers-{secrets.token_hex(8)}"
         try:
             link = await self._transport.coordinator_link(inbox, sites)
             try:
@@ -133,10 +133,10 @@ class Sites:
 
     @asynccontextmanager
     async def _dispatcher(self, sites: list[str]) -> AsyncIterator[Dispatcher]:
-        inbox = f"errand-{secrets.token_hex(8)}"
-        (folder := self._folders.errands / inbox).mkdir()
+        inbox = f"one-off-{secrets.token_hex(8)}"
+        (folder := self._folders.one_off / inbox).mkdir()
         try:
-            witness = Witness(self._monitor)
-            yield Dispatcher(self._transport, inbox, sites, folder, Patience(), witness=witness)
+            reporter = RunReporter(self._monitor)
+            yield Dispatcher(self._transport, inbox, sites, folder, Timeouts(), reporter=reporter)
         finally:
             await in_thread(shutil.rmtree, folder)

@@ -11,9 +11,9 @@ from obstore.exceptions import BaseError
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import FedqError, one_line
-from fedq_coordinator.monitoring.status_source import History, Round, Subject
+from fedq_coordinator.monitoring.status_source import History, Round, StatusSource
 from fedq_coordinator.service.budgets import Budgets
-from fedq_coordinator.service.catalog import Catalog, KeptData, KeptRun
+from fedq_coordinator.service.catalog import Catalog, DataEntry, RunEntry
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.runs import Runs
 from fedq_coordinator.state import outputs
@@ -32,7 +32,7 @@ class Readiness(Protocol):
     def why_unready(self) -> str | None: ...
 
 
-class Lookout(Subject):
+class ServiceStatusSource(StatusSource):
     def __init__(
         self, catalog: Catalog, folders: Folders, budgets: Budgets, runs: Runs, service: Readiness
     ) -> None:
@@ -50,7 +50,7 @@ class Lookout(Subject):
         return self._service.why_unready()
 
     def runs(self) -> list[RunInfo]:
-        return [self._runs.current(run) for run in self._catalog.all(KeptRun)]
+        return [self._runs.current(run) for run in self._catalog.all(RunEntry)]
 
     async def history(self, run: RunInfo) -> History:
         if (live := self._live_history(run)) is not None:
@@ -80,7 +80,7 @@ class Lookout(Subject):
     async def _may_be_private(self, run: RunInfo) -> bool:
         try:
             if run.kind != "train":
-                return bool(self._catalog.get(KeptRun, run.identifier).bill)
+                return bool(self._catalog.get(RunEntry, run.identifier).bill)
             async with self._runs.reading(run.identifier) as stored:
                 return bool(stored.plan.job.privacy)
         except (FedqError, OSError, ValueError, sqlite3.Error):
@@ -90,7 +90,7 @@ class Lookout(Subject):
         return {
             (name, upload.info.name): balance
             for name, balance in self._balances.items()
-            if (upload := self._catalog.find(KeptData, name))
+            if (upload := self._catalog.find(DataEntry, name))
         }
 
     async def keep_balances(self, wanted: asyncio.Event) -> NoReturn:
@@ -98,14 +98,14 @@ class Lookout(Subject):
         await wanted.wait()
         seen: dict[str, tuple[int, float | None]] = {}
         while True:
-            for upload in (each for each in self._catalog.all(KeptData) if not each.parents):
+            for upload in (each for each in self._catalog.all(DataEntry) if not each.parents):
                 name = upload.info.identifier
                 if seen.get(name) != (state := (self._budgets.changes[name], upload.privacy_limit)):
                     seen[name] = state
                     await self._work_out(upload)
             await asyncio.sleep(_BALANCE_SECONDS)
 
-    async def _work_out(self, upload: KeptData) -> None:
+    async def _work_out(self, upload: DataEntry) -> None:
         name = upload.info.identifier
         try:
             if balance := await in_thread(self._budgets.own_balance, upload):

@@ -14,7 +14,7 @@ from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_common.files import blob_of, read_at, sync
 from fedq_coordinator.service.callers import Caller
-from fedq_coordinator.service.catalog import Catalog, KeptData, KeptModel, KeptRun
+from fedq_coordinator.service.catalog import Catalog, DataEntry, ModelEntry, RunEntry
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.names import Blob
@@ -51,10 +51,10 @@ class Transfers:
     def _uploads_of(self, user: str) -> Iterator[Path]:
         catalog, folders = self._catalog, self._folders
         # What is linked here can be fetched.
-        uploads = [d.info for d in catalog.all(KeptData) if not (d.parents or d.privacy_limit)]
-        models = [model.info for model in catalog.all(KeptModel)]
+        uploads = [d.info for d in catalog.all(DataEntry) if not (d.parents or d.privacy_limit)]
+        models = [model.info for model in catalog.all(ModelEntry)]
         # A run on a model may hold the shards of somebody else's dataset.
-        jobs = [run.info for run in catalog.all(KeptRun) if not run.info.model]
+        jobs = [run.info for run in catalog.all(RunEntry) if not run.info.model]
         places = [folders.item(i.identifier) for i in (*uploads, *models) if i.owner == user]
         places += [folders.run_blobs(info.identifier) for info in jobs if info.owner == user]
         for place in places:

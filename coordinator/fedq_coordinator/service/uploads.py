@@ -14,11 +14,11 @@ from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller, label
 from fedq_coordinator.service.catalog import (
     Catalog,
+    DataEntry,
+    DatasetEntry,
     Entry,
-    KeptData,
-    KeptDataset,
-    KeptModel,
-    KeptTensor,
+    ModelEntry,
+    TensorEntry,
 )
 from fedq_coordinator.service.folders import Folders, make_durable
 from fedq_coordinator.service.privacy_limits import terms_of, with_limits, write_limit
@@ -29,12 +29,12 @@ from fedq_protos.canonical import canonical_json
 from fedq_protos.names import Blob
 from fedq_protos.service import DatasetInfo, Info, ModelInfo, TensorInfo
 
-Item = TypeVar("Item", KeptTensor, KeptDataset, KeptModel)
+Item = TypeVar("Item", TensorEntry, DatasetEntry, ModelEntry)
 # The fields that every Info has.
 Basics = dict[str, Any]
 
 
-class Library:
+class Uploads:
     def __init__(
         self, catalog: Catalog, folders: Folders, transfers: Transfers, budgets: Budgets
     ) -> None:
@@ -42,7 +42,7 @@ class Library:
         self._budgets = budgets
 
     async def keep_tensor(self, caller: Caller, call: calls.KeepTensor) -> Info:
-        def make(blobs: BlobFolder, basics: Basics) -> KeptTensor:
+        def make(blobs: BlobFolder, basics: Basics) -> TensorEntry:
             take(self._transfers.folder(caller, call), [call.blob], blobs)
             return _tensor(call.blob, blobs, basics, [])
 
@@ -51,23 +51,23 @@ class Library:
     async def keep_dataset(self, caller: Caller, call: calls.KeepDataset) -> Info:
         tests = self._undivided(call.tests)
 
-        def make(blobs: BlobFolder, basics: Basics) -> KeptDataset:
+        def make(blobs: BlobFolder, basics: Basics) -> DatasetEntry:
             take(self._transfers.folder(caller, call), [call.blob], blobs)
             return _dataset(call.blob, blobs, basics | {"tests": tests}, [])
 
         return await self._add(caller, make, call.name, call.description, limit=call)
 
     async def keep_model(self, caller: Caller, call: calls.KeepModel) -> Info:
-        def make(blobs: BlobFolder, basics: Basics) -> KeptModel:
+        def make(blobs: BlobFolder, basics: Basics) -> ModelEntry:
             take(self._transfers.folder(caller, call), call.parcel.blobs(), blobs)
             size = sum(blob.size for blob in call.parcel.weights)
-            return KeptModel(info=ModelInfo(**basics, size=size), parcel=call.parcel)
+            return ModelEntry(info=ModelInfo(**basics, size=size), parcel=call.parcel)
 
         return await self._add(caller, make, call.name, call.description)
 
     async def add_to_model(self, caller: Caller, call: calls.AddToModel) -> calls.Done:
         async with self._catalog.changing:
-            caller.must_own(self._catalog.get(KeptModel, call.model).info, "train")
+            caller.must_own(self._catalog.get(ModelEntry, call.model).info, "train")
             blobs = BlobFolder(self._folders.item(call.model))
             await in_thread(take, self._transfers.folder(caller, call), call.blobs, blobs)
             await in_thread(blobs.sync)
@@ -76,7 +76,7 @@ class Library:
     async def convert(self, caller: Caller, call: calls.Convert) -> Info:
         parent, place = self._tensor(caller, call.tensor)
 
-        def make(blobs: BlobFolder, basics: Basics) -> KeptTensor:
+        def make(blobs: BlobFolder, basics: Basics) -> TensorEntry:
             return _tensor(tables.convert(place, call.dtype, blobs), blobs, basics, [parent])
 
         return await self._add(caller, make)
@@ -86,7 +86,7 @@ class Library:
         *inputs, labels = (place for _, place in found)
         tests = self._undivided(call.tests)
 
-        def make(blobs: BlobFolder, basics: Basics) -> KeptDataset:
+        def make(blobs: BlobFolder, basics: Basics) -> DatasetEntry:
             blob, parents = tables.join(inputs, labels, blobs), [parent for parent, _ in found]
             return _dataset(blob, blobs, basics | {"tests": tests}, parents)
 
@@ -94,22 +94,22 @@ class Library:
 
     async def federate(self, caller: Caller, call: calls.Federate) -> Info:
         """The same division gives the same dataset, so that a later process can resume on it."""
-        given = self._catalog.get(KeptDataset, call.dataset).info
-        whole = self._catalog.get(KeptDataset, given.whole or given.identifier)
+        given = self._catalog.get(DatasetEntry, call.dataset).info
+        whole = self._catalog.get(DatasetEntry, given.whole or given.identifier)
         if call.partition.name != "iid":
             why = "it can only be divided iid: the clients' sizes would count its labels"
             await in_thread(self._budgets.refuse, whole, why)
         division = canonical_json(call, without={"id", "dataset"})
-        for earlier in self._catalog.all(KeptDataset):
+        for earlier in self._catalog.all(DatasetEntry):
             its = earlier.info.owner, earlier.info.whole, earlier.division
             if its == (caller.user, whole.info.identifier, division):
                 return earlier.info
 
-        def make(blobs: BlobFolder, basics: Basics) -> KeptDataset:
+        def make(blobs: BlobFolder, basics: Basics) -> DatasetEntry:
             blobs.link(whole.blob, self._file(whole))
             shards, rows = tables.divide(blobs.path(whole.blob), call, blobs)
             profile = whole.info.profile.model_copy(update={"rows": {"train": rows}})
-            return KeptDataset(
+            return DatasetEntry(
                 info=DatasetInfo(**basics, profile=profile, whole=whole.info.identifier),
                 blob=whole.blob,
                 shards=shards,
@@ -121,30 +121,30 @@ class Library:
 
     async def find_test_set(self, caller: Caller, call: calls.FindTestSet) -> calls.Listing:
         """A stranger's link does not count, or anybody could choose what others are scored on."""
-        given = self._catalog.get(KeptDataset, call.dataset).info
-        whole = self._catalog.get(KeptDataset, given.whole or given.identifier).info
+        given = self._catalog.get(DatasetEntry, call.dataset).info
+        whole = self._catalog.get(DatasetEntry, given.whole or given.identifier).info
         linked = [
             each.info
-            for each in self._catalog.all(KeptDataset)
+            for each in self._catalog.all(DatasetEntry)
             if each.info.tests == whole.identifier and each.info.owner in (whole.owner, caller.user)
         ]
         return calls.Listing(datasets=linked[-1:])
 
     def _undivided(self, dataset: str | None) -> str | None:
-        return dataset and (self._catalog.get(KeptDataset, dataset).info.whole or dataset)
+        return dataset and (self._catalog.get(DatasetEntry, dataset).info.whole or dataset)
 
-    def _file(self, data: KeptData) -> Path:
+    def _file(self, data: DataEntry) -> Path:
         return self._folders.item(data.info.identifier) / data.blob.sha256
 
-    def _tensor(self, caller: Caller, name: calls.TensorName) -> tuple[KeptData, tables.Place]:
+    def _tensor(self, caller: Caller, name: calls.TensorName) -> tuple[DataEntry, tables.Place]:
         """A dataset's columns are there for all to build on, like the dataset itself."""
-        data = self._catalog.get(KeptData, name.item)
-        if isinstance(data, KeptTensor):
+        data = self._catalog.get(DataEntry, name.item)
+        if isinstance(data, TensorEntry):
             caller.must_own(data.info, "use the tensor")
         # Whether a column fits a type, or passes for labels, tells something about its values.
         for origin in (each for each in data.origins if self._budgets.is_limited([each])):
-            caller.must_own(self._catalog.get(KeptData, origin).info, "use the columns of")
-        columns = data.info.profile.columns if isinstance(data, KeptDataset) else [calls.TENSOR]
+            caller.must_own(self._catalog.get(DataEntry, origin).info, "use the columns of")
+        columns = data.info.profile.columns if isinstance(data, DatasetEntry) else [calls.TENSOR]
         if name.column not in columns:
             raise NotFound(f"{label(data.info)} has no column {name.column!r}")
         return data, (self._file(data), name.column)
@@ -170,16 +170,16 @@ class Library:
             item = await in_thread(make, blobs, basics.model_dump())
             await in_thread(make_durable, blobs)
             async with catalog.changing:
-                if isinstance(item, KeptData) and not all(p in catalog for p in item.parents):
+                if isinstance(item, DataEntry) and not all(p in catalog for p in item.parents):
                     raise InvalidInput("what it was being made from has just been deleted")
                 put: list[Entry] = [item]
-                if isinstance(item, KeptDataset):
+                if isinstance(item, DatasetEntry):
                     put = await self._limited(caller, item, limit or calls.Limit())
                 return await catalog.record(caller, put[0].info, put=put)
 
-    async def _limited(self, caller: Caller, new: KeptDataset, limit: calls.Limit) -> list[Entry]:
+    async def _limited(self, caller: Caller, new: DatasetEntry, limit: calls.Limit) -> list[Entry]:
         """The dataset, then what it changes. A limit is the uploads', so nothing escapes it."""
-        before = {each.info.identifier: each for each in (new, *self._catalog.all(KeptData))}
+        before = {each.info.identifier: each for each in (new, *self._catalog.all(DataEntry))}
         asked, limits = terms_of(limit), {}
         for origin in new.origins:
             upload = before[origin]
@@ -198,7 +198,7 @@ class Library:
         return [own, *(each for name, each in after.items() if each != before[name])]  # type: ignore[list-item]
 
 
-def _lineage(basics: Basics, parents: list[KeptData]) -> dict[str, Any]:
+def _lineage(basics: Basics, parents: list[DataEntry]) -> dict[str, Any]:
     origins = {origin for parent in parents for origin in parent.origins}
     return {
         "parents": sorted({parent.info.identifier for parent in parents}),
@@ -206,12 +206,14 @@ def _lineage(basics: Basics, parents: list[KeptData]) -> dict[str, Any]:
     }
 
 
-def _tensor(blob: Blob, blobs: BlobFolder, basics: Basics, parents: list[KeptData]) -> KeptTensor:
+def _tensor(blob: Blob, blobs: BlobFolder, basics: Basics, parents: list[DataEntry]) -> TensorEntry:
     spec = tables.tensor_spec(blobs.path(blob))
     info = TensorInfo(**basics, dtype=dtype_name(spec.dtype), shape=list(spec.shape))
-    return KeptTensor(info=info, blob=blob, **_lineage(basics, parents))
+    return TensorEntry(info=info, blob=blob, **_lineage(basics, parents))
 
 
-def _dataset(blob: Blob, blobs: BlobFolder, basics: Basics, parents: list[KeptData]) -> KeptDataset:
+def _dataset(
+    blob: Blob, blobs: BlobFolder, basics: Basics, parents: list[DataEntry]
+) -> DatasetEntry:
     info = DatasetInfo(**basics, profile=tables.profile_of(blobs.path(blob)))
-    return KeptDataset(info=info, blob=blob, shards=[blob], **_lineage(basics, parents))
+    return DatasetEntry(info=info, blob=blob, shards=[blob], **_lineage(basics, parents))

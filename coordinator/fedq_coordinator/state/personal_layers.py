@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from fedq_common.tensors import Tensors, under
-from fedq_common.updates.pairwise_sum import Fold, is_averaged, weighted
+from fedq_common.updates.pairwise_sum import PairwiseSum, is_averaged, weighted
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.names import POOL
 
@@ -19,12 +19,12 @@ def personal_layers(run: StoredRun) -> Iterator[tuple[str, Tensors]]:
 def mean_personal_layers(run: StoredRun) -> Tensors:
     """Weighted by the clients' sizes: a start for a client that has none of its own."""
     layers = run.blobs.load(run.plan.blueprint.personal)
-    sums, rows = defaultdict[str, Fold](Fold), 0
+    sums, rows = defaultdict[str, PairwiseSum](PairwiseSum), 0
     for position, (client, own) in enumerate(personal_layers(run)):
         rows += (size := run.plan.clients[client].rows)
         for name, value in own.items():
             sums[name].add(position, weighted(value, size))
-    for name, fold in sums.items():
-        total = fold.total()
+    for name, pairwise in sums.items():
+        total = pairwise.total()
         layers[name].copy_(total / rows if is_averaged(total.dtype) else total)
     return layers

@@ -12,9 +12,9 @@ from fedq_common.privacy.randomness import new_key
 from fedq_protos.data import Layout
 from fedq_protos.job import Job
 from fedq_protos.names import POOL, Blob
-from fedq_protos.privacy import Accountant, Charge, Planned, ScoreNoise
+from fedq_protos.privacy import Accountant, Charge, PlannedRelease, ScoreNoise
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import Blueprint, Patch
+from fedq_protos.tasks import ModelSpec, Patch
 
 # One line of history.jsonl.
 Record = dict[str, JsonValue]
@@ -31,11 +31,11 @@ class Past(_Stored):
     steps: dict[str, int] = Field(default_factory=dict)
     charges: list[Charge] = Field(default_factory=list)
     # By private site.
-    planned: dict[str, list[Planned]] = Field(default_factory=dict)
+    planned: dict[str, list[PlannedRelease]] = Field(default_factory=dict)
 
 
 class Calibration(_Stored):
-    """The noise of a private run, fixed before its first round."""
+    """The noise of a run with DP, fixed before its first round."""
 
     delta: float
     accountant: Accountant
@@ -54,7 +54,7 @@ class Plan(_Stored):
     job: Job
     # Hashes of the files and the code that the job names, by the key that names them.
     sources: dict[str, str]
-    blueprint: Blueprint
+    blueprint: ModelSpec
     layout: Layout = Layout()
     parameters: list[str]  # those that are trained and shared
     aliases: dict[str, str]

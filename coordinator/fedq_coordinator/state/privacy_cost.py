@@ -11,7 +11,7 @@ from fedq_coordinator.state.plan import Calibration, Past, Plan, Record
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.canonical import canonical_json
 from fedq_protos.names import POOL
-from fedq_protos.privacy import Charge, Planned, ScoreNoise
+from fedq_protos.privacy import Charge, PlannedRelease, ScoreNoise
 from fedq_protos.shards import AtSite, Shard
 
 
@@ -114,7 +114,7 @@ def epsilon_of(plan: Plan, charges: list[Charge]) -> float:
     return accounting.epsilon(charges, plan.privacy.delta, plan.privacy.accountant)
 
 
-def planned_at(plan: Plan, site: str) -> list[Planned]:
+def planned_at(plan: Plan, site: str) -> list[PlannedRelease]:
     """The run's releases in a private site's own terms. The site works out what they cost."""
     return [] if site == POOL or not plan.privacy else _planned(plan, site, _at_most(plan))
 
@@ -143,7 +143,7 @@ def _so_far(run: StoredRun, next_round: Mapping[str, int] | None) -> _Amount:
     return _Amount(run.head.round - past.round + (next_round is not None), steps, counted)
 
 
-def _planned(plan: Plan, site: str, amount: _Amount) -> list[Planned]:
+def _planned(plan: Plan, site: str, amount: _Amount) -> list[PlannedRelease]:
     return _past(plan).planned.get(site, []) + [
         each.model_copy(update={"part": shard.source.part})
         for shard, each in _releases(plan, amount)
@@ -170,13 +170,15 @@ def _charges(plan: Plan, amount: _Amount) -> list[Charge]:
     ]
 
 
-def _releases(plan: Plan, amount: _Amount) -> Iterator[tuple[Shard, Planned]]:
+def _releases(plan: Plan, amount: _Amount) -> Iterator[tuple[Shard, PlannedRelease]]:
     if plan.privacy is None:
         return
     scores, (rounds, steps, counted) = plan.privacy.scores, amount
     for part, (client, noise) in enumerate(plan.privacy.noise.items()):
         shard, size = plan.clients[client], plan.batch_size(client)
-        own = Planned(split="train", part=part, noise=noise, batch_size=size, steps=steps[client])
+        own = PlannedRelease(
+            split="train", part=part, noise=noise, batch_size=size, steps=steps[client]
+        )
         yield shard, own
         if scores:
             loss = {"noise": scores.noise, "batch_size": None, "steps": counted[client]}
@@ -187,7 +189,7 @@ def _releases(plan: Plan, amount: _Amount) -> Iterator[tuple[Shard, Planned]]:
                 count = rounds * _scorings(plan, shard) * scores.releases
                 yield (
                     shard,
-                    Planned(
+                    PlannedRelease(
                         split=split, part=part, noise=scores.noise, batch_size=None, steps=count
                     ),
                 )

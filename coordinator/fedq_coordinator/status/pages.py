@@ -35,9 +35,9 @@ class Pages:
         self._one_thread = asyncio.Lock()
 
     async def overview(self, request: web.Request) -> web.Response:
-        monitor, subject = self._monitor, self._monitor.subject
-        monitor.wants_census.set()
-        monitor.wants_roll_call.set()
+        monitor, subject = self._monitor, self._monitor.source
+        monitor.wants_worker_counts.set()
+        monitor.wants_worker_list.set()
         runs = sorted(subject.runs(), key=lambda run: (run.state != "running", -run.created))
         last_page = max(1, math.ceil(len(runs) / _RUNS_A_PAGE))
         page = min(_page_number(request), last_page)
@@ -60,7 +60,7 @@ class Pages:
             )
 
     async def run(self, request: web.Request) -> web.Response:
-        subject, wanted = self._monitor.subject, request.match_info["run"]
+        subject, wanted = self._monitor.source, request.match_info["run"]
         if not (run := next((each for each in subject.runs() if each.identifier == wanted), None)):
             raise web.HTTPNotFound(text="there is no such run; it may have been deleted\n")
         incidents = self._monitor.incidents.newest_first()
@@ -76,12 +76,12 @@ class Pages:
     async def _card(self, run: RunInfo) -> Card:
         as_of, digest = self._digests.get(run.identifier, (None, None))
         if digest is None or as_of != run:
-            digest = await in_thread(digest_of, await self._monitor.subject.history(run))
+            digest = await in_thread(digest_of, await self._monitor.source.history(run))
             self._digests[run.identifier] = run, digest
         return Card(run, digest, holdup_of(self._monitor, run.identifier))
 
     async def _respond(self, template: str, **context: object) -> web.Response:
-        why_unready = self._monitor.subject.why_unready()
+        why_unready = self._monitor.source.why_unready()
         page = await in_thread(render, template, why_unready=why_unready, **context)
         return web.Response(body=page, content_type="text/html", charset="utf-8")
 

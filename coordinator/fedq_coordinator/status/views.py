@@ -32,23 +32,23 @@ class SiteView(NamedTuple):
 
 
 def holdup_of(monitor: Monitor, run: str) -> Holdup | None:
-    for witness in monitor.witnesses:
-        if witness.run == run:
-            waiting = sum(backlog.waiting for backlog in witness.backlogs().values())
-            return Holdup(witness.obstacle(), witness.at_work(), waiting)
+    for reporter in monitor.reporters:
+        if reporter.run == run:
+            waiting = sum(backlog.waiting for backlog in reporter.backlogs().values())
+            return Holdup(reporter.obstacle(), reporter.at_work(), waiting)
     return None
 
 
 def site_views(monitor: Monitor) -> list[SiteView]:
     """Those that need attention first."""
-    busy, discreet = set[tuple[str, str]](), set[str]()
-    for witness in monitor.witnesses:
-        if (at_work := witness.at_work()) is None:
-            discreet.update(witness.backlogs())
+    busy, redacted = set[tuple[str, str]](), set[str]()
+    for reporter in monitor.reporters:
+        if (at_work := reporter.at_work()) is None:
+            redacted.update(reporter.backlogs())
         busy.update((each.site, each.worker) for each in at_work or [])
 
     def state(site: str, worker: str) -> str:
-        return "busy" if (site, worker) in busy else "connected" if site in discreet else "idle"
+        return "busy" if (site, worker) in busy else "connected" if site in redacted else "idle"
 
     def workers(site: str) -> list[WorkerView]:
         heard = sorted(monitor.roster.workers(site).items()) if site in counts else []

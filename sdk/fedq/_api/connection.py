@@ -24,8 +24,8 @@ from fedq._api.references import (
     reference_to,
     stored,
 )
-from fedq._api.run import Metric, Run, list_all, look, metric_of, raise_if_unfinished
-from fedq._api.service_client import Line, made
+from fedq._api.run import Metric, Run, get_status, list_all, metric_of, raise_if_unfinished
+from fedq._api.service_client import ServiceClient, made
 from fedq._api.transfer import transferring
 from fedq._settings_file import broker_in
 from fedq_common.errors import InvalidInput, NotAllowed
@@ -68,7 +68,7 @@ def connect(
             )
         if not isinstance(url, str) or (url.endswith(".toml") and "@" not in url):
             url = broker_in(Path(url))
-        return Connection(Line.to_broker(url, timeout), timeout)
+        return Connection(ServiceClient.to_broker(url, timeout), timeout)
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", device := str(device or "auto")):
         raise InvalidInput(f"device must be auto, cpu, cuda or cuda:N, not {device!r}")
     if workers is not None and workers < 1:
@@ -82,8 +82,8 @@ def connect(
         site_files=[str(Path(file).absolute()) for file in sites],
         import_path=[str(Path(folder).absolute()) for folder in sys.path],
     )
-    line = Line("this machine", lambda: HostLink(settings).open(), timeout)
-    return Connection(line, _HOST_START_SECONDS)
+    service = ServiceClient("this machine", lambda: HostLink(settings).open(), timeout)
+    return Connection(service, _HOST_START_SECONDS)
 
 
 def _as_method(
@@ -101,11 +101,11 @@ def _as_method(
 class Connection:
     """Made by `fedq.connect`. Closing it leaves a remote service's runs going on."""
 
-    def __init__(self, line: Line, first_patience: float) -> None:
-        self._line = line
-        atexit.register(line.close)
+    def __init__(self, service: ServiceClient, first_patience: float) -> None:
+        self._service = service
+        atexit.register(service.close)
         try:
-            welcome = line.call(calls.Hello(), calls.Welcome, first_patience)
+            welcome = service.call(calls.Hello(), calls.Welcome, first_patience)
         except BaseException:
             self.close()
             raise
@@ -120,11 +120,11 @@ class Connection:
         self.close()
 
     def __repr__(self) -> str:
-        return f"Connection({self._line.address!r})"
+        return f"Connection({self._service.address!r})"
 
     def close(self) -> None:
-        atexit.unregister(self._line.close)
-        self._line.close()
+        atexit.unregister(self._service.close)
+        self._service.close()
 
     @property
     def client(self) -> Self:
@@ -146,7 +146,9 @@ class Connection:
         """Store a module with its weights, for a learner to be made from later."""
         with scratch_folder(data.SCRATCH) as scratch:
             parcel = models.pack(model, blobs := BlobFolder(scratch / "blobs"))
-            info = models.keep(self._line, parcel, blobs, name, description, progress, chunk_size)
+            info = models.keep(
+                self._service, parcel, blobs, name, description, progress, chunk_size
+            )
         return reference_to(info)
 
     def send_dataset(
@@ -164,14 +166,14 @@ class Connection:
     ) -> Reference:
         """Store items of (inputs, label). `train_dataset` makes this its test set."""
         about = name, description, train_dataset, data.limit_of(privacy_limit, privacy_delta)
-        send = partial(data.send_examples, self._line, dataset, *about)
+        send = partial(data.send_examples, self._service, dataset, *about)
         return reference_to(send(chunk_size=chunk_size, batch_size=batch_size, progress=progress))
 
     def fetch_dataset(self, ref: Identified | str, *, progress: bool = False) -> TensorDataset:
         """Only for whoever uploaded its records."""
         label = "Fetching the dataset" if progress else None
-        with scratch_folder(data.SCRATCH) as scratch, transferring(self._line, label) as moving:
-            blobs = moving.release("dataset", stored(_not_at_sites(ref), "dataset")).blobs
+        with scratch_folder(data.SCRATCH) as scratch, transferring(self._service, label) as moving:
+            blobs = moving.export("dataset", stored(_not_at_sites(ref), "dataset")).blobs
             moving.download(blobs, scratch)
             return read_dataset(scratch / next(iter(blobs)))
 
@@ -188,17 +190,17 @@ class Connection:
         name = stored(ref, "model")
         of_model, of_run = (None, name) if isinstance(ref, Run) else (name, None)
         models.load_into(
-            model, models.fetch_weights(self._line, of_model, of_run, checkpoint, progress)
+            model, models.fetch_weights(self._service, of_model, of_run, checkpoint, progress)
         )
 
     def get_available_models(self) -> list[Reference]:
-        return [reference_to(info) for info in list_all(self._line, "models")]
+        return [reference_to(info) for info in list_all(self._service, "models")]
 
     def get_available_datasets(self) -> list[Reference]:
         """Everybody's uploads, then what the private sites with a live worker offer."""
         return [
-            *map(reference_to, list_all(self._line, "datasets")),
-            *finding.site_datasets(self._line),
+            *map(reference_to, list_all(self._service, "datasets")),
+            *finding.site_datasets(self._service),
         ]
 
     def list_remote_datasets(self) -> list[data.RemoteDataset]:
@@ -207,7 +209,7 @@ class Connection:
 
     def get_available_devices(self) -> list[str]:
         """What the live workers offer: "cpu", "gpu", both or neither."""
-        sites = self._line.call(calls.CallRoll(), calls.Roll).sites
+        sites = self._service.call(calls.ListWorkers(), calls.WorkerList).sites
         return sorted({device_kind(each.environment) for site in sites for each in site.workers})
 
     def get_available_optimizers(self) -> list[str]:
@@ -215,22 +217,22 @@ class Connection:
 
     def get_metric(self, run: Identified | str) -> Metric:
         """A run's latest figure, state and history. Raises RunFailed if it has failed."""
-        standing = look(self._line, stored(run, "run"))
-        if standing.run.state == "failed":
-            raise_if_unfinished(standing.run)
-        return metric_of(standing.run, standing.history)
+        status = get_status(self._service, stored(run, "run"))
+        if status.run.state == "failed":
+            raise_if_unfinished(status.run)
+        return metric_of(status.run, status.history)
 
     def get_budget(self, ref: Identified | str) -> dict[str, float | None]:
         """An uploaded dataset's epsilon `spent`, `reserved` and `left` of `limit`, at `delta`."""
-        return budget_of(self._line, stored(_not_at_sites(ref), "dataset"))
+        return budget_of(self._service, stored(_not_at_sites(ref), "dataset"))
 
     def get_runs(self) -> list[Run]:
         """Your own, the oldest first. An administrator gets everybody's."""
-        return [Run(self._line, info) for info in list_all(self._line, "runs")]
+        return [Run(self._service, info) for info in list_all(self._service, "runs")]
 
     def attach(self, run: Identified | str) -> Run:
         """A handle on a run that any process has started."""
-        return Run(self._line, look(self._line, stored(run, "run")).run)
+        return Run(self._service, get_status(self._service, stored(run, "run")).run)
 
     def delete_dataset(self, ref: Identified | str) -> None:
         """Remove it, and all that was made from it. One that is not there is no error."""
@@ -242,7 +244,7 @@ class Connection:
 
     def RemoteTensor(self, tensor: Tensor) -> data.RemoteTensor:
         """Upload a tensor."""
-        return data.send_tensor(self._line, tensor)
+        return data.send_tensor(self._service, tensor)
 
     def RemoteDataset(
         self,
@@ -278,27 +280,27 @@ class Connection:
                     "name, description, train_dataset and privacy_limit are for a new dataset"
                 )
             if isinstance(dataset, data.RemoteDataset) and sites is None and reading is None:
-                return data.RemoteDataset(self._line, dataset._origin)
+                return data.RemoteDataset(self._service, dataset._origin)
             key = identifier_of(dataset)
             if isinstance(dataset, str) and sites is None:
-                key = finding.identified(self._line, key)
-            origin = finding.origin_of(self._line, key, sites, reading)
-            return data.RemoteDataset(self._line, origin)
+                key = finding.identified(self._service, key)
+            origin = finding.origin_of(self._service, key, sites, reading)
+            return data.RemoteDataset(self._service, origin)
         if sites is not None or reading is not None:
             raise InvalidInput("sites and reading are for a private dataset, given by its name")
         about = "dataset" if name is None else name, description, train_dataset, limit
         if joins:
-            info = data.join_tensors(self._line, inputs or [], labels, *about)
+            info = data.join_tensors(self._service, inputs or [], labels, *about)
         else:
-            send = partial(data.send_examples, self._line, dataset, *about)  # type: ignore[arg-type]
+            send = partial(data.send_examples, self._service, dataset, *about)  # type: ignore[arg-type]
             info = send(chunk_size=chunk_size, batch_size=batch_size, progress=progress)
-        return data.RemoteDataset(self._line, info)
+        return data.RemoteDataset(self._service, info)
 
     RemoteLearner = _as_method(RemoteLearner)
 
     def _delete(self, kind: str, identifier: str) -> None:
         if could_be_stored(identifier):
-            self._line.call(made(calls.Delete, kind=kind, identifier=identifier), calls.Done)
+            self._service.call(made(calls.Delete, kind=kind, identifier=identifier), calls.Done)
 
 
 def _not_at_sites(ref: Identified | str) -> str:

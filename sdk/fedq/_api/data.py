@@ -9,7 +9,7 @@ import torch
 from fedq._api.local_data import Examples, table_of
 from fedq._api.privacy import asked
 from fedq._api.references import Identified, stored
-from fedq._api.service_client import Line, made
+from fedq._api.service_client import ServiceClient, made
 from fedq._api.surveys import ask_sites
 from fedq._api.transfer import transferring
 from fedq._planning.draft import profiles_in
@@ -28,8 +28,10 @@ SCRATCH = "fedq-upload-"
 class RemoteTensor:
     """A tensor on the service. Made by `Connection.RemoteTensor`, or one of a dataset's."""
 
-    def __init__(self, line: Line, name: TensorName, dtype: str, shape: Sequence[int]) -> None:
-        self._line, self._name = line, name
+    def __init__(
+        self, service: ServiceClient, name: TensorName, dtype: str, shape: Sequence[int]
+    ) -> None:
+        self._service, self._name = service, name
         is_column = name.column != calls.TENSOR
         self.identifier = f"{name.item}/{name.column}" if is_column else name.item
         self.dtype, self.shape = dtype_named(dtype), torch.Size(shape)
@@ -40,20 +42,20 @@ class RemoteTensor:
     def to(self, dtype: torch.dtype) -> "RemoteTensor":
         """A new tensor. This one, and the datasets made from it, stay as they are."""
         call = made(calls.Convert, tensor=self._name, dtype=dtype_name(dtype))
-        return _tensor(self._line, self._line.call(call, TensorInfo))
+        return _tensor(self._service, self._service.call(call, TensorInfo))
 
     def delete(self) -> None:
         """Remove it, and every tensor and dataset that was made from it."""
         if self.identifier != self._name.item:
             raise InvalidInput("this tensor is a column of a dataset; delete the dataset")
-        self._line.call(calls.Delete(kind="data", identifier=self.identifier), calls.Done)
+        self._service.call(calls.Delete(kind="data", identifier=self.identifier), calls.Done)
 
 
 class RemoteDataset:
     """Examples to train on, held by one client or several. Made by `Connection.RemoteDataset`."""
 
-    def __init__(self, line: Line, origin: DatasetInfo | DataSettings) -> None:
-        self._line, self._origin = line, origin
+    def __init__(self, service: ServiceClient, origin: DatasetInfo | DataSettings) -> None:
+        self._service, self._origin = service, origin
         self.privacy_limit: float | None = None
         # The private sites that hold it. For an upload there are none.
         self.sites: list[str] = []
@@ -71,7 +73,7 @@ class RemoteDataset:
     def _profiles(self) -> list[Profile]:
         if isinstance(self._origin, DatasetInfo):
             return [self._origin.profile]
-        return list(profiles_in(ask_sites(self._line, self._origin)).values())
+        return list(profiles_in(ask_sites(self._service, self._origin)).values())
 
     @property
     def client_sizes(self) -> list[int]:
@@ -103,7 +105,7 @@ class RemoteDataset:
         how = dict(partition) if isinstance(partition, Mapping) else partition
         whole = self._upload.identifier
         call = made(calls.Federate, dataset=whole, clients=clients, partition=how, seed=seed)
-        return RemoteDataset(self._line, self._line.call(call, DatasetInfo))
+        return RemoteDataset(self._service, self._service.call(call, DatasetInfo))
 
     @property
     def _upload(self) -> DatasetInfo:
@@ -114,7 +116,7 @@ class RemoteDataset:
     def _column(self, name: str) -> RemoteTensor:
         column = self._upload.profile.columns[name]
         place = TensorName(item=self.identifier, column=name)
-        return RemoteTensor(self._line, place, column.dtype, [self.nb_samples, *column.shape])
+        return RemoteTensor(self._service, place, column.dtype, [self.nb_samples, *column.shape])
 
 
 def site_identifier(name: str, sites: Sequence[str]) -> str:
@@ -127,18 +129,18 @@ def limit_of(epsilon: float | None, delta: float | None) -> dict[str, float]:
     return {key: value for key, value in fields.items() if value is not None}
 
 
-def send_tensor(line: Line, tensor: torch.Tensor) -> RemoteTensor:
+def send_tensor(service: ServiceClient, tensor: torch.Tensor) -> RemoteTensor:
     is_dense = isinstance(tensor, torch.Tensor) and tensor.layout == torch.strided
     if not is_dense or tensor.dtype not in DTYPES.values():
         raise InvalidInput("expected a dense torch tensor of real numbers or truth values")
-    with scratch_folder(SCRATCH) as scratch, transferring(line) as moving:
+    with scratch_folder(SCRATCH) as scratch, transferring(service) as moving:
         save_tensors({calls.TENSOR: tensor}, file := scratch / "tensor")
         moving.upload({(blob := blob_of(file)): file})
-        return _tensor(line, line.call(moving.made(calls.KeepTensor, blob=blob), TensorInfo))
+        return _tensor(service, service.call(moving.made(calls.KeepTensor, blob=blob), TensorInfo))
 
 
 def send_examples(
-    line: Line,
+    service: ServiceClient,
     dataset: Examples,
     name: str,
     description: str,
@@ -152,7 +154,7 @@ def send_examples(
     if batch_size < 1:
         raise InvalidInput(f"batch_size must be at least 1, not {batch_size}")
     label = f"Sending {name}" if progress else None
-    with scratch_folder(SCRATCH) as scratch, transferring(line, label) as moving:
+    with scratch_folder(SCRATCH) as scratch, transferring(service, label) as moving:
         table = table_of(dataset, scratch)
         table.write(file := scratch / "columns")
         keep = moving.made(
@@ -164,11 +166,11 @@ def send_examples(
             **limit,
         )
         moving.upload({blob: file}, min(chunk_size, batch_size * -(-blob.size // table.rows)))
-        return line.call(keep, DatasetInfo)
+        return service.call(keep, DatasetInfo)
 
 
 def join_tensors(
-    line: Line,
+    service: ServiceClient,
     inputs: Sequence[RemoteTensor],
     labels: RemoteTensor | None,
     name: str,
@@ -188,8 +190,8 @@ def join_tensors(
         tests=None if tests is None else stored(tests, "dataset"),
         **limit,
     )
-    return line.call(call, DatasetInfo)
+    return service.call(call, DatasetInfo)
 
 
-def _tensor(line: Line, info: TensorInfo) -> RemoteTensor:
-    return RemoteTensor(line, TensorName(item=info.identifier), info.dtype, info.shape)
+def _tensor(service: ServiceClient, info: TensorInfo) -> RemoteTensor:
+    return RemoteTensor(service, TensorName(item=info.identifier), info.dtype, info.shape)

@@ -6,7 +6,7 @@ from typing import Any
 from fedq._api.data import site_identifier
 from fedq._api.references import Reference, reference_to, stored
 from fedq._api.run import list_all
-from fedq._api.service_client import Line, made
+from fedq._api.service_client import ServiceClient, made
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_protos import service as calls
 from fedq_protos.job import DataSettings
@@ -14,9 +14,9 @@ from fedq_protos.service import DatasetInfo
 from fedq_protos.settings import unknown
 
 
-def site_datasets(line: Line) -> list[Reference]:
+def site_datasets(service: ServiceClient) -> list[Reference]:
     holders: dict[str, list[str]] = {}
-    for site, names in sorted(line.call(calls.ListOffers(), calls.Offers).by_site.items()):
+    for site, names in sorted(service.call(calls.ListOffers(), calls.Offers).by_site.items()):
         for name in names:
             holders.setdefault(name, []).append(site)
     return [
@@ -25,13 +25,13 @@ def site_datasets(line: Line) -> list[Reference]:
     ]
 
 
-def identified(line: Line, key: str) -> str:
+def identified(service: ServiceClient, key: str) -> str:
     """The identifier of the dataset that has this identifier or name."""
-    uploads: list[DatasetInfo] = list_all(line, "datasets")
+    uploads: list[DatasetInfo] = list_all(service, "datasets")
     if "@" in key or key in {info.identifier for info in uploads}:
         return key
     # Anybody can upload under any name, so an upload must never hide a private dataset.
-    known = [*(reference_to(info) for info in uploads if not info.whole), *site_datasets(line)]
+    known = [*(reference_to(info) for info in uploads if not info.whole), *site_datasets(service)]
     matches = [each.identifier for each in known if each.name == key]
     if not matches:
         raise NotFound(unknown("dataset", key, {each.name for each in known}))
@@ -44,7 +44,10 @@ def identified(line: Line, key: str) -> str:
 
 
 def origin_of(
-    line: Line, identifier: str, sites: Sequence[str] | None, reading: Mapping[str, Any] | None
+    service: ServiceClient,
+    identifier: str,
+    sites: Sequence[str] | None,
+    reading: Mapping[str, Any] | None,
 ) -> DatasetInfo | DataSettings:
     """With `sites`, a private dataset's bare name will do."""
     name, _, listed = identifier.partition("@")
@@ -52,7 +55,7 @@ def origin_of(
         if reading is not None:
             raise InvalidInput("reading is for a private dataset, and this one was uploaded")
         call = calls.Describe(kind="dataset", identifier=stored(identifier, "dataset"))
-        return line.call(call, DatasetInfo)
+        return service.call(call, DatasetInfo)
     chosen = [sites] if isinstance(sites, str) else sites
     if not (holders := listed.split(",") if chosen is None else list(chosen)):
         raise InvalidInput("sites must name at least one site")

@@ -36,9 +36,9 @@ async def host(settings: HostSettings, caller: socket.socket) -> None:
     try:
         with ExitStack() as files:
             state = settings.state or files.enter_context(scratch_folder("fedq-service-")) / "state"
-            crew = _crew(settings)
-            sites = tuple(each.site.name for each in crew if each.site.is_private)
-            workers = [Worker(transport, each) for each in crew]
+            cluster = _worker_settings(settings)
+            sites = tuple(each.site.name for each in cluster if each.site.holds_own_data)
+            workers = [Worker(transport, each) for each in cluster]
             service = ServiceSettings(Path(state), frozenset([transport.user]), sites, True)
             await race(
                 serve(transport, service),
@@ -51,18 +51,18 @@ async def host(settings: HostSettings, caller: socket.socket) -> None:
             await inbound.read()
 
 
-def _crew(settings: HostSettings) -> list[WorkerSettings]:
+def _worker_settings(settings: HostSettings) -> list[WorkerSettings]:
     devices = cycle(available := devices_for(settings.device))
     usual = WorkerSettings(log_level=_LOG_LEVEL, capture=settings.capture)
     in_process = settings.workers == 1 and available == ["cpu"]
     pool = replace(usual, trusts=lambda run: True, in_process=in_process)
-    crew = [replace(pool, device=next(devices)) for _ in range(settings.workers)]
+    cluster = [replace(pool, device=next(devices)) for _ in range(settings.workers)]
     for file in map(Path, settings.site_files):
-        if not (site := load_site(file)).is_private:
+        if not (site := load_site(file)).holds_own_data:
             raise InvalidInput(f"{file} does not name a private site")
         folders = (str(file.parent),)
-        crew.append(replace(usual, device=next(devices), site=site, import_folders=folders))
-    return crew
+        cluster.append(replace(usual, device=next(devices), site=site, import_folders=folders))
+    return cluster
 
 
 async def _relay(

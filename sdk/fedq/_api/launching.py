@@ -13,8 +13,8 @@ from fedq._api.job import Table, differences, with_defaults
 from fedq._api.local_data import inputs_of, table_of
 from fedq._api.planning import Planner, require_same_scale
 from fedq._api.references import Reference
-from fedq._api.run import look
-from fedq._api.service_client import Line
+from fedq._api.run import get_status
+from fedq._api.service_client import ServiceClient
 from fedq._api.transfer import files_in, transferring
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_common.files import scratch_folder
@@ -23,7 +23,7 @@ from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos import service as calls
 from fedq_protos.job import DataSettings, Job
 from fedq_protos.names import Blob
-from fedq_protos.service import Device, Launch, Pace, RunInfo
+from fedq_protos.service import Device, FitRequest, Launch, RunInfo
 from fedq_protos.shards import Shard, Uploaded
 
 # Stands for a timeout that is infinite.
@@ -31,7 +31,7 @@ _LONGEST_STEP_SECONDS = 7 * 24 * 3600.0
 
 
 def launch(
-    line: Line,
+    service: ServiceClient,
     launching: type[Launch],
     start: Start,
     blobs: BlobFolder,
@@ -41,10 +41,10 @@ def launch(
 ) -> RunInfo:
     """`needed` are the blobs in the folder that the service may lack."""
     plan = blobs.add(partial(Path.write_bytes, data=start.model_dump_json().encode()))
-    with transferring(line, label) as moving:
+    with transferring(service, label) as moving:
         call = moving.made(launching, start=plan, **fields)
         moving.upload(files_in(blobs.folder, [plan, *needed]))
-        return line.call(call, RunInfo)
+        return service.call(call, RunInfo)
 
 
 @dataclass(frozen=True)
@@ -64,16 +64,16 @@ class Launcher:
             return self.job.round.stall_timeout
         return _LONGEST_STEP_SECONDS if timeout is None or math.isinf(timeout) else timeout
 
-    def begin(self, pace: Pace) -> RunInfo:
+    def begin(self, pace: FitRequest) -> RunInfo:
         with scratch_folder(SCRATCH) as scratch:
             fields = {"datasets": self.datasets, "pace": pace, "settings": self._settings()}
             return self._launch(calls.StartTraining, BlobFolder(scratch / "blobs"), [], fields)
 
-    def resume(self, pace: Pace, *, any_optimizer: bool) -> RunInfo:
-        line = self.planner.line
-        if not (run := models.describe(line, self.model.identifier).run):
+    def resume(self, pace: FitRequest, *, any_optimizer: bool) -> RunInfo:
+        service = self.planner.service
+        if not (run := models.describe(service, self.model.identifier).run):
             raise NotFound("there is nothing to resume: the model has not been fitted")
-        was, now = with_defaults(look(line, run).run.settings), self._settings()
+        was, now = with_defaults(get_status(service, run).run.settings), self._settings()
         if any_optimizer:
             now["train"]["optimizer"] = was["train"]["optimizer"]
         if changed := list(differences(was, now)):
@@ -81,7 +81,7 @@ class Launcher:
                 f"a resumed fit keeps the settings that it began with, but {'; '.join(changed)}. "
                 "Only the arguments of `fit`, such as lr and batch_size, may change"
             )
-        return line.call(calls.Resume(run=run, pace=pace, device=self.device), RunInfo)
+        return service.call(calls.Resume(run=run, pace=pace, device=self.device), RunInfo)
 
     def infer(
         self, kind: str, data: Any, batch_size: int | None, scoring: Table, timeout: float
@@ -123,5 +123,5 @@ class Launcher:
         label = "Sending the examples" if examples and self.planner.progress else None
         about = {"name": self.model.name, "model": self.model.identifier, "device": self.device}
         return launch(
-            self.planner.line, call, self.start, blobs, examples, label, **about, **fields
+            self.planner.service, call, self.start, blobs, examples, label, **about, **fields
         )

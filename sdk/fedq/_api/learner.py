@@ -13,10 +13,10 @@ from fedq._api.job import Table, job_for
 from fedq._api.launching import Launcher
 from fedq._api.local_data import Examples, Inputs
 from fedq._api.optimizers import Adam, Optimizer
-from fedq._api.planning import Planner, naming_model, parcel_of
+from fedq._api.planning import Planner, naming_model, package_of
 from fedq._api.privacy import DEFAULT_MAX_GRAD_NORM, Defaults
 from fedq._api.references import Reference, reference_to, stored
-from fedq._api.run import Metric, Record, Run, check_waiting, look, metric_of
+from fedq._api.run import Metric, Record, Run, check_waiting, get_status, metric_of
 from fedq._api.service_client import made
 from fedq._api.transfer import files_in, transferring
 from fedq_common.errors import FedqError, InvalidInput, Unreachable
@@ -79,8 +79,8 @@ class RemoteLearner:
     ) -> None:
         if str(device) not in _DEVICES:
             raise InvalidInput(unknown("device", str(device), _DEVICES))
-        self._connection, self._line = connection, connection._line
-        planner = Planner(self._line, connection._pool_trusts, progress)
+        self._connection, self._service = connection, connection._service
+        planner = Planner(self._service, connection._pool_trusts, progress)
         self._progress = progress
         self._keeps_stored_optimizer = optimizer is None
         self.remote_dataset = connection.RemoteDataset(remote_dataset)
@@ -115,8 +115,8 @@ class RemoteLearner:
             if isinstance(model, nn.Module):
                 self._module, start = model, plan(model)
                 name = type(model).__name__ if model_name is None else model_name
-                parcel = parcel_of(start)
-                info = models.keep(self._line, parcel, blobs, name, model_description, progress)
+                parcel = package_of(start)
+                info = models.keep(self._service, parcel, blobs, name, model_description, progress)
             elif model_name is not None or model_description:
                 raise InvalidInput("a stored model has its name and description already")
             else:
@@ -161,7 +161,7 @@ class RemoteLearner:
             raise InvalidInput("with wait=False, give the callbacks to `run.wait`")
         launcher = self._launcher
         pace = made(
-            calls.Pace,
+            calls.FitRequest,
             epochs=nb_epochs,
             epochs_per_round=launcher.job.train.epochs,
             steps_per_round=launcher.job.train.steps,
@@ -176,10 +176,10 @@ class RemoteLearner:
             info = launcher.resume(pace, any_optimizer=self._keeps_stored_optimizer)
         else:
             info = launcher.begin(pace)
-        self.run = Run(self._line, info)
+        self.run = Run(self._service, info)
         if not wait:
             return []
-        history: list[Record] = look(self._line, info.identifier).history[: info.round]
+        history: list[Record] = get_status(self._service, info.identifier).history[: info.round]
 
         def log(record: Record) -> None:
             history.append(record)
@@ -232,8 +232,8 @@ class RemoteLearner:
             if inputs.sites:
                 raise InvalidInput("a private site keeps its predictions; use predict_at_sites")
         run = self._infer("predict", inputs, batch_size, {}, timeout, poll_delay)
-        with scratch_folder(SCRATCH) as scratch, transferring(self._line) as moving:
-            moving.download(moving.release("predictions", run.identifier).blobs, scratch)
+        with scratch_folder(SCRATCH) as scratch, transferring(self._service) as moving:
+            moving.download(moving.export("predictions", run.identifier).blobs, scratch)
             run.delete()
             return load_tensors(scratch / calls.PREDICTIONS)["outputs"]
 
@@ -261,7 +261,7 @@ class RemoteLearner:
 
     def _linked_test_set(self) -> DatasetInfo | None:
         call = calls.FindTestSet(dataset=self.remote_dataset.identifier)
-        return next(iter(self._line.call(call, calls.Listing).datasets), None)
+        return next(iter(self._service.call(call, calls.Listing).datasets), None)
 
     def _uploads(self, validation: Remote | None) -> dict[str, DatasetInfo]:
         if self.remote_dataset.sites:
@@ -278,16 +278,16 @@ class RemoteLearner:
     def _adopt(
         self, model: str, plan: Callable[..., Start], blobs: BlobFolder, trusted: bool
     ) -> tuple[calls.ModelInfo, Start]:
-        line, info = self._line, models.describe(self._line, model)
+        service, info = self._service, models.describe(self._service, model)
         trusted = trusted or info.owner == self._connection.user
         self._module, parcel = models.rebuild(
-            line, info, blobs.folder, trusted=trusted, progress=self._progress
+            service, info, blobs.folder, trusted=trusted, progress=self._progress
         )
         start = plan(self._module, parcel=parcel)
-        new = list(set(parcel_of(start).blobs()) - set(parcel.blobs()))
-        with transferring(line) as moving:
+        new = list(set(package_of(start).blobs()) - set(parcel.blobs()))
+        with transferring(service) as moving:
             moving.upload(files_in(blobs.folder, new))
-            line.call(moving.made(calls.AddToModel, model=model, blobs=new), calls.Done)
+            service.call(moving.made(calls.AddToModel, model=model, blobs=new), calls.Done)
         return info, start
 
     def _infer(
@@ -301,7 +301,7 @@ class RemoteLearner:
     ) -> Run:
         check_waiting(timeout, poll_delay)
         data = self._connection.RemoteDataset(data) if _is_remote(data) else data
-        run = Run(self._line, self._launcher.infer(kind, data, batch_size, scoring, timeout))
+        run = Run(self._service, self._launcher.infer(kind, data, batch_size, scoring, timeout))
         try:
             run.wait(timeout, poll_delay, progress=self._progress)
         except KeyboardInterrupt:  # Nobody could use its result, and it would block deletions.

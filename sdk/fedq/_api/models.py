@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from fedq._api.data import SCRATCH
-from fedq._api.service_client import Line, made
+from fedq._api.service_client import ServiceClient, made
 from fedq._api.transfer import files_in, transferring
 from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._models.pickling import hollow_pickle, hollow_script
@@ -21,7 +21,7 @@ from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos import service as calls
 from fedq_protos.forms import CodeForm, GraphForm
 from fedq_protos.reports import CHUNK_BYTES
-from fedq_protos.service import ModelInfo, Parcel
+from fedq_protos.service import ModelInfo, ModelPackage
 
 
 def require_module(model: object) -> None:
@@ -29,7 +29,7 @@ def require_module(model: object) -> None:
         raise InvalidInput(f"expected a torch.nn.Module, not a {type(model).__name__}")
 
 
-def pack(model: nn.Module, blobs: BlobFolder) -> Parcel:
+def pack(model: nn.Module, blobs: BlobFolder) -> ModelPackage:
     """With no example to trace it on, the module can only be kept as code. No worker gets that."""
     require_module(model)
     if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
@@ -46,42 +46,42 @@ def pack(model: nn.Module, blobs: BlobFolder) -> Parcel:
     weights = [
         blobs.save(each) for each in (parts.parameters | parts.buffers, parts.frozen) if each
     ]
-    return Parcel(form=form, weights=weights, aliases=parts.aliases)
+    return ModelPackage(form=form, weights=weights, aliases=parts.aliases)
 
 
 def keep(
-    line: Line,
-    parcel: Parcel,
+    service: ServiceClient,
+    parcel: ModelPackage,
     blobs: BlobFolder,
     name: str,
     description: str,
     progress: bool,
     chunk_size: int = CHUNK_BYTES,
 ) -> ModelInfo:
-    with transferring(line, f"Sending {name}" if progress else None) as moving:
+    with transferring(service, f"Sending {name}" if progress else None) as moving:
         call = moving.made(calls.KeepModel, parcel=parcel, name=name, description=description)
         moving.upload(files_in(blobs.folder, parcel.blobs()), chunk_size)
-        return line.call(call, ModelInfo)
+        return service.call(call, ModelInfo)
 
 
-def describe(line: Line, model: str) -> ModelInfo:
-    return line.call(made(calls.Describe, kind="model", identifier=model), ModelInfo)
+def describe(service: ServiceClient, model: str) -> ModelInfo:
+    return service.call(made(calls.Describe, kind="model", identifier=model), ModelInfo)
 
 
 def rebuild(
-    line: Line, info: ModelInfo, folder: Path, *, trusted: bool, progress: bool
-) -> tuple[nn.Module, Parcel]:
-    """A new module with the uploaded weights. The parcel's blobs are left in the folder."""
-    with transferring(line, f"Fetching {info.name}" if progress else None) as moving:
-        released = moving.release("parcel", info.identifier)
-        parcel = released.parcel
+    service: ServiceClient, info: ModelInfo, folder: Path, *, trusted: bool, progress: bool
+) -> tuple[nn.Module, ModelPackage]:
+    """A new module with the uploaded weights. The package's blobs are left in the folder."""
+    with transferring(service, f"Fetching {info.name}" if progress else None) as moving:
+        exported = moving.export("parcel", info.identifier)
+        parcel = exported.parcel
         assert parcel
         if not (trusted or isinstance(parcel.form, GraphForm)):
             raise NotAllowed(
                 f"building the model {info.name!r} would run code that {info.owner} chose; "
                 "pass trusted=True to allow that, or use fetch_model_weights"
             )
-        moving.download(released.blobs, folder)
+        moving.download(exported.blobs, folder)
     with keeping_random_state(), users_code(f"cannot rebuild the model {info.name!r}"):
         module = load_model(parcel.form, lambda blob: folder / blob.sha256, 0)
     load_into(module, _uploaded_weights(parcel, folder))
@@ -89,20 +89,24 @@ def rebuild(
 
 
 def fetch_weights(
-    line: Line, model: str | None, run: str | None, checkpoint: int | None, progress: bool
+    service: ServiceClient,
+    model: str | None,
+    run: str | None,
+    checkpoint: int | None,
+    progress: bool,
 ) -> Tensors:
     """The run's, or else those of the model's newest checkpoint, or else its upload."""
-    run = run or (describe(line, model).run if model else None)
+    run = run or (describe(service, model).run if model else None)
     label = "Fetching the weights" if progress else None
-    with scratch_folder(SCRATCH) as scratch, transferring(line, label) as moving:
+    with scratch_folder(SCRATCH) as scratch, transferring(service, label) as moving:
         if run:
-            blobs = moving.release("weights", run, checkpoint).blobs
+            blobs = moving.export("weights", run, checkpoint).blobs
             moving.download(blobs, scratch)
             return load_tensors(scratch / next(iter(blobs)))
         if checkpoint is not None:
             raise NotFound("the model has no checkpoints, as it has not been fitted")
         assert model
-        parcel = moving.release("parcel", model).parcel
+        parcel = moving.export("parcel", model).parcel
         assert parcel
         moving.download({blob.sha256: blob for blob in parcel.weights}, scratch)
         return _uploaded_weights(parcel, scratch)
@@ -124,7 +128,7 @@ def load_into(model: nn.Module, weights: Tensors) -> None:
         model.load_state_dict(weights)
 
 
-def _uploaded_weights(parcel: Parcel, folder: Path) -> Tensors:
+def _uploaded_weights(parcel: ModelPackage, folder: Path) -> Tensors:
     weights: Tensors = {}
     for blob in parcel.weights:
         weights |= load_tensors(folder / blob.sha256)

@@ -7,14 +7,14 @@ from typing import NamedTuple
 
 from torch import nn
 
-from fedq._api.service_client import Line
+from fedq._api.service_client import ServiceClient
 from fedq._api.surveys import UNNAMED_RUN, ask_sites
 from fedq._models.borrowing import borrowed, keeping_random_state
-from fedq._models.choice import Shipment, library_recipes
-from fedq._planning.data import Stock, from_sites, from_uploads, site_shards
+from fedq._models.choice import PackedModel, library_recipes
+from fedq._planning.data import DataSummary, from_sites, from_uploads, site_shards
 from fedq._planning.draft import for_clients, profiles_in
 from fedq._planning.prepare import Prepared, check_model, loss_of, prepare
-from fedq._planning.signature import Fit, find_fit
+from fedq._planning.signature import ModelSignature, infer_signature
 from fedq_common.data.casting import cast_inputs
 from fedq_common.data.columns import call_for
 from fedq_common.data.splits import blaming, common_scale
@@ -26,13 +26,13 @@ from fedq_coordinator.state.blobs import BlobFolder
 from fedq_coordinator.state.plan import Plan
 from fedq_protos.forms import GraphForm
 from fedq_protos.job import DataSettings, Job
-from fedq_protos.service import DatasetInfo, Parcel
+from fedq_protos.service import DatasetInfo, ModelPackage
 from fedq_protos.shards import Shard
-from fedq_protos.surveys import Surveyed
+from fedq_protos.surveys import SurveyOutcome
 
 
 class Planner(NamedTuple):
-    line: Line
+    service: ServiceClient
     pool_trusts: bool
     progress: bool
 
@@ -42,7 +42,7 @@ class Planner(NamedTuple):
         model: nn.Module,
         uploads: Mapping[str, DatasetInfo],
         blobs: BlobFolder,
-        parcel: Parcel | None = None,
+        parcel: ModelPackage | None = None,
     ) -> Start:
         """`uploads` is by split, and empty for private sites. `parcel` is what `model` came in."""
         on_a_gpu = any(t.device.type != "cpu" for t in chain(model.parameters(), model.buffers()))
@@ -54,7 +54,11 @@ class Planner(NamedTuple):
         return Start(plan=plan, head=head)
 
     def _prepare(
-        self, job: Job, model: nn.Module, uploads: Mapping[str, DatasetInfo], parcel: Parcel | None
+        self,
+        job: Job,
+        model: nn.Module,
+        uploads: Mapping[str, DatasetInfo],
+        parcel: ModelPackage | None,
     ) -> Prepared:
         if uploads:
             data = from_uploads(uploads)
@@ -64,33 +68,35 @@ class Planner(NamedTuple):
         job = for_clients(job, len(data.clients))
         # A graph cannot be traced again, so it goes on as it is.
         is_graph = parcel and isinstance(parcel.form, GraphForm)
-        fit = _stored_fit(parcel, data) if parcel and is_graph else None
-        fit = fit or find_fit(model, data, loss_of(job), job.model.output)
-        parts, personal = check_model(job, model, data, fit)  # Before any wait for the pool.
+        signature = _stored_signature(parcel, data) if parcel and is_graph else None
+        signature = signature or infer_signature(model, data, loss_of(job), job.model.output)
+        parts, personal = check_model(job, model, data, signature)  # Before any wait for the pool.
         if uploads:
             answers = {} if self.pool_trusts or job.model.form else self._survey(job, model)
         terms = {site: answer.terms for site, answer in answers.items()}
         if not (parcel and is_graph):
-            return prepare(job, model, None, data, fit, terms)
+            return prepare(job, model, None, data, signature, terms)
         if job.model.form not in (None, "graph"):
             raise InvalidInput(f"the model is stored as a graph, and cannot go as {job.model.form}")
         for site, its in terms.items():
             if reason := refusal(parcel.form, its):
                 raise InvalidInput(f"site {site} refuses the model's graph: {reason}")
-        shipment = Shipment(parcel.form, {})
-        return Prepared(job, data, parts, personal, fit.casting, shipment, fit.has_accuracy)
+        packed = PackedModel(parcel.form, {})
+        return Prepared(
+            job, data, parts, personal, signature.casting, packed, signature.has_accuracy
+        )
 
-    def _survey(self, job: Job, model: nn.Module) -> dict[str, Surveyed]:
+    def _survey(self, job: Job, model: nn.Module) -> dict[str, SurveyOutcome]:
         dataset = job.data.dataset if job.data.sites else None
         question = survey.question(UNNAMED_RUN, job, dataset, library_recipes(model, None))
-        return ask_sites(self.line, job.data, question, progress=self.progress)
+        return ask_sites(self.service, job.data, question, progress=self.progress)
 
     def site_shards(self, plan: Plan, data: DataSettings, splits: list[str]) -> list[Shard]:
         """The first of these splits that any of the sites has."""
         job = plan.job.model_copy(update={"data": data})
         question = survey.question(UNNAMED_RUN, job, data.dataset, [])
         question = question.model_copy(update={"layout": plan.layout})
-        profiles = profiles_in(ask_sites(self.line, data, question, progress=self.progress))
+        profiles = profiles_in(ask_sites(self.service, data, question, progress=self.progress))
         scales = {f"site {site}": its.divide_by for site, its in profiles.items() if its.columns}
         require_same_scale(plan, scales)
         for split in splits:
@@ -108,10 +114,10 @@ def require_same_scale(plan: Plan, divisors: dict[str, float]) -> None:
     common_scale({"the training data": plan.blueprint.casting.divide_by, **divisors})
 
 
-def parcel_of(start: Start) -> Parcel:
+def package_of(start: Start) -> ModelPackage:
     blueprint = start.plan.blueprint
     weights = filter(None, [start.head.weights, blueprint.frozen, blueprint.personal])
-    return Parcel(
+    return ModelPackage(
         form=blueprint.form,
         weights=list(weights),
         aliases=start.plan.aliases,
@@ -125,10 +131,10 @@ def naming_model(start: Start, identifier: str) -> Start:
     return Start(plan=start.plan.model_copy(update={"job": job}), head=start.head)
 
 
-def _stored_fit(parcel: Parcel, data: Stock) -> Fit:
+def _stored_signature(parcel: ModelPackage, data: DataSummary) -> ModelSignature:
     assert parcel.casting
     casting = parcel.casting.model_copy(update={"divide_by": data.divide_by})
     for sample in data.samples:
         with blaming(sample.source):
             inputs = cast_inputs(sample.columns, casting)
-    return Fit(casting, call_for(inputs, casting.call), has_accuracy=True)
+    return ModelSignature(casting, call_for(inputs, casting.call), has_accuracy=True)

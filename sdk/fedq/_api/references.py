@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
-from fedq._api.service_client import Line
+from fedq._api.service_client import ServiceClient
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_protos.privacy import Balance
 from fedq_protos.service import AskBudget, DatasetInfo, ModelInfo
@@ -42,8 +42,8 @@ def stored(thing: Identified | str, noun: str) -> str:
     return identifier
 
 
-def budget_of(line: Line, dataset: str) -> dict[str, float | None]:
-    balance = line.call(AskBudget(dataset=dataset), Balance)
+def budget_of(service: ServiceClient, dataset: str) -> dict[str, float | None]:
+    balance = service.call(AskBudget(dataset=dataset), Balance)
     return {
         **balance.model_dump(include={"limit", "delta", "spent"}),
         "reserved": balance.committed - balance.spent,

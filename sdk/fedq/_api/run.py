@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from fedq._api.bars import round_bar
-from fedq._api.service_client import Line, made
+from fedq._api.service_client import ServiceClient, made
 from fedq._api.transfer import transferring
 from fedq_common.errors import InvalidInput, RunFailed, RunStopped, TimedOut
 from fedq_common.files import blob_of
 from fedq_protos import service as calls
-from fedq_protos.service import RunInfo, RunState, Standing
+from fedq_protos.service import RunInfo, RunState, RunStatus
 
 # One line of history.jsonl.
 Record = dict[str, Any]
@@ -45,8 +45,8 @@ class Metric:
 class Run:
     """A handle on a run, which goes on whether or not anybody holds one."""
 
-    def __init__(self, line: Line, info: RunInfo) -> None:
-        self._line, self._info = line, info
+    def __init__(self, service: ServiceClient, info: RunInfo) -> None:
+        self._service, self._info = service, info
         self.identifier, self.name, self.owner = info.identifier, info.name, info.owner
         self.kind: str = info.kind
         self.model: str | None = info.model
@@ -57,29 +57,29 @@ class Run:
     @property
     def state(self) -> RunState:
         """running, finished, failed or stopped"""
-        return look(self._line, self.identifier).run.state
+        return get_status(self._service, self.identifier).run.state
 
     @property
     def history(self) -> list[Record]:
         """One dict for each round so far, with the keys of history.jsonl."""
-        return look(self._line, self.identifier).history
+        return get_status(self._service, self.identifier).history
 
     @property
     def checkpoints(self) -> list[int]:
         """The rounds of which a copy of the model was kept."""
-        return look(self._line, self.identifier).checkpoints
+        return get_status(self._service, self.identifier).checkpoints
 
     def stop(self) -> None:
         """Returns once the run has ended. Its last round is kept."""
-        self._line.call(calls.Stop(run=self.identifier), RunInfo)
+        self._service.call(calls.Stop(run=self.identifier), RunInfo)
 
     def resume(self) -> None:
         """Let a stopped or failed run go on to where it was meant to end."""
-        self._info = self._line.call(calls.Resume(run=self.identifier), RunInfo)
+        self._info = self._service.call(calls.Resume(run=self.identifier), RunInfo)
 
     def delete(self) -> None:
         """Remove an ended run, with its history and checkpoints."""
-        self._line.call(calls.Delete(kind="run", identifier=self.identifier), calls.Done)
+        self._service.call(calls.Delete(kind="run", identifier=self.identifier), calls.Done)
 
     def export(
         self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool = False
@@ -87,9 +87,9 @@ class Run:
         """Write the files that `fedq run` would leave, as of the last round."""
         folder = Path(folder)
         with transferring(
-            self._line, f"Fetching {self.identifier}" if progress else None
+            self._service, f"Fetching {self.identifier}" if progress else None
         ) as moving:
-            blobs = moving.release("outputs", self.identifier).blobs
+            blobs = moving.export("outputs", self.identifier).blobs
             try:
                 for name, blob in blobs.items():
                     if (
@@ -123,29 +123,29 @@ class Run:
         """
         check_waiting(timeout, poll_delay)
         callbacks, delay = list(callbacks), _FIRST_POLL_SECONDS
-        standing = look(self._line, self.identifier, patience=timeout)
-        info, watchdog = standing.run, timeout and _Watchdog(standing, timeout)
+        status = get_status(self._service, self.identifier, patience=timeout)
+        info, watchdog = status.run, timeout and _Watchdog(status, timeout)
         first = told = info.leg.after_round if info.leg else 0
         label = f"{info.name} ({info.kind})" if progress else None
         with round_bar(label, max(0, info.round - first), info.rounds - first) as bar:
             while True:
-                info = standing.run
-                for record in standing.history[told:]:
+                info = status.run
+                for record in status.history[told:]:
                     told += 1
                     for callback in callbacks:
                         callback(dict(record))
-                latest = headline(standing.history[-1]) if standing.history else ""
-                bar.set_postfix_str(standing.waiting or latest, refresh=False)
+                latest = headline(status.history[-1]) if status.history else ""
+                bar.set_postfix_str(status.waiting or latest, refresh=False)
                 bar.update(max(0, info.round - first - bar.n))
                 bar.refresh()
                 if info.state != "running":
                     break
                 if watchdog:
-                    watchdog.check(standing)
+                    watchdog.check(status)
                 time.sleep(delay := min(delay * 1.5, poll_delay))
-                standing = look(self._line, self.identifier, standing.history, timeout)
+                status = get_status(self._service, self.identifier, status.history, timeout)
         raise_if_unfinished(info)
-        return standing.history[first:]
+        return status.history[first:]
 
 
 def check_waiting(timeout: float | None, poll_delay: float) -> None:
@@ -153,22 +153,27 @@ def check_waiting(timeout: float | None, poll_delay: float) -> None:
         raise InvalidInput(f"timeout and poll_delay must be above 0, not {timeout}, {poll_delay}")
 
 
-def look(
-    line: Line, run: str, known: list[Record] | None = None, patience: float | None = None
-) -> Standing:
+def get_status(
+    service: ServiceClient,
+    run: str,
+    known: list[Record] | None = None,
+    patience: float | None = None,
+) -> RunStatus:
     """With the whole history, of which the `known` lines are not fetched again."""
     history = list(known or [])
     while True:
-        standing = line.call(made(calls.Look, run=run, known=len(history)), Standing, patience)
-        history += standing.history
-        if not standing.more:
-            return standing.model_copy(update={"history": history})
+        status = service.call(
+            made(calls.GetStatus, run=run, known=len(history)), RunStatus, patience
+        )
+        history += status.history
+        if not status.more:
+            return status.model_copy(update={"history": history})
 
 
-def list_all(line: Line, kind: str) -> list[Any]:
+def list_all(service: ServiceClient, kind: str) -> list[Any]:
     found: list[Any] = []
     while True:
-        listing = line.call(made(calls.ListAll, kind=kind, skip=len(found)), calls.Listing)
+        listing = service.call(made(calls.ListAll, kind=kind, skip=len(found)), calls.Listing)
         found += getattr(listing, kind)
         if not listing.more:
             return found
@@ -183,7 +188,7 @@ def raise_if_unfinished(info: RunInfo) -> None:
 
 def metric_of(info: RunInfo, history: list[Record]) -> Metric:
     """Of training, the mean over the records of the latest epoch so far."""
-    leg = info.leg or calls.Leg(
+    leg = info.leg or calls.FitSchedule(
         after_round=0, epochs=info.rounds, steps_per_epoch=1, steps_per_round=1
     )
     rounds = history[leg.after_round :]
@@ -227,17 +232,17 @@ def headline(last: Record) -> str:
 
 
 class _Watchdog:
-    def __init__(self, standing: Standing, timeout: float) -> None:
-        self._timeout, self._last, self._moved_at = timeout, standing, time.monotonic()
+    def __init__(self, status: RunStatus, timeout: float) -> None:
+        self._timeout, self._last, self._moved_at = timeout, status, time.monotonic()
 
-    def check(self, standing: Standing) -> None:
-        last, self._last, now = self._last, standing, time.monotonic()
-        name = standing.run.identifier
+    def check(self, status: RunStatus) -> None:
+        last, self._last, now = self._last, status, time.monotonic()
+        name = status.run.identifier
         goes_on = f"It has not been stopped: attach({name!r}) can follow or stop it"
-        if standing.stalls > last.stalls:
+        if status.stalls > last.stalls:
             raise TimedOut(f"a worker gave up on a step of run {name} that did not end. {goes_on}")
-        if standing.queued or (standing.pulse, standing.run) != (last.pulse, last.run):
+        if status.queued or (status.pulse, status.run) != (last.pulse, last.run):
             self._moved_at = now
         elif now - self._moved_at > self._timeout + _HEARTBEAT_SECONDS:
-            why = f" ({standing.waiting})" if standing.waiting else ""
+            why = f" ({status.waiting})" if status.waiting else ""
             raise TimedOut(f"run {name} made no progress in {self._timeout:g} s{why}. {goes_on}")

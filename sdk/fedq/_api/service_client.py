@@ -61,7 +61,7 @@ class Promise(Generic[Answer]):
             self.future.cancel()
 
 
-class Line:
+class ServiceClient:
     def __init__(
         self, address: str, connect: Callable[[], Awaitable[CallerLink]], patience: float
     ) -> None:

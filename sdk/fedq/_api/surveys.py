@@ -1,24 +1,28 @@
 """Questions to workers, put through the service."""
 
 from fedq._api.bars import notice
-from fedq._api.service_client import Line
+from fedq._api.service_client import ServiceClient
 from fedq_coordinator.admission import survey
 from fedq_protos.job import DataSettings, Job, ModelSettings
 from fedq_protos.names import POOL
 from fedq_protos.service import Answers, AskSites
-from fedq_protos.surveys import Survey, Surveyed
+from fedq_protos.surveys import Survey, SurveyOutcome
 
 # Surveys come before the service has named the run.
 UNNAMED_RUN = "survey"
 
 
 def ask_sites(
-    line: Line, data: DataSettings, question: Survey | None = None, *, progress: bool = True
-) -> dict[str, Surveyed]:
+    service: ServiceClient,
+    data: DataSettings,
+    question: Survey | None = None,
+    *,
+    progress: bool = True,
+) -> dict[str, SurveyOutcome]:
     """Waits for as long as a site has no worker, and says so. By default it asks for sizes."""
     if question is None:
         job = Job(rounds=1, model=ModelSettings(file=UNNAMED_RUN), data=data)
         question = survey.question(UNNAMED_RUN, job, data.dataset, [])
     with notice(progress) as show:
         call = AskSites(sites=data.sites or [POOL], question=question)
-        return line.call(call, Answers, show=show).by_site
+        return service.call(call, Answers, show=show).by_site

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedq._api.run import Record, headline
-from fedq_protos.service import RunInfo, SiteInfo, Standing, latest_figures
+from fedq_protos.service import RunInfo, RunStatus, SiteInfo, latest_figures
 
 # Wide enough that no cell is cut short for a program that reads the output.
 _PIPE_WIDTH = 10_000
@@ -26,8 +26,8 @@ def run_as_json(info: RunInfo) -> dict[str, Any]:
     }
 
 
-def standing_as_json(standing: Standing) -> dict[str, Any]:
-    return run_as_json(standing.run) | standing.model_dump(
+def status_as_json(status: RunStatus) -> dict[str, Any]:
+    return run_as_json(status.run) | status.model_dump(
         include={"waiting", "checkpoints", "history"}
     )
 
@@ -54,16 +54,16 @@ def print_runs(runs: list[RunInfo]) -> None:
     _print(["RUN", "NAME", "KIND", "OWNER", "STATE", "ROUND", "STARTED"], rows)
 
 
-def print_standing(standing: Standing) -> None:
-    info = standing.run
+def print_status(status: RunStatus) -> None:
+    info = status.run
     rows = {
         "run": info.identifier,
         "name": info.name,
         "owner": info.owner,
         "state": info.state,
         "round": _rounds(info),
-        "latest": headline(latest_figures(standing.history)),
-        "waiting": standing.waiting,
+        "latest": headline(latest_figures(status.history)),
+        "waiting": status.waiting,
         "started": _local(info.created),
         "ended": _local(info.ended) if info.ended else None,
         "error": info.error,

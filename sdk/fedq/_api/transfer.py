@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from fedq._api.bars import byte_bar
-from fedq._api.service_client import Answer, Line, Promise, made
+from fedq._api.service_client import Answer, Promise, ServiceClient, made
 from fedq_common.errors import FedqError, InvalidInput, Unreachable
 from fedq_common.files import blob_of, read_at, replacing, write_at
 from fedq_protos import service as calls
@@ -22,13 +22,15 @@ _FAREWELL_SECONDS = 5
 
 
 @contextmanager
-def transferring(line: Line, label: str | None = None) -> Iterator["Transfer"]:
+def transferring(service: ServiceClient, label: str | None = None) -> Iterator["Transfer"]:
     """With a label, it shows progress. What the block has not stored is gone when it ends."""
-    transfer = Transfer(line, label)
+    transfer = Transfer(service, label)
     try:
         yield transfer
     except Unreachable:
-        line.send(transfer.made(calls.EndTransfer), calls.Done)  # In case the service comes back.
+        service.send(
+            transfer.made(calls.EndTransfer), calls.Done
+        )  # In case the service comes back.
         raise
     except BaseException:
         transfer.end()
@@ -37,15 +39,15 @@ def transferring(line: Line, label: str | None = None) -> Iterator["Transfer"]:
 
 
 class Transfer:
-    def __init__(self, line: Line, label: str | None) -> None:
-        self._line, self._label, self._name = line, label, secrets.token_hex(16)
+    def __init__(self, service: ServiceClient, label: str | None) -> None:
+        self._service, self._label, self._name = service, label, secrets.token_hex(16)
 
     def made(self, kind: type[AnyCall], /, **fields: object) -> AnyCall:
         return made(kind, transfer=self._name, **fields)
 
     def end(self) -> None:
         with suppress(FedqError):  # The service removes a forsaken transfer by itself.
-            self._line.call(self.made(calls.EndTransfer), calls.Done, _FAREWELL_SECONDS)
+            self._service.call(self.made(calls.EndTransfer), calls.Done, _FAREWELL_SECONDS)
 
     def upload(self, files: Mapping[Blob, Path], chunk_size: int = CHUNK_BYTES) -> None:
         """Those that this user has not stored before."""
@@ -54,7 +56,7 @@ class Transfer:
         offered, size, lacking = list(files), min(chunk_size, CHUNK_BYTES), list[Blob]()
         for start in range(0, len(offered), calls.MAX_OFFERED_BLOBS):
             offer = self.made(calls.Offer, blobs=offered[start : start + calls.MAX_OFFERED_BLOBS])
-            lacking += self._line.call(offer, calls.Files).blobs.values()
+            lacking += self._service.call(offer, calls.Files).blobs.values()
         puts = (
             self.made(calls.Put, blob=blob, position=at, data=read_at(files[blob], at, size))
             for blob in lacking
@@ -64,9 +66,9 @@ class Transfer:
             for put, _ in self._pipelined(puts, calls.Done):
                 bar.update(len(put.data))
 
-    def release(self, what: str, identifier: str, round: int | None = None) -> calls.Released:
-        call = self.made(calls.Release, what=what, identifier=identifier, round=round)
-        return self._line.call(call, calls.Released)
+    def export(self, what: str, identifier: str, round: int | None = None) -> calls.Exported:
+        call = self.made(calls.Export, what=what, identifier=identifier, round=round)
+        return self._service.call(call, calls.Exported)
 
     def download(self, blobs: Mapping[str, Blob], folder: Path) -> None:
         """Each file appears whole or not at all."""
@@ -91,7 +93,7 @@ class Transfer:
         flying: deque[tuple[AnyCall, Promise[Answer]]] = deque()
         try:
             for call in each:
-                flying.append((call, self._line.send(call, kind)))
+                flying.append((call, self._service.send(call, kind)))
                 if len(flying) == _CHUNKS_IN_FLIGHT:
                     call, promise = flying.popleft()
                     yield call, promise.result()

@@ -1,1 +1,1 @@
-"""A private RabbitMQ node that needs neither root nor Docker."""
+"""A local RabbitMQ node that needs neither root nor Docker."""

@@ -39,7 +39,7 @@ def broker(
         bool, typer.Option(help="For `fedq site` and `fedq user`, at the port + 10000.")
     ] = True,
 ) -> None:
-    """Run a private RabbitMQ node on loopback, and print its URL."""
+    """Run a local RabbitMQ node on loopback, and print its URL."""
     from fedq._broker.node import serve_until_stopped
 
     execute(serve_until_stopped(folder, port, management=http_api), Level.info)
@@ -71,10 +71,10 @@ def doctor(
 ) -> None:
     """Check the broker, permissions, TLS, GPU, datasets and disk, and say how to mend them."""
     with quick_imports():
-        from fedq._doctor.command import Patient, doctor
+        from fedq._doctor.command import DoctorOptions, doctor
 
     variables = variables_of(context.find_root().command)
-    patient = Patient(
+    options = DoctorOptions(
         broker,
         config,
         state,
@@ -85,7 +85,7 @@ def doctor(
         capture=capture is Capture.auto,
         benchmark=benchmark,
     )
-    execute(doctor(patient, as_json=as_json), Level.error)
+    execute(doctor(options, as_json=as_json), Level.error)
 
 
 @commands.command()

@@ -25,7 +25,7 @@ Broker = Annotated[
     str | None,
     typer.Option(
         metavar="local|URL",
-        help="A RabbitMQ URL, or local for a private one. Default: all in one process.",
+        help="A RabbitMQ URL, or local for one on this machine. Default: all in one process.",
     ),
 ]
 Device = Annotated[
@@ -79,9 +79,9 @@ def run(
         async with watched(settings, monitor_settings(metrics, status_page, tensorboard)) as watch:
             await import_aside("fedq._run.command")
             from fedq._run.command import run_job
-            from fedq._run.local_cluster import CrewSettings
+            from fedq._run.local_cluster import ClusterSettings
 
-            crew = CrewSettings(
+            cluster = ClusterSettings(
                 broker or None,
                 workers,
                 device,
@@ -90,7 +90,7 @@ def run(
                 blob_store,
                 capture=capture is Capture.auto,
             )
-            await run_job(settings, job, out or job.parent / "runs" / job.stem, crew, watch)
+            await run_job(settings, job, out or job.parent / "runs" / job.stem, cluster, watch)
 
     execute(start(), level)
 
@@ -114,8 +114,8 @@ def predict(
 ) -> None:
     """Have private sites run a trained model on their data, and keep the predictions."""
     with quick_imports():
-        from fedq._run.local_cluster import CrewSettings
+        from fedq._run.local_cluster import ClusterSettings
         from fedq._run.predict import predict_at_sites
 
-    crew = CrewSettings(broker or None, None, device, log_level.value, tuple(sites or ()))
-    execute(predict_at_sites(out, dataset, split, only or [], crew), log_level)
+    cluster = ClusterSettings(broker or None, None, device, log_level.value, tuple(sites or ()))
+    execute(predict_at_sites(out, dataset, split, only or [], cluster), log_level)

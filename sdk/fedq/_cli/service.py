@@ -22,7 +22,7 @@ from fedq_common.startup import import_aside, quick_imports
 
 if TYPE_CHECKING:
     from fedq._api.run import Run
-    from fedq._api.service_client import Line
+    from fedq._api.service_client import ServiceClient
 
 commands = typer.Typer()
 
@@ -95,17 +95,17 @@ def submit(
     from fedq._api.run import Run
     from fedq._run.job_file import load_job
 
-    with _calling(broker, timeout) as line:
+    with _calling(broker, timeout) as service:
         settings = load_job(job, overrides or [])  # Before the seconds that torch takes to import.
 
         with quick_imports():
             from fedq._api.submit import submit_job
 
-        run = Run(line, submit_job(line, settings, job, name, progress=sys.stderr.isatty()))
+        run = Run(service, submit_job(service, settings, job, name, progress=sys.stderr.isatty()))
         if not as_json:
             print(run.identifier, flush=True)
         if watch or as_json:
-            _show(line, run, watch=watch, as_json=as_json)
+            _show(service, run, watch=watch, as_json=as_json)
 
 
 @commands.command()
@@ -114,8 +114,8 @@ def runs(broker: Broker, as_json: Json = False, timeout: Timeout = _TIMEOUT) -> 
     from fedq._api import tables
     from fedq._api.run import list_all
 
-    with _calling(broker, timeout) as line:
-        found = list_all(line, "runs")
+    with _calling(broker, timeout) as service:
+        found = list_all(service, "runs")
     if as_json:
         print(json.dumps([tables.run_as_json(info) for info in found]))
     else:
@@ -131,16 +131,16 @@ def status(
     timeout: Timeout = _TIMEOUT,
 ) -> None:
     """Show where a run stands. With --watch, the exit status is 0 only if it finishes."""
-    with _calling(broker, timeout) as line:
-        _show(line, _attach(line, run), watch=watch, as_json=as_json)
+    with _calling(broker, timeout) as service:
+        _show(service, _attach(service, run), watch=watch, as_json=as_json)
 
 
 @commands.command()
 def stop(run: RunId, broker: Broker, as_json: Json = False, timeout: Timeout = _TIMEOUT) -> None:
     """Stop a run. Its last round is kept."""
-    with _calling(broker, timeout) as line:
-        (handle := _attach(line, run)).stop()
-        _show(line, handle, watch=False, as_json=as_json)
+    with _calling(broker, timeout) as service:
+        (handle := _attach(service, run)).stop()
+        _show(service, handle, watch=False, as_json=as_json)
 
 
 @commands.command()
@@ -152,9 +152,9 @@ def resume(
     timeout: Timeout = _TIMEOUT,
 ) -> None:
     """Let a stopped or failed run go on."""
-    with _calling(broker, timeout) as line:
-        (handle := _attach(line, run)).resume()
-        _show(line, handle, watch=watch, as_json=as_json)
+    with _calling(broker, timeout) as service:
+        (handle := _attach(service, run)).resume()
+        _show(service, handle, watch=watch, as_json=as_json)
 
 
 @commands.command()
@@ -171,8 +171,8 @@ def export(
     timeout: Timeout = _TIMEOUT,
 ) -> None:
     """Fetch a run's model, history and checkpoints, as of its last round."""
-    with _calling(broker, timeout) as line:
-        files = _attach(line, run).export(
+    with _calling(broker, timeout) as service:
+        files = _attach(service, run).export(
             out or Path("runs", run), overwrite=overwrite, progress=sys.stderr.isatty()
         )
     print(json.dumps(list(map(str, files))) if as_json else "\n".join(map(str, files)))
@@ -181,18 +181,18 @@ def export(
 @commands.command()
 def delete(run: RunId, broker: Broker, timeout: Timeout = _TIMEOUT) -> None:
     """Remove an ended run from the service, with the data that was submitted for it."""
-    with _calling(broker, timeout) as line:
-        _attach(line, run).delete()
+    with _calling(broker, timeout) as service:
+        _attach(service, run).delete()
 
 
 @commands.command()
 def workers(broker: Broker, as_json: Json = False, timeout: Timeout = _TIMEOUT) -> None:
     """List the live workers of the pool and of each private site."""
     from fedq._api import tables
-    from fedq_protos.service import CallRoll, Roll
+    from fedq_protos.service import ListWorkers, WorkerList
 
-    with _calling(broker, timeout) as line:
-        sites = line.call(CallRoll(), Roll).sites
+    with _calling(broker, timeout) as service:
+        sites = service.call(ListWorkers(), WorkerList).sites
     if as_json:
         print(json.dumps([tables.site_as_json(site) for site in sites]))
     else:
@@ -225,33 +225,33 @@ def budget(
     from fedq_protos.privacy import Balance
     from fedq_protos.service import AskBudget
 
-    with _calling(broker, timeout) as line:
-        if not (datasets := [each for each in list_all(line, "datasets") if not each.whole]):
+    with _calling(broker, timeout) as service:
+        if not (datasets := [each for each in list_all(service, "datasets") if not each.whole]):
             print("The service has no datasets.")
         for info in datasets:
-            balance = line.call(AskBudget(dataset=info.identifier), Balance)
+            balance = service.call(AskBudget(dataset=info.identifier), Balance)
             print(f"{info.name!r} ({info.identifier}): {balance}")
     return None
 
 
 @contextmanager
-def _calling(url: str, timeout: float) -> Iterator["Line"]:
-    from fedq._api.service_client import Line
+def _calling(url: str, timeout: float) -> Iterator["ServiceClient"]:
+    from fedq._api.service_client import ServiceClient
 
-    with exit_statuses(), closing(Line.to_broker(url, timeout)) as line:
-        yield line
+    with exit_statuses(), closing(ServiceClient.to_broker(url, timeout)) as service:
+        yield service
 
 
-def _attach(line: "Line", run: str) -> "Run":
+def _attach(service: "ServiceClient", run: str) -> "Run":
     from fedq._api.references import stored
-    from fedq._api.run import Run, look
+    from fedq._api.run import Run, get_status
 
-    return Run(line, look(line, stored(run, "run")).run)
+    return Run(service, get_status(service, stored(run, "run")).run)
 
 
-def _show(line: "Line", run: "Run", *, watch: bool, as_json: bool) -> None:
+def _show(service: "ServiceClient", run: "Run", *, watch: bool, as_json: bool) -> None:
     from fedq._api import tables
-    from fedq._api.run import look, raise_if_unfinished
+    from fedq._api.run import get_status, raise_if_unfinished
     from fedq_common.errors import RunFailed
 
     if watch:
@@ -259,10 +259,10 @@ def _show(line: "Line", run: "Run", *, watch: bool, as_json: bool) -> None:
         with suppress(RunFailed):
             lines = [] if is_terminal else [tables.print_round]
             run.wait(None, progress=is_terminal, callbacks=lines)
-    standing = look(line, run.identifier)
+    status = get_status(service, run.identifier)
     if as_json:
-        print(json.dumps(tables.standing_as_json(standing)))
+        print(json.dumps(tables.status_as_json(status)))
     else:
-        tables.print_standing(standing)
+        tables.print_status(status)
     if watch:
-        raise_if_unfinished(standing.run)
+        raise_if_unfinished(status.run)

@@ -73,7 +73,7 @@ def worker(
     """Train tasks from a broker until stopped."""
     from fedq._worker import load_site, serve_until_stopped, watched
     from fedq_protos.site import Site
-    from fedq_worker.stats import HasVitals
+    from fedq_worker.stats import HasStats
     from fedq_worker.worker import WorkerSettings
 
     async def start() -> None:
@@ -84,7 +84,7 @@ def worker(
             note_unused_broker(context, config)
         if capture is Capture.off and (lanes or 1) > 1:
             raise InvalidInput(f"--lanes {lanes} needs captured steps; leave out --capture off")
-        if blob_store and site.is_private:
+        if blob_store and site.holds_own_data:
             raise InvalidInput("--blob-store is for the pool; a private site uses only the broker")
         async with watched(parse_address("--metrics", metrics), site) as workers:
             if device == "all" or "," in device:
@@ -92,7 +92,7 @@ def worker(
             else:
                 await start_one(url, site, workers)
 
-    async def start_one(url: str, site: Site, workers: list[HasVitals]) -> None:
+    async def start_one(url: str, site: Site, workers: list[HasStats]) -> None:
         folders = [*(path or []), *([config.parent] if config else []), Path.cwd()]
         settings = WorkerSettings(
             device=device,
@@ -107,7 +107,7 @@ def worker(
         )
         await serve_until_stopped(url, blob_store, settings, workers, lifeline=lifeline)
 
-    async def start_several(url: str, workers: list[HasVitals]) -> None:
+    async def start_several(url: str, workers: list[HasStats]) -> None:
         await import_aside("fedq_worker.trainer.pytorch.device_choice")
         from fedq._worker_processes import serve_on_each
         from fedq_worker.trainer.pytorch.device_choice import (

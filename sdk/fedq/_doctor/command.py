@@ -17,7 +17,7 @@ from fedq_common.errors import FedqError, InvalidInput
 
 
 @dataclass(frozen=True)
-class Patient:
+class DoctorOptions:
     broker: str | None
     site_file: Path | None
     state: Path | None
@@ -29,9 +29,9 @@ class Patient:
     benchmark: bool
 
 
-async def doctor(patient: Patient, *, as_json: bool) -> None:
+async def doctor(options: DoctorOptions, *, as_json: bool) -> None:
     findings = []
-    async for finding in _examine(patient):
+    async for finding in _examine(options):
         findings.append(finding)
         if not as_json:
             print(finding, flush=True)
@@ -41,34 +41,34 @@ async def doctor(patient: Patient, *, as_json: bool) -> None:
         raise FedqError(f"this needs mending: {', '.join(dict.fromkeys(problems))}")
 
 
-async def _examine(patient: Patient) -> AsyncIterator[Finding]:
-    for finding in machine.examine_variables(patient.variables):
+async def _examine(options: DoctorOptions) -> AsyncIterator[Finding]:
+    for finding in machine.examine_variables(options.variables):
         yield finding
-    site, file = None, patient.site_file
+    site, file = None, options.site_file
     try:
         site = load_site(file) if file else None
     except InvalidInput as error:
         yield problem("site", str(error), "correct that file; its other checks were left out")
-    address = patient.broker or (site.broker.get_secret_value() if site and site.broker else None)
+    address = options.broker or (site.broker.get_secret_value() if site and site.broker else None)
     if address or site or not file:
-        name, coordinating = site.name if site else None, bool(patient.state)
+        name, coordinating = site.name if site else None, bool(options.state)
         async for finding in examine_broker(address, name, coordinating=coordinating):
             yield finding
-    gpus = examine_devices(patient.device, capture=patient.capture, timed=patient.benchmark)
+    gpus = examine_devices(options.device, capture=options.capture, timed=options.benchmark)
     async for finding in gpus:
         yield finding
-    if file and site and site.is_private:
+    if file and site and site.holds_own_data:
         sys.path[:0] = [str(file.absolute().parent), str(Path.cwd())]
         for finding in examine_site(site, file):
             yield finding
-    if patient.state:
-        yield machine.examine_state(patient.state)
-    if site or not patient.state:
-        yield machine.examine_cache(patient.cache_bytes)
-    if patient.blob_store and site and site.is_private:
+    if options.state:
+        yield machine.examine_state(options.state)
+    if site or not options.state:
+        yield machine.examine_cache(options.cache_bytes)
+    if options.blob_store and site and site.holds_own_data:
         yield problem("blob store", "a private site uses only the broker", "leave out --blob-store")
-    elif patient.blob_store:
-        yield await _examine_blob_store(patient.blob_store)
+    elif options.blob_store:
+        yield await _examine_blob_store(options.blob_store)
 
 
 async def _examine_blob_store(place: str) -> Finding:

@@ -12,7 +12,7 @@ from fedq._doctor.findings import Finding, ok, problem, warning
 from fedq._doctor.machine import without_creating
 from fedq_common.code import Unavailable
 from fedq_common.data import readers
-from fedq_common.data.splits import open_holdings
+from fedq_common.data.splits import open_splits
 from fedq_common.errors import InvalidInput, users_code, with_notes
 from fedq_common.files import scratch_folder
 from fedq_common.privacy.accounting import require_opacus
@@ -47,13 +47,13 @@ def _read(name: str, dataset: SiteDataset, file: Path) -> Finding:
             found = f"{name}: its files are there, but a table cannot be read without its `label`"
             return warning("dataset", found, "set `label`, unless each job is to choose it")
         with scratch_folder("fedq-doctor-") as scratch, users_code("cannot read it"):
-            holdings = open_holdings(dataset, dataset.reading, 0, scratch)
-            for portion in holdings.portions():
-                portion.take([0])
+            splits = open_splits(dataset, dataset.reading, 0, scratch)
+            for shard_data in splits.parts():
+                shard_data.take([0])
     except InvalidInput as error:
         fix = f"correct the data, or [datasets.{name}] in {file}"
         return problem("dataset", f"{name}: {with_notes(error)}", fix)
-    sizes = (f"{sum(each.rows for each in its)} {split}" for split, its in holdings.splits.items())
+    sizes = (f"{sum(each.rows for each in its)} {split}" for split, its in splits.by_name.items())
     return ok("dataset", f"{name}: {', '.join(sizes)} examples")
 
 

@@ -23,11 +23,11 @@ from fedq_common.forms.code_form import PYTHON
 from fedq_common.forms.policy import kind_refusal, refusal
 from fedq_common.forms.program import program_bytes
 from fedq_common.models import parts_of
-from fedq_protos.forms import CodeForm, Form, FormName, GraphForm, RecipeForm, Terms
+from fedq_protos.forms import CodeForm, Form, FormName, GraphForm, PolicyReport, RecipeForm
 from fedq_protos.names import Blob
 from fedq_protos.tasks import Arithmetic
 
-__all__ = ["Shipment", "choose_form", "library_recipes"]
+__all__ = ["PackedModel", "choose_form", "library_recipes"]
 
 _PLAIN = Arithmetic()
 _WAY_OUT = (
@@ -36,7 +36,7 @@ _WAY_OUT = (
 )
 
 
-class Shipment(NamedTuple):
+class PackedModel(NamedTuple):
     form: Form
     contents: dict[Blob, bytes]
 
@@ -44,7 +44,7 @@ class Shipment(NamedTuple):
 class _Candidate(NamedTuple):
     kind: FormName
     label: str
-    pack: Callable[[], Shipment]
+    pack: Callable[[], PackedModel]
 
 
 def choose_form(
@@ -52,11 +52,11 @@ def choose_form(
     example: Call,
     *,
     factory: RecipeForm | None,
-    sites: Mapping[str, Terms],
+    sites: Mapping[str, PolicyReport],
     seed: int,
     only: FormName | None = None,
     arithmetic: Arithmetic = _PLAIN,
-) -> Shipment:
+) -> PackedModel:
     """With no `sites`, the workers trust the job. `example` has a batch of two rows or more."""
     parts_of(model)  # Refuses a state dict that could not follow any form.
     trip = RoundTrip(model, _on_the_cpu(example), seed)
@@ -68,20 +68,20 @@ def choose_form(
                 continue
             try:
                 _ask(sites, partial(kind_refusal, kind))
-                shipment = pack()
-                _ask(sites, partial(refusal, shipment.form))
-                if shipment.form == factory:
-                    trip.check_own_factory(shipment.form)
+                packed = pack()
+                _ask(sites, partial(refusal, packed.form))
+                if packed.form == factory:
+                    trip.check_own_factory(packed.form)
                 else:
-                    trip.check(*shipment)
+                    trip.check(*packed)
                 if kind == "graph":
-                    check_graph(trip, *shipment, arithmetic)
+                    check_graph(trip, *packed, arithmetic)
             except ModelFails:
                 raise
             except Exception as error:
                 reasons.append(f"- as {label}: {described(error)}")
             else:
-                return shipment
+                return packed
     raise InvalidInput("\n".join(["the model cannot be sent to the workers:", *reasons, _WAY_OUT]))
 
 
@@ -89,7 +89,9 @@ def _on_the_cpu(example: Call) -> Call:
     return with_tensors(example, [tensor.detach().cpu() for tensor in tensors_of(example)])
 
 
-def _ask(sites: Mapping[str, Terms], objection: Callable[[Terms], str | None]) -> None:
+def _ask(
+    sites: Mapping[str, PolicyReport], objection: Callable[[PolicyReport], str | None]
+) -> None:
     refusals = [
         f"site {name!r} refuses: {reason}"
         for name, terms in sites.items()
@@ -103,7 +105,7 @@ def _candidates(trip: RoundTrip, factory: RecipeForm | None) -> Iterator[_Candid
     recipes = library_recipes(trip.model, factory)
     for recipe in recipes:
         yield _Candidate(
-            "recipe", f"the recipe {recipe.factory.name}", partial(Shipment, recipe, {})
+            "recipe", f"the recipe {recipe.factory.name}", partial(PackedModel, recipe, {})
         )
     if not recipes:
         yield _Candidate("recipe", "a recipe", _no_recipe)
@@ -111,11 +113,11 @@ def _candidates(trip: RoundTrip, factory: RecipeForm | None) -> Iterator[_Candid
     yield _Candidate("code", "code", partial(_as_code, trip.model))
 
 
-def _no_recipe() -> Shipment:
+def _no_recipe() -> PackedModel:
     raise Unshippable("no factory is known that builds it")
 
 
-def _as_graph(trip: RoundTrip) -> Shipment:
+def _as_graph(trip: RoundTrip) -> PackedModel:
     if isinstance(trip.model, torch.jit.ScriptModule):
         raise Unshippable("it is TorchScript; hand over the module that it was made from")
     trip.try_original()
@@ -126,10 +128,10 @@ def _as_graph(trip: RoundTrip) -> Shipment:
         program, constants = capture(model, trip.example, stretches)
         content = program_bytes(program, constants)
     form = GraphForm(program=_blob(content), operators=program.operators())
-    return Shipment(form, {form.program: content})
+    return PackedModel(form, {form.program: content})
 
 
-def _as_code(original: nn.Module) -> Shipment:
+def _as_code(original: nn.Module) -> PackedModel:
     for obstacle in parameter_hooks(original):
         raise Unshippable(obstacle)
     with borrowed(original) as model:
@@ -139,7 +141,7 @@ def _as_code(original: nn.Module) -> Shipment:
         else:
             content = hollow_pickle(model)
             form = CodeForm(format="pickle", module=_blob(content), python=PYTHON)
-    return Shipment(form, {form.module: content})
+    return PackedModel(form, {form.module: content})
 
 
 def _blob(content: bytes) -> Blob:

@@ -8,7 +8,7 @@ import torch
 
 from fedq_common.data.columns import TARGET, input_columns
 from fedq_common.data.layout import agree
-from fedq_common.data.splits import Holdings, Portion, common_scale
+from fedq_common.data.splits import DatasetSplits, ShardData, common_scale
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.tensors import Tensors, dtype_named
@@ -31,9 +31,9 @@ class Sample(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stock:
-    clients: Mapping[str, Portion | Shard]
-    held_out: Mapping[str, list[Portion | Shard]]
+class DataSummary:
+    clients: Mapping[str, ShardData | Shard]
+    held_out: Mapping[str, list[ShardData | Shard]]
     samples: list[Sample]
     layout: Layout
     divide_by: float
@@ -45,39 +45,39 @@ class Stock:
             raise InvalidInput("data.train holds 0 examples, so there is nothing to train on")
 
 
-def from_holdings(holdings: Holdings) -> Stock:
-    held_out = {split: parts for split, parts in holdings.splits.items() if split in HELD_OUT}
-    for portion in (each for parts in held_out.values() for each in parts if not each.rows):
-        raise InvalidInput(f"{portion.name} holds 0 examples")
-    wholes = {id(each.whole): Portion(each.name, each.whole) for each in holdings.portions()}
-    return Stock(
-        clients={str(index): each for index, each in enumerate(holdings.splits["train"])},
+def from_splits(splits: DatasetSplits) -> DataSummary:
+    held_out = {split: parts for split, parts in splits.by_name.items() if split in HELD_OUT}
+    for shard_data in (each for parts in held_out.values() for each in parts if not each.rows):
+        raise InvalidInput(f"{shard_data.name} holds 0 examples")
+    wholes = {id(each.whole): ShardData(each.name, each.whole) for each in splits.parts()}
+    return DataSummary(
+        clients={str(index): each for index, each in enumerate(splits.by_name["train"])},
         held_out={split: [*parts] for split, parts in held_out.items()},
-        samples=[_sample(portion) for portion in wholes.values()],
-        layout=holdings.layout,
-        divide_by=holdings.divide_by,
+        samples=[_sample(shard_data) for shard_data in wholes.values()],
+        layout=splits.layout,
+        divide_by=splits.divide_by,
         tables=[each.whole for each in wholes.values() if isinstance(each.whole, Table)],
     )
 
 
-def _sample(portion: Portion) -> Sample:
+def _sample(shard_data: ShardData) -> Sample:
     """Where that is cheap, with the rows of the extreme values, such as the highest token."""
-    rows = [0, portion.rows - 1]
-    if isinstance(table := portion.whole, Table):
+    rows = [0, shard_data.rows - 1]
+    if isinstance(table := shard_data.whole, Table):
         for values in (table.columns[name] for name in input_columns(table.columns)):
             if values.dtype.kind != "f":
                 flat = values.reshape(len(values), -1)
                 rows += [int(flat.min(1).argmin()), int(flat.max(1).argmax())]
-    rows += [index % portion.rows for index in range(1, 1 + _SAMPLE_ROWS - len(rows))]
-    with users_code(f"cannot read {portion.name}"):
-        return Sample(portion.name, portion.take(rows))
+    rows += [index % shard_data.rows for index in range(1, 1 + _SAMPLE_ROWS - len(rows))]
+    with users_code(f"cannot read {shard_data.name}"):
+        return Sample(shard_data.name, shard_data.take(rows))
 
 
-def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> Stock:
+def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> DataSummary:
     filled = {f"site {site}": each for site, each in profiles.items() if each.columns}
     layout = agree({name: each.layout for name, each in filled.items()}, data.reading)
     clients: dict[str, Shard] = {}
-    held_out: dict[str, list[Portion | Shard]] = {}
+    held_out: dict[str, list[ShardData | Shard]] = {}
     for site, profile in profiles.items():
         if not (train := site_shards(site, data, profile, "train", layout)):
             raise InvalidInput(f"site {site}: the dataset {data.dataset} has no `train`")
@@ -85,7 +85,7 @@ def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> Stock:
         for split in HELD_OUT:
             for shard in (s for s in site_shards(site, data, profile, split, layout) if s.rows):
                 held_out.setdefault(split, []).append(shard)
-    return Stock(
+    return DataSummary(
         clients=clients,
         held_out=held_out,
         samples=[made_up_sample(name, profile.columns) for name, profile in filled.items()],
@@ -94,14 +94,14 @@ def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> Stock:
     )
 
 
-def from_uploads(datasets: Mapping[str, DatasetInfo]) -> Stock:
+def from_uploads(datasets: Mapping[str, DatasetInfo]) -> DataSummary:
     """By split. Only the service knows their blobs, so the shards here have just their sizes."""
 
     def shard(rows: int) -> Shard:
         return Shard(source=Uploaded(blob=Blob(sha256="0" * 64, size=0)), rows=rows)
 
     rows = {split: info.profile.rows["train"] for split, info in datasets.items()}
-    return Stock(
+    return DataSummary(
         clients={str(index): shard(size) for index, size in enumerate(rows.pop("train"))},
         held_out={split: [shard(sum(sizes))] for split, sizes in rows.items()},
         samples=[

@@ -7,12 +7,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from fedq._models.choice import library_recipes
-from fedq._planning.data import Stock, from_holdings, from_sites
+from fedq._planning.data import DataSummary, from_sites, from_splits
 from fedq._planning.model_files import load_weights, model_of
 from fedq._planning.prepare import Prepared, check_model, loss_of, prepare
-from fedq._planning.signature import Fit, find_fit, find_private_fit
+from fedq._planning.signature import ModelSignature, infer_signature, infer_signature_on_a_copy
 from fedq._toml import explain
-from fedq_common.data.splits import open_holdings
+from fedq_common.data.splits import open_splits
 from fedq_common.errors import InvalidInput
 from fedq_common.files import scratch_folder
 from fedq_common.privacy.accounting import require_opacus
@@ -21,7 +21,7 @@ from fedq_common.strategies import objection, strategy_named
 from fedq_coordinator.admission import survey
 from fedq_protos.job import Job
 from fedq_protos.sources import HELD_OUT
-from fedq_protos.surveys import Profile, Survey, Surveyed
+from fedq_protos.surveys import Profile, Survey, SurveyOutcome
 
 
 def check_strategy(job: Job) -> None:
@@ -49,14 +49,14 @@ def for_clients(job: Job, count: int) -> Job:
     return job
 
 
-def profiles_in(answers: Mapping[str, Surveyed]) -> dict[str, Profile]:
+def profiles_in(answers: Mapping[str, SurveyOutcome]) -> dict[str, Profile]:
     profiles = {site: answer.profile for site, answer in answers.items() if answer.profile}
     for site in answers.keys() - profiles:
         raise InvalidInput(f"site {site} did not describe its dataset")
     return profiles
 
 
-def check_limits(job: Job, answers: Mapping[str, Surveyed]) -> None:
+def check_limits(job: Job, answers: Mapping[str, SurveyOutcome]) -> None:
     """Each site would refuse by itself, but by then another might have spent some of its budget."""
     for site, answer in answers.items():
         if answer.budget and answer.profile:
@@ -74,19 +74,19 @@ class Draft:
             raise InvalidInput("data.dataset needs data.sites, the sites that have it")
         self._job = job
         self._model, self._factory = model_of(job)
-        self._fitted: tuple[Stock, Fit] | None = None
+        self._inferred: tuple[DataSummary, ModelSignature] | None = None
         with ExitStack() as files:
             if not job.data.sites:
                 scratch = files.enter_context(scratch_folder("fedq-data-"))
-                holdings = open_holdings(job.data, job.data.reading, job.seed, scratch)
-                self._fitted = self._fit(from_holdings(holdings))
+                splits = open_splits(job.data, job.data.reading, job.seed, scratch)
+                self._inferred = self._signature(from_splits(splits))
             self._files = files.pop_all()
 
     def close(self) -> None:
         """Free the model, and any data that was unpacked."""
         self._files.close()
         vars(self).pop("_model", None)
-        self._fitted = None
+        self._inferred = None
 
     def question(self, run: str, *, pool_trusts: bool) -> Survey | None:
         """None if no answer could change the plan."""
@@ -100,17 +100,19 @@ class Draft:
             return question.model_copy(update=private)
         return question
 
-    def settle(self, answers: Mapping[str, Surveyed]) -> Prepared:
+    def settle(self, answers: Mapping[str, SurveyOutcome]) -> Prepared:
         check_limits(self._job, answers)
-        data, fit = self._fitted or self._fit(from_sites(self._job.data, profiles_in(answers)))
+        data, signature = self._inferred or self._signature(
+            from_sites(self._job.data, profiles_in(answers))
+        )
         terms = {site: answer.terms for site, answer in answers.items()}
-        return prepare(self._job, self._model, self._factory, data, fit, terms)
+        return prepare(self._job, self._model, self._factory, data, signature, terms)
 
-    def _fit(self, data: Stock) -> tuple[Stock, Fit]:
+    def _signature(self, data: DataSummary) -> tuple[DataSummary, ModelSignature]:
         job = self._job = for_clients(self._job, len(data.clients))
-        find = find_private_fit if job.privacy else find_fit
-        fit = find(self._model, data, loss_of(job), job.model.output)
+        find = infer_signature_on_a_copy if job.privacy else infer_signature
+        signature = find(self._model, data, loss_of(job), job.model.output)
         if job.model.weights:
             load_weights(self._model, Path(job.model.weights))
-        check_model(job, self._model, data, fit)  # Now, and not after a wait for workers.
-        return data, fit
+        check_model(job, self._model, data, signature)  # Now, and not after a wait for workers.
+        return data, signature

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fedq._planning.data import Sample, Stock, made_up_sample
+from fedq._planning.data import DataSummary, Sample, made_up_sample
 from fedq_common.data.casting import CLASS_AXES, cast, cast_inputs, cast_targets
 from fedq_common.data.columns import TARGET, Call, call_for, input_columns
 from fedq_common.data.splits import blaming
@@ -19,88 +19,92 @@ from fedq_common.tensors import Tensors, dtype_name, slices
 from fedq_common.training.losses import Objective, objective, scores_in
 from fedq_protos.names import Code
 from fedq_protos.surveys import Column
-from fedq_protos.tasks import CallStyle, Casting
+from fedq_protos.tasks import CallStyle, InputSpec
 
 _MAX_TRIALS = 32
 _CHECKED_LABELS = 2**22
 
 
-class Fit(NamedTuple):
-    casting: Casting
+class ModelSignature(NamedTuple):
+    casting: InputSpec
     example: Call
     has_accuracy: bool
 
 
 @torch.no_grad()
-def find_fit(model: nn.Module, stock: Stock, loss: Code | str, entry: str | int | None) -> Fit:
+def infer_signature(
+    model: nn.Module, summary: DataSummary, loss: Code | str, entry: str | int | None
+) -> ModelSignature:
     """Also gives lazy layers their shapes."""
     with users_code("cannot make the loss"):
         scoring = objective(loss, entry)
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
-        casting = _choose_casting(model, stock)
-        for sample in reversed(stock.samples):
+        casting = _choose_casting(model, summary)
+        for sample in reversed(summary.samples):
             output = _output(model, sample, casting)
             shape = _output_shape(output, loss, entry)
             casting = casting.model_copy(update={"output_shape": shape})
             if isinstance(loss, str):
-                _check_output(scores_in(output, entry), sample.columns[TARGET], loss, stock)
+                _check_output(scores_in(output, entry), sample.columns[TARGET], loss, summary)
             with blaming(sample.source):
                 batch = cast(sample.columns, casting, loss)
             has_accuracy = _check_loss(scoring, output, batch, sample.source)
     finally:
         for module, training in modes.items():
             module.training = training
-    for table in stock.tables:
+    for table in summary.tables:
         labels = table.columns[TARGET]
         with blaming(table.source):
             for part in slices(table.rows, max(1, _CHECKED_LABELS // labels[0].size)):
                 cast_targets(torch.tensor(labels[part]), casting, loss)
-    return Fit(casting, call_for(batch, casting.call), has_accuracy)
+    return ModelSignature(casting, call_for(batch, casting.call), has_accuracy)
 
 
 @torch.no_grad()
-def find_private_fit(
-    model: nn.Module, stock: Stock, loss: Code | str, entry: str | int | None
-) -> Fit:
-    """Only a copy meets the records. A model may keep what it sees, and this one is released."""
+def infer_signature_on_a_copy(
+    model: nn.Module, summary: DataSummary, loss: Code | str, entry: str | int | None
+) -> ModelSignature:
+    """Only a copy meets the records. A model may keep what it sees, and this one is shipped."""
     with users_code("cannot copy the model to try it on private data"):
         stand_in = copy.deepcopy(model)
-    fit, real = find_fit(stand_in, stock, loss, entry), stock.samples[0]
+    signature, real = infer_signature(stand_in, summary, loss, entry), summary.samples[0]
     columns = {
         name: Column(dtype=dtype_name(each.dtype), shape=list(each.shape[1:]))
         for name, each in real.columns.items()
     }
     made_up = made_up_sample(real.source, columns)
     modes = {module: module.training for module in model.modules()}
-    materialise(model, lambda: _output(model, made_up, fit.casting))
+    materialise(model, lambda: _output(model, made_up, signature.casting))
     for module, training in modes.items():
         module.training = training
-    inputs = cast_inputs(made_up.columns, fit.casting)
-    return fit._replace(example=call_for(inputs, fit.casting.call))
+    inputs = cast_inputs(made_up.columns, signature.casting)
+    return signature._replace(example=call_for(inputs, signature.casting.call))
 
 
-def _choose_casting(model: nn.Module, stock: Stock) -> Casting:
+def _choose_casting(model: nn.Module, summary: DataSummary) -> InputSpec:
     errors = []
-    for casting in islice(_castings(model, stock), _MAX_TRIALS):
+    for casting in islice(_castings(model, summary), _MAX_TRIALS):
         try:
-            _output(model, stock.samples[0], casting)
+            _output(model, summary.samples[0], casting)
             return casting
         except InvalidInput as error:
             errors.append(error)
     raise errors[0]
 
 
-def _castings(model: nn.Module, stock: Stock) -> Iterator[Casting]:
+def _castings(model: nn.Module, summary: DataSummary) -> Iterator[InputSpec]:
     """The ways in which the model might take these columns, the likeliest first."""
     dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
     floats = dtype_name(next(dtypes, torch.float32))
     # Whole numbers are tokens to a model that looks them up, and otherwise plain features.
     looks_up = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in model.modules())
-    names, choices = input_columns(stock.samples[0].columns), {}
+    names, choices = input_columns(summary.samples[0].columns), {}
     for name in names:
-        stored = {sample.columns[name].dtype for sample in stock.samples if name in sample.columns}
+        stored = {
+            sample.columns[name].dtype for sample in summary.samples if name in sample.columns
+        }
         whole = "bool" if stored == {torch.bool} else "int64"
         # Attention takes a mask of floats too, but adds it to the scores and so hides nothing.
         is_mask = whole == "bool" and len(names) > 1
@@ -111,12 +115,12 @@ def _castings(model: nn.Module, stock: Stock) -> Iterator[Casting]:
     by_name = not all(name[2:].isdigit() or not name[2:] for name in choices)
     styles: list[CallStyle] = ["keywords", "dict"] if by_name else ["positional"]
     for chosen, style in product(product(*choices.values()), styles):
-        if stock.divide_by == 1 or floats in chosen:
+        if summary.divide_by == 1 or floats in chosen:
             inputs = dict(zip(choices, chosen, strict=True))
-            yield Casting(inputs=inputs, floats=floats, divide_by=stock.divide_by, call=style)
+            yield InputSpec(inputs=inputs, floats=floats, divide_by=summary.divide_by, call=style)
 
 
-def _output(model: nn.Module, sample: Sample, casting: Casting) -> Any:
+def _output(model: nn.Module, sample: Sample, casting: InputSpec) -> Any:
     with blaming(sample.source):
         inputs = {name: each.clone() for name, each in cast_inputs(sample.columns, casting).items()}
     args, kwargs = call_for(inputs, casting.call)
@@ -141,8 +145,8 @@ def _output_shape(output: Any, loss: Code | str, entry: str | int | None) -> lis
         raise
 
 
-def _check_output(scores: Tensor, y: Tensor, loss: str, stock: Stock) -> None:
-    named = len(stock.layout.classes or [])
+def _check_output(scores: Tensor, y: Tensor, loss: str, summary: DataSummary) -> None:
+    named = len(summary.layout.classes or [])
     if named and (loss == "l2" or (loss == "bce" and named > 2)):
         raise InvalidInput(f'the labels are {named} classes; use loss = "cross_entropy"')
     if loss not in CLASS_AXES:

@@ -11,9 +11,9 @@ import structlog
 import torch
 
 from fedq._run.display import Display, summary
-from fedq._run.local_cluster import CrewSettings, assemble
-from fedq._run.run_folder import Opening
-from fedq._run.status_source import Lookout
+from fedq._run.local_cluster import ClusterSettings, assemble
+from fedq._run.run_folder import RunFolder
+from fedq._run.status_source import RunStatusSource
 from fedq._run.watching import Watch
 from fedq_common.concurrency import in_thread, race
 from fedq_common.files import scratch_folder
@@ -21,10 +21,10 @@ from fedq_common.transport.interface import Transport
 from fedq_common.transport.memory import MemoryTransport
 from fedq_coordinator.admission import survey
 from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
-from fedq_coordinator.dispatch.leases import Patience
+from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.engine import Engine
 from fedq_coordinator.monitoring.monitor import Monitor
-from fedq_coordinator.monitoring.reporter import Witness
+from fedq_coordinator.monitoring.reporter import RunReporter
 from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.state import outputs
 from fedq_coordinator.state.store import StoredRun
@@ -36,19 +36,19 @@ log = structlog.get_logger()
 
 
 async def run_job(
-    job: Job, job_file: Path, out: Path, settings: CrewSettings, watch: Watch | None = None
+    job: Job, job_file: Path, out: Path, settings: ClusterSettings, watch: Watch | None = None
 ) -> None:
     folder = job_file.absolute().parent
     sys.path[:0] = [str(folder), str(Path.cwd())]
     torch.set_num_threads(job.train.threads)  # Sums and initialisers round differently on more.
     with ExitStack() as resources:
-        opening = await in_thread(Opening, job, out, resources)
+        run_folder = await in_thread(RunFolder, job, out, resources)
         watch = watch or Watch(Monitor(), [])
-        command = _Command(opening, job, out, settings, watch)
+        command = _Command(run_folder, job, out, settings, watch)
         name = folder.name if job_file.stem == "job" else job_file.stem
-        watch.monitor.subject = Lookout(command.display, opening.id, name, job.rounds)
-        await settings.check(command.sites, resuming=not opening.draft)
-        structlog.contextvars.bind_contextvars(run=opening.id)
+        watch.monitor.source = RunStatusSource(command.display, run_folder.id, name, job.rounds)
+        await settings.check(command.sites, resuming=not run_folder.draft)
+        structlog.contextvars.bind_contextvars(run=run_folder.id)
         try:
             run = await race(command.carry_out(folder), command.display.show())
         except asyncio.CancelledError:
@@ -59,49 +59,51 @@ async def run_job(
 
 @contextmanager
 def passing_dispatcher(
-    transport: Transport, sites: list[str], out: Path, witness: Witness
+    transport: Transport, sites: list[str], out: Path, reporter: RunReporter
 ) -> Iterator[Dispatcher]:
     """For work outside any round. A command that is killed and run again gets the same inbox."""
-    with scratch_folder("fedq-errand-") as scratch:
+    with scratch_folder("fedq-one-off-") as scratch:
         inbox = inbox_of("errand", out / platform.node())
-        yield Dispatcher(transport, inbox, sites, scratch, Patience(), witness=witness)
+        yield Dispatcher(transport, inbox, sites, scratch, Timeouts(), reporter=reporter)
 
 
 class _Command:
     def __init__(
-        self, opening: Opening, job: Job, out: Path, settings: CrewSettings, watch: Watch
+        self, run_folder: RunFolder, job: Job, out: Path, settings: ClusterSettings, watch: Watch
     ) -> None:
-        self._opening, self._out, self._settings = opening, out, settings
+        self._folder, self._out, self._settings = run_folder, out, settings
         self._monitor, self._watched_workers = watch
         self.sites = job.data.sites or [POOL]
         self.display = Display(job.rounds)
         self.run: StoredRun | None = None
 
     async def carry_out(self, folder: Path) -> StoredRun:
-        opening, settings = self._opening, self._settings
-        trusting = bool(settings.posts(self.sites))
+        run_folder, settings = self._folder, self._settings
+        trusting = bool(settings.site_files_of_workers(self.sites))
         question = None
-        if opening.draft:
-            question = await in_thread(opening.draft.question, opening.id, pool_trusts=trusting)
+        if run_folder.draft:
+            question = await in_thread(
+                run_folder.draft.question, run_folder.id, pool_trusts=trusting
+            )
         if not question:
-            self.run = await in_thread(opening.run)
+            self.run = await in_thread(run_folder.run)
         if self.run and early_stopping.is_finished(self.run):
             # Only the output files may be left to write, and streams to delete on a lasting broker.
             await self._train(await settings.lasting_transport() or MemoryTransport(), None)
         else:
-            async with assemble(settings, self.sites, opening.id, folder) as crew:
-                self._watched_workers += crew.workers
-                await crew.support(lambda: self._train(crew.transport, question))
+            async with assemble(settings, self.sites, run_folder.id, folder) as cluster:
+                self._watched_workers += cluster.workers
+                await cluster.support(lambda: self._train(cluster.transport, question))
         assert self.run
         return self.run
 
     async def _train(self, transport: Transport, question: Survey | None) -> None:
         if question:
-            witness = Witness(self._monitor, self._opening.id)
-            with passing_dispatcher(transport, self.sites, self._out, witness) as dispatcher:
+            reporter = RunReporter(self._monitor, self._folder.id)
+            with passing_dispatcher(transport, self.sites, self._out, reporter) as dispatcher:
                 self.display.dispatcher = dispatcher
                 answers = await survey.ask_sites(dispatcher, question)
-            self.run = await in_thread(self._opening.run, answers)
+            self.run = await in_thread(self._folder.run, answers)
         assert self.run
         head, form = self.run.head, self.run.plan.blueprint.form
         log.info("resuming" if head.round else "starting", round=head.round + 1, form=form.kind)

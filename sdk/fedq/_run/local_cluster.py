@@ -26,7 +26,7 @@ LOCAL = "local"
 
 
 @dataclass(frozen=True)
-class CrewSettings:
+class ClusterSettings:
     broker: str | None
     workers: int | None
     device: str
@@ -35,7 +35,7 @@ class CrewSettings:
     blob_store: str | None = None
     capture: bool = True
 
-    def posts(self, sites: list[str]) -> list[Path | None]:
+    def site_files_of_workers(self, sites: list[str]) -> list[Path | None]:
         """For each worker to start for a job on these sites, its site's file. The pool has none."""
         if sites != [POOL]:
             return [file for file in self.site_files for _ in range(self._count(usual=1))]
@@ -46,10 +46,14 @@ class CrewSettings:
             return self.workers
         return len(devices_for(self.device)) if names_several(self.device) else usual
 
-    def seats(self, sites: list[str]) -> list[tuple[Path | None, str]]:
+    def placements(self, sites: list[str]) -> list[tuple[Path | None, str]]:
         """Each post with its device. The workers take the devices in turn."""
-        posts = self.posts(sites)
-        return list(zip(posts, cycle(devices_for(self.device)))) if posts else []
+        site_files_of_workers = self.site_files_of_workers(sites)
+        return (
+            list(zip(site_files_of_workers, cycle(devices_for(self.device))))
+            if site_files_of_workers
+            else []
+        )
 
     async def transport_to(self, url: str) -> Transport:
         return RabbitTransport(url, await open_blob_store(self.blob_store))
@@ -69,7 +73,7 @@ class CrewSettings:
             raise InvalidInput(
                 "--blob-store is a way around a broker; add --broker, or leave it out"
             )
-        starts_workers = bool(self.seats(sites))
+        starts_workers = bool(self.placements(sites))
         if not starts_workers and self.broker in (None, LOCAL):
             raise InvalidInput("--workers 0 needs a --broker URL, through which others can join")
         if not starts_workers and (self.device != "auto" or not self.capture):
@@ -99,10 +103,10 @@ class CrewSettings:
             raise InvalidInput("for private sites, --workers needs --site to say whose they are")
 
 
-class Crew:
+class LocalCluster:
     def __init__(self, transport: Transport) -> None:
         self.transport = transport
-        self.duties: list[Callable[[], Coroutine[Any, Any, None]]] = []
+        self.background: list[Callable[[], Coroutine[Any, Any, None]]] = []
         self.workers: list[Worker | WorkerProcess] = []
 
     async def support(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
@@ -113,16 +117,16 @@ class Crew:
                 await worker.warm.wait()
             await work()
 
-        await race(when_warm(), *(duty() for duty in self.duties))
+        await race(when_warm(), *(duty() for duty in self.background))
 
 
 @asynccontextmanager
 async def assemble(
-    settings: CrewSettings, sites: list[str], run: str, folder: Path
-) -> AsyncIterator[Crew]:
+    settings: ClusterSettings, sites: list[str], run: str, folder: Path
+) -> AsyncIterator[LocalCluster]:
     """The pool's workers trust the run and import from `folder`. A site's follow its own file."""
     if settings.broker is None:
-        yield _embedded(settings, settings.seats(sites))
+        yield _embedded(settings, settings.placements(sites))
         return
     async with AsyncExitStack() as resources:
         url, node = settings.broker, None
@@ -130,28 +134,28 @@ async def assemble(
             scratch = resources.enter_context(scratch_folder("fedq-broker-"))
             node = await resources.enter_async_context(running_node(scratch))
             url = node.url
-        crew = Crew(await settings.transport_to(url))
+        cluster = LocalCluster(await settings.transport_to(url))
         if node:
-            crew.duties.append(node.restart_when_stopped)
-        for file, device in settings.seats(sites):
+            cluster.background.append(node.restart_when_stopped)
+        for file, device in settings.placements(sites):
             options = [f"--config={file}"] if file else [f"--trust={run}", f"--path={folder}"]
             options += [f"--device={device}", f"--log-level={settings.log_level}"]
             options += [f"--blob-store={settings.blob_store or ''}"]
             options += [] if settings.capture else ["--capture=off"]
             worker = WorkerProcess(url, options)
-            crew.duties.append(worker.keep_running)
-            crew.workers.append(worker)
-        yield crew
+            cluster.background.append(worker.keep_running)
+            cluster.workers.append(worker)
+        yield cluster
 
 
-def _embedded(settings: CrewSettings, seats: list[tuple[Path | None, str]]) -> Crew:
-    crew = Crew(MemoryTransport())
-    for file, device in seats:
+def _embedded(settings: ClusterSettings, placements: list[tuple[Path | None, str]]) -> LocalCluster:
+    cluster = LocalCluster(MemoryTransport())
+    for file, device in placements:
         each = WorkerSettings(
             device=device,
             capture=settings.capture,
             log_level=settings.log_level,
-            in_process=settings.workers is None and len(seats) == 1 and device == "cpu",
+            in_process=settings.workers is None and len(placements) == 1 and device == "cpu",
         )
         if file:
             each = replace(
@@ -159,7 +163,7 @@ def _embedded(settings: CrewSettings, seats: list[tuple[Path | None, str]]) -> C
             )
         else:
             each = replace(each, trusts=lambda run: True)
-        worker = Worker(crew.transport, each)
-        crew.duties.append(worker.serve)
-        crew.workers.append(worker)
-    return crew
+        worker = Worker(cluster.transport, each)
+        cluster.background.append(worker.serve)
+        cluster.workers.append(worker)
+    return cluster

@@ -5,26 +5,26 @@ from pathlib import Path
 
 from fedq._planning.data import site_shards
 from fedq._planning.draft import profiles_in
-from fedq._run.local_cluster import CrewSettings, assemble
+from fedq._run.local_cluster import ClusterSettings, assemble
 from fedq_common.concurrency import in_thread
 from fedq_common.data.splits import common_scale
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.interface import Transport
 from fedq_coordinator.admission import survey
 from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
-from fedq_coordinator.dispatch.leases import Patience
+from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.dispatch.one_off import perform_all
 from fedq_coordinator.rounds import tasks
 from fedq_coordinator.state.store import DATABASE, StoredRun, open_store
 from fedq_protos.job import DataSettings
-from fedq_protos.reports import Predicted
+from fedq_protos.reports import PredictOutcome
 from fedq_protos.settings import unknown
 from fedq_protos.surveys import Profile
 from fedq_protos.tasks import Predict, Task
 
 
 async def predict_at_sites(
-    out: Path, dataset: str | None, split: str | None, only: list[str], settings: CrewSettings
+    out: Path, dataset: str | None, split: str | None, only: list[str], settings: ClusterSettings
 ) -> None:
     if not (out / "state" / DATABASE).is_file():
         raise InvalidInput(f"{out} is not the --out of `fedq run`")
@@ -40,8 +40,8 @@ async def predict_at_sites(
         for site in set(data.sites) - set(run.plan.sites):
             raise InvalidInput(f"--at: {unknown('site', site, run.plan.sites)}")
         await settings.check(data.sites, resuming=False)
-        async with assemble(settings, data.sites, run.id, out) as crew:
-            await crew.support(lambda: _predict(run, data, split, crew.transport))
+        async with assemble(settings, data.sites, run.id, out) as cluster:
+            await cluster.support(lambda: _predict(run, data, split, cluster.transport))
 
 
 async def _predict(
@@ -49,7 +49,7 @@ async def _predict(
 ) -> None:
     def dispatcher() -> Dispatcher:
         inbox = inbox_of(f"{run.id}-predict", run.folder)
-        return Dispatcher(transport, inbox, data.sites, run.folder, Patience())
+        return Dispatcher(transport, inbox, data.sites, run.folder, Timeouts())
 
     question = survey.question(run.id, run.plan.job, data.dataset, [])
     question = question.model_copy(update={"layout": run.plan.layout})
@@ -61,7 +61,7 @@ async def _predict(
     ]
     for task, result in zip(work, await perform_all(predicting, work), strict=True):
         await in_thread(predicting.spool.discard, result)
-        if not isinstance(done := result.outcome, Predicted):
+        if not isinstance(done := result.outcome, PredictOutcome):
             raise InvalidInput(f"site {task.site} returned no predictions")
         print(
             f"site {task.site}: {done.rows} predictions are in its state store, as {done.kept_as}"

@@ -11,10 +11,10 @@ from fedq_common.errors import InvalidInput, RunFailed
 from fedq_coordinator.state import outputs
 from fedq_coordinator.state.store import DATABASE, Store, StoredRun, new_run_id, open_store
 from fedq_protos.job import Job
-from fedq_protos.surveys import Surveyed
+from fedq_protos.surveys import SurveyOutcome
 
 
-class Opening:
+class RunFolder:
     """Checks everything when made, and changes `out` only in `run`."""
 
     def __init__(self, job: Job, out: Path, resources: ExitStack) -> None:
@@ -67,7 +67,7 @@ class Opening:
             raise InvalidInput(f"{state} exists, but holds no run; move it or choose another --out")
         return self._resources.enter_context(closing(Draft(self._job)))
 
-    def run(self, answers: Mapping[str, Surveyed] | None = None) -> StoredRun:
+    def run(self, answers: Mapping[str, SurveyOutcome] | None = None) -> StoredRun:
         """With the sites' answers to the draft's question, if it had one."""
         try:
             if isinstance(self._start, Draft):

@@ -3,11 +3,11 @@
 import time
 
 from fedq._run.display import Display
-from fedq_coordinator.monitoring.status_source import History, Subject
+from fedq_coordinator.monitoring.status_source import History, StatusSource
 from fedq_protos.service import RunInfo
 
 
-class Lookout(Subject):
+class RunStatusSource(StatusSource):
     def __init__(self, display: Display, run: str, name: str, rounds: int) -> None:
         self._display = display
         self._info = RunInfo(

@@ -8,7 +8,7 @@ from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_coordinator.monitoring.serving import MonitorSettings, monitored
 from fedq_protos.job import Job
 from fedq_protos.names import POOL
-from fedq_worker.stats import HasVitals
+from fedq_worker.stats import HasStats
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -17,12 +17,12 @@ if TYPE_CHECKING:
 class Watch(NamedTuple):
     monitor: Monitor
     # Add to it those that are started.
-    workers: list[HasVitals]
+    workers: list[HasStats]
 
 
 @asynccontextmanager
 async def watched(job: Job, settings: MonitorSettings) -> AsyncIterator[Watch]:
-    workers: list[HasVitals] = []
+    workers: list[HasStats] = []
 
     def metrics_of_workers() -> Iterator["Metric"]:
         from fedq_worker.monitoring.prometheus import metrics_of

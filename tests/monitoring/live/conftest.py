@@ -7,7 +7,7 @@ import aio_pika
 import pytest
 
 from fedq._api.run import Run
-from fedq._api.service_client import Line
+from fedq._api.service_client import ServiceClient
 from fedq._api.submit import submit_job
 from fedq._run.job_file import load_job
 from monitoring.probes import READY, server_in
@@ -64,6 +64,6 @@ async def _forget_earlier_tasks(url):
 def watched(shared_broker, tmp_path_factory):
     asyncio.run(_forget_earlier_tasks(url := shared_broker.url))
     fleet = Fleet(tmp_path_factory.mktemp("watched"))
-    with closing(fleet), closing(Line.to_broker(url, 120)) as line:
+    with closing(fleet), closing(ServiceClient.to_broker(url, 120)) as line:
         yield (watched := Watched(url, fleet, line))
         assert not watched.errors()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fedq._api.run import look
+from fedq._api.run import get_status
 from monitoring.puppets import PRIVATE_PUPPET
 from support.jobs import PuppetJob
 from support.privacy import NOISY
@@ -46,7 +46,7 @@ def test_only_its_submitter_learns_why_a_private_run_failed(watched, tmp_path):
 
     run = watched.finish(watched.submit(job))
 
-    assert "client 0 has a bad day" in look(watched.line, run.identifier).run.error
+    assert "client 0 has a bad day" in get_status(watched.line, run.identifier).run.error
     for path in ("/", f"/runs/{run.identifier}"):
         page = watched.page.get(path).text
         assert "The cause is withheld" in page

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from safetensors.torch import save
 
-from fedq_common.transport.interface import Census
+from fedq_common.transport.interface import QueueStats
 from fedq_coordinator.aggregation.left_out import LeftOut
 from fedq_coordinator.dispatch import dispatcher
-from fedq_coordinator.dispatch.leases import Board, Patience
-from fedq_coordinator.rounds.quorum import Tally
+from fedq_coordinator.dispatch.leases import TaskLeases, Timeouts
+from fedq_coordinator.rounds.quorum import Quorum
 from support.jobs import Job
 from support.stand_in import Turn, run_against
 
@@ -24,138 +24,138 @@ events = st.lists(st.tuples(st.sampled_from(["accept", "reject"]), clients), max
 
 @given(events, st.integers(1, 4))
 def test_a_tally_takes_each_clients_first_word_and_always_ends(events, minimum):
-    tally, first_word, counted = Tally(CLIENTS, minimum), {}, []
+    quorum, first_word, counted = Quorum(CLIENTS, minimum), {}, []
     for word, client in events:
         first_word.setdefault(client, word)
         if word == "reject":
-            tally.reject(client, LeftOut("bad"))
-        elif tally.accept({client: 10}):
+            quorum.reject(client, LeftOut("bad"))
+        elif quorum.accept({client: 10}):
             counted.append(client)
-    tally.expire(deadline=5)
+    quorum.expire(deadline=5)
 
     good = [client for client, word in first_word.items() if word == "accept"]
-    assert tally.is_decided
-    assert (tally.failure() is None) == (len(good) >= minimum)
-    assert not tally.accept({"a": 10})
+    assert quorum.is_decided
+    assert (quorum.failure() is None) == (len(good) >= minimum)
+    assert not quorum.accept({"a": 10})
     if len(good) >= minimum:
         assert counted == good
-        assert sorted([*counted, *tally.left_out]) == CLIENTS
+        assert sorted([*counted, *quorum.left_out]) == CLIENTS
 
 
-class BoardMachine(RuleBasedStateMachine):
+class LeasesMachine(RuleBasedStateMachine):
     """Whatever is said or lost, an open task is never forgotten and a closed one never revives."""
 
     def __init__(self):
         super().__init__()
-        self.board, self.open, self.now = Board(Patience()), set(), 0.0
+        self.leases, self.open, self.now = TaskLeases(Timeouts()), set(), 0.0
 
     @rule(task=clients)
     def add(self, task):
         if task not in self.open:
             self.open.add(task)
-            self.board.add(task)
+            self.leases.add(task)
 
     @rule(task=clients)
     def close(self, task):
         self.open.discard(task)
-        self.board.remove(task)
+        self.leases.remove(task)
 
     @rule(count=st.integers(0, 3))
     def send(self, count):
-        sent = self.board.to_send(count, self.now)
+        sent = self.leases.to_send(count, self.now)
         assert set(sent) <= self.open
-        assert self.board.to_send(count, self.now) == []
+        assert self.leases.to_send(count, self.now) == []
 
     @rule(task=clients, worker=workers, redelivered=st.booleans())
     def claim(self, task, worker, redelivered):
-        granted = self.board.claim(task, worker, self.now, redelivered=redelivered)
+        granted = self.leases.claim(task, worker, self.now, redelivered=redelivered)
         assert task in self.open if granted else not (redelivered and task in self.open)
 
     @rule(task=clients, worker=workers)
     def heartbeat(self, task, worker):
-        assert self.board.hear(task, worker, self.now) == (task in self.open)
+        assert self.leases.hear(task, worker, self.now) == (task in self.open)
 
     @rule(task=clients, worker=workers)
     def hand_back(self, task, worker):
-        self.board.hand_back(task, worker, self.now)
+        self.leases.hand_back(task, worker, self.now)
 
     @rule(seconds=st.floats(0, 30), queued=st.integers(0, 1), unread=st.integers(0, 1))
     def time_passes(self, seconds, queued, unread):
         self.now += seconds
-        assert self.board.review(Census(1, queued, unread), self.now).keys() <= self.open
+        assert self.leases.review(QueueStats(1, queued, unread), self.now).keys() <= self.open
 
     @rule()
     def broker_is_lost(self):
-        self.board.start_over()
+        self.leases.start_over()
 
     @invariant()
     def holds_exactly_the_open_tasks(self):
-        assert {task for task in CLIENTS if task in self.board} == self.open
+        assert {task for task in CLIENTS if task in self.leases} == self.open
 
     def teardown(self):
         for later in (0, 11):
-            self.board.review(Census(2, 0, 0), self.now + later)
-        assert sorted(self.board.to_send(2, self.now + 11)) == sorted(self.open)
+            self.leases.review(QueueStats(2, 0, 0), self.now + later)
+        assert sorted(self.leases.to_send(2, self.now + 11)) == sorted(self.open)
 
 
-TestBoard = BoardMachine.TestCase
+TestLeases = LeasesMachine.TestCase
 
 
 def test_the_queue_holds_two_tasks_for_each_worker_and_at_least_one():
-    board = Board(Patience())
+    leases = TaskLeases(Timeouts())
     for task in "abcdefg":
-        board.add(task)
+        leases.add(task)
 
-    assert [board.to_send(count, 0) for count in (0, 0, 2)] == [["a"], [], ["b", "c", "d"]]
+    assert [leases.to_send(count, 0) for count in (0, 0, 2)] == [["a"], [], ["b", "c", "d"]]
 
 
 @pytest.mark.parametrize(("held", "lost"), [("a", []), ("b", ["a"])])
 def test_a_task_may_wait_for_ever_behind_an_earlier_one_but_not_a_later(held, lost):
-    board = Board(Patience())
+    leases = TaskLeases(Timeouts())
     for task in "ab":
-        board.add(task)
-    board.to_send(1, now=0)
-    board.hear(held, "w1", now=3600)
+        leases.add(task)
+    leases.to_send(1, now=0)
+    leases.hear(held, "w1", now=3600)
 
-    assert list(board.review(Census(workers=1, queued=1, unread=0), now=3600)) == lost
+    assert list(leases.review(QueueStats(workers=1, queued=1, unread=0), now=3600)) == lost
 
 
 def test_a_task_behind_a_long_queue_is_not_taken_for_lost_and_its_clock_has_not_started():
-    board = Board(Patience())
-    board.add("a")
-    board.to_send(1, now=0)
+    leases = TaskLeases(Timeouts())
+    leases.add("a")
+    leases.to_send(1, now=0)
 
-    assert board.review(Census(workers=1, queued=1, unread=0), now=50) == {}
-    assert board.claim("a", "w1", now=55, redelivered=False)
-    assert not board.claim("a", "w2", now=56, redelivered=False)
-    assert board.review(Census(workers=1, queued=0, unread=0), now=64) == {}
-    assert board.review(Census(workers=1, queued=0, unread=3), now=66) == {}
-    assert board.review(Census(workers=1, queued=0, unread=0), now=66) == {
+    assert leases.review(QueueStats(workers=1, queued=1, unread=0), now=50) == {}
+    assert leases.claim("a", "w1", now=55, redelivered=False)
+    assert not leases.claim("a", "w2", now=56, redelivered=False)
+    assert leases.review(QueueStats(workers=1, queued=0, unread=0), now=64) == {}
+    assert leases.review(QueueStats(workers=1, queued=0, unread=3), now=66) == {}
+    assert leases.review(QueueStats(workers=1, queued=0, unread=0), now=66) == {
         "a": "worker w1 fell silent"
     }
 
 
 def test_a_task_that_has_only_just_left_the_queue_is_not_lost_however_rare_the_census():
-    board = Board(Patience())
-    board.add("a")
-    board.to_send(1, now=0)
+    leases = TaskLeases(Timeouts())
+    leases.add("a")
+    leases.to_send(1, now=0)
 
     verdicts = [
-        board.review(Census(1, queued, 0), now) for now, queued in {1: 1, 20: 0, 26: 0}.items()
+        leases.review(QueueStats(1, queued, 0), now) for now, queued in {1: 1, 20: 0, 26: 0}.items()
     ]
 
     assert verdicts == [{}, {}, {"a": "it left the queue, but no worker started it"}]
 
 
 def test_workers_that_hand_a_task_back_do_not_count_against_it():
-    board = Board(Patience())
-    board.add("a")
+    leases = TaskLeases(Timeouts())
+    leases.add("a")
     for number in range(10):
-        board.claim("a", f"w{number}", 0, redelivered=True)
+        leases.claim("a", f"w{number}", 0, redelivered=True)
         if number != 3:
-            board.hand_back("a", f"w{number}", 0)
+            leases.hand_back("a", f"w{number}", 0)
 
-    assert board.workers_lost_on("a") == 1
+    assert leases.workers_lost_on("a") == 1
 
 
 class Recorder(list):
@@ -181,23 +181,23 @@ def test_a_whole_run_ends_the_same_under_duplicates_reordering_and_loss(tmp_path
         # From the task alone: a task delivered late may name weights that are gone.
         value = torch.tensor([8.0 * turn.task.round * int(turn.client)])
         await recorded.finish(await recorded.upload(save({"weight": value})))
-        chunk, result = letters = recorded.link
-        everything.extend(letters)
+        chunk, result = messages = recorded.link
+        everything.extend(messages)
         fate = next(fates, "fine")
         now = {
-            "fine": letters,
+            "fine": messages,
             "twice": [chunk, chunk, result, chunk, result],
             "chunk lost": [result],
             "out of order": [result, chunk],
             "replayed": everything,
         }.get(fate, [])
-        for letter in [*now, *delayed]:
-            await turn.link.send(*letter)
-        delayed[:] = letters if fate == "late" else []
+        for message in [*now, *delayed]:
+            await turn.link.send(*message)
+        delayed[:] = messages if fate == "late" else []
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatcher, "_CENSUS_SECONDS", 0.01)
-        asyncio.run(run_against(job, play, Patience(silence=0.05, claim=0.05)))
+        patch.setattr(dispatcher, "_COUNT_SECONDS", 0.01)
+        asyncio.run(run_against(job, play, Timeouts(silence=0.05, claim=0.05)))
 
     assert job.weights["weight"].item() == (2 * 16 + 5 * 32) / 8
     assert [(r["round"], r["clients"], r["examples"]) for r in job.history] == [

@@ -28,16 +28,18 @@ MESSAGES = [
         seed=0,
         threads=1,
         stall_timeout=5,
-        blueprint=tasks.Blueprint(
+        blueprint=tasks.ModelSpec(
             form=RecipeForm(factory=Code(name="model:build"), args={"sizes": [1, 2.5, None]}),
             frozen=None,
             loss="l2",
-            casting=tasks.Casting(inputs={"x": "float32"}, floats="float32"),
+            casting=tasks.InputSpec(inputs={"x": "float32"}, floats="float32"),
         ),
         weights=BLOB,
         work=tasks.Evaluate(shard=SHARD, batch_size=2),
     ),
-    reports.Result(**ADDRESS, outcome=reports.Trained(clients=[OUTCOME], update=UPLOAD, seconds=1)),
+    reports.Result(
+        **ADDRESS, outcome=reports.TrainOutcome(clients=[OUTCOME], update=UPLOAD, seconds=1)
+    ),
     reports.Result(**ADDRESS, outcome=reports.Failed(reason="naïve", cause="crash")),
     reports.UploadChunk(**ADDRESS, upload="update", position=0, data=b"\x00\xff"),
     reports.Fetch(**ADDRESS, sha256=BLOB.sha256),

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from prometheus_client import Metric
 
 from fedq_common.monitoring.families import counter, gauge, summary
-from fedq_worker.stats import HasVitals
+from fedq_worker.stats import HasStats
 
 
-def metrics_of(workers: Sequence[HasVitals]) -> Iterator[Metric]:
+def metrics_of(workers: Sequence[HasStats]) -> Iterator[Metric]:
     # By their place, since an id would start new series with each worker that is replaced.
-    slots = {(its.site, str(n)): its for n, each in enumerate(workers) if (its := each.vitals())}
+    slots = {(its.site, str(n)): its for n, each in enumerate(workers) if (its := each.stats())}
     ready = {slot: int(not its.why_unready) for slot, its in slots.items()}
     tasks = {(*slot, end): n for slot, its in slots.items() for end, n in its.tasks.items()}
     phases = {(*slot, phase): t for slot, its in slots.items() for phase, t in its.phases.items()}

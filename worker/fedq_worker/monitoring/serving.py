@@ -13,14 +13,14 @@ from fedq_common.monitoring.server import listening
 from fedq_protos.site import Site
 from fedq_worker.monitoring.balances import Balances
 from fedq_worker.monitoring.prometheus import metrics_of
-from fedq_worker.stats import HasVitals
+from fedq_worker.stats import HasStats
 
 _STARTING = "starting up"
 
 
 @asynccontextmanager
 async def serving_metrics(
-    address: Address, site: Site, workers: Sequence[HasVitals]
+    address: Address, site: Site, workers: Sequence[HasStats]
 ) -> AsyncIterator[None]:
     balances = Balances(site)
 
@@ -29,7 +29,7 @@ async def serving_metrics(
         return [*metrics_of(workers), *privacy_budgets(budgets)]
 
     def why_unready() -> str | None:
-        reasons = [its.why_unready if (its := each.vitals()) else _STARTING for each in workers]
+        reasons = [its.why_unready if (its := each.stats()) else _STARTING for each in workers]
         if len(reasons) < 2:
             return reasons[0] if reasons else _STARTING
         return "\n".join(f"slot {slot}: {why}" for slot, why in enumerate(reasons) if why) or None

@@ -1,9 +1,9 @@
-"""The line between what a private site's tasks produce and what may leave the site."""
+"""Which results of a private site's tasks stay in its store, and which may leave."""
 
 from pathlib import Path
 
 from fedq_protos.names import Blob
-from fedq_protos.reports import ClientOutcome, Outcome, Predicted, Trained
+from fedq_protos.reports import ClientOutcome, Outcome, PredictOutcome, TrainOutcome
 from fedq_protos.tasks import Assignment, Task, Train
 from fedq_worker.blob_cache import Fetcher
 from fedq_worker.site.store import SiteStore
@@ -26,17 +26,17 @@ async def keep_at_site(store: SiteStore, task: Task, outcome: Outcome, outbox: P
 
     async def keep_state(given: Assignment, done: ClientOutcome) -> ClientOutcome:
         if given.state:
-            await store.release(task.run, given.client, given.first_step, given.state)
+            await store.prune(task.run, given.client, given.first_step, given.state)
         if done.state is None:
             return done
         steps, blob = given.first_step + given.steps, done.state.blob
         await store.save_state(task.run, given.client, steps, blob, outbox / done.state.id)
         return done.model_copy(update={"state": None, "kept": blob})
 
-    if isinstance(outcome, Trained) and isinstance(task.work, Train):
+    if isinstance(outcome, TrainOutcome) and isinstance(task.work, Train):
         pairs = zip(task.work.clients, outcome.clients, strict=True)
         return outcome.model_copy(update={"clients": [await keep_state(*pair) for pair in pairs]})
-    if isinstance(outcome, Predicted) and outcome.outputs and outcome.kept_as:
+    if isinstance(outcome, PredictOutcome) and outcome.outputs and outcome.kept_as:
         await store.put(outcome.kept_as, outbox / outcome.outputs.id)
         return outcome.model_copy(update={"outputs": None})
     return outcome

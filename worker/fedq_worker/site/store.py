@@ -80,7 +80,7 @@ class SiteStore:
             "every worker of a site needs the same store"
         )
 
-    async def release(self, run: str, client: str, steps: int, committed: Blob) -> None:
+    async def prune(self, run: str, client: str, steps: int, committed: Blob) -> None:
         """A task that starts from a state says that the coordinator has committed it. That ends
         the need for its forerunners and rivals, but not for any that a later task has written.
         """

@@ -12,22 +12,22 @@ from cachetools import LRUCache
 from torch.utils.data import Dataset
 
 from fedq_common.data import datasets, readers
-from fedq_common.data.splits import Holdings, Portion, open_holdings
+from fedq_common.data.splits import DatasetSplits, ShardData, open_splits
 from fedq_common.data.table import open_table
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import load_tensors
-from fedq_protos.data import PREDICT, Layout, Reading
+from fedq_protos.data import PREDICT, Layout, ReadOptions
 from fedq_protos.settings import unknown
 from fedq_protos.shards import AtSite, FromFactory, Shard, Uploaded
 from fedq_protos.site import SiteDataset
 from fedq_protos.tasks import Task
-from fedq_worker.trainer.site_code import discreet, logging_errors_of
+from fedq_worker.trainer.site_code import logging_errors_of, redacting
 from fedq_worker.trainer_protocol import Setup
 
 _OPEN_SOURCES = 4
 
 
-class Library:
+class DatasetCache:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._open: LRUCache[tuple[Hashable, ...], Any] = LRUCache(_OPEN_SOURCES)
@@ -36,24 +36,24 @@ class Library:
         for key in [key for key in self._open if key[0] == run]:
             del self._open[key]
 
-    def portion(self, task: Task, shard: Shard) -> Portion:
+    def shard_data(self, task: Task, shard: Shard) -> ShardData:
         match source := shard.source:
             case Uploaded():
-                portion = Portion("the examples", open_table(self._setup.path(source.blob)))
+                shard_data = ShardData("the examples", open_table(self._setup.path(source.blob)))
             case FromFactory():
-                portion = self._from_factory(source, task.seed)
+                shard_data = self._from_factory(source, task.seed)
             case AtSite():
-                portion = self._at_site(source, task)
-        if portion.rows != shard.rows:
+                shard_data = self._at_site(source, task)
+        if shard_data.rows != shard.rows:
             raise InvalidInput(
-                f"{portion.name} has {portion.rows} examples, "
+                f"{shard_data.name} has {shard_data.rows} examples, "
                 f"but had {shard.rows} when the run began"
             )
-        return portion
+        return shard_data
 
     def open_dataset(
-        self, name: str, asked: Reading, seed: int, layout: Layout | None, *, predicting: bool
-    ) -> Holdings:
+        self, name: str, asked: ReadOptions, seed: int, layout: Layout | None, *, predicting: bool
+    ) -> DatasetSplits:
         """One of the site's own, as its files are now."""
         if name not in self._setup.datasets:
             raise InvalidInput(unknown("dataset", name, self._setup.datasets))
@@ -67,23 +67,23 @@ class Library:
         if layout and dataset.features and set(layout.features or []) - set(dataset.features):
             raise InvalidInput(f"the job asks for columns beyond datasets.{name}.features")
         scratch = Path(tempfile.mkdtemp(prefix="data-", dir=self._setup.scratch))
-        opened = partial(open_holdings, dataset, reading, dataset.seed_for(seed), scratch, layout)
+        opened = partial(open_splits, dataset, reading, dataset.seed_for(seed), scratch, layout)
         try:
             if dataset.factory:
                 with logging_errors_of(f"the data of {dataset.factory}"):
-                    holdings = discreet(opened())
+                    splits = redacting(opened())
             else:
-                holdings = opened()
+                splits = opened()
         except BaseException:
             shutil.rmtree(scratch)
             raise
         # Tables that outlive it keep their mapped files.
-        weakref.finalize(holdings, shutil.rmtree, scratch, ignore_errors=True)
-        return holdings
+        weakref.finalize(splits, shutil.rmtree, scratch, ignore_errors=True)
+        return splits
 
-    def holdings(self, task: Task, source: AtSite) -> Holdings:
+    def splits(self, task: Task, source: AtSite) -> DatasetSplits:
         predicting = source.split == PREDICT
-        holdings: Holdings = self._once(
+        splits: DatasetSplits = self._once(
             (
                 task.run,
                 predicting,
@@ -93,15 +93,15 @@ class Library:
                 source.dataset, source.reading, task.seed, source.layout, predicting=predicting
             ),
         )
-        return holdings
+        return splits
 
-    def _at_site(self, source: AtSite, task: Task) -> Portion:
-        portions = self.holdings(task, source).splits.get(source.split, [])
-        if source.part >= len(portions):
+    def _at_site(self, source: AtSite, task: Task) -> ShardData:
+        parts = self.splits(task, source).by_name.get(source.split, [])
+        if source.part >= len(parts):
             raise InvalidInput(f"the dataset {source.dataset} has lost its {source.split} data")
-        return portions[source.part]
+        return parts[source.part]
 
-    def _from_factory(self, source: FromFactory, seed: int) -> Portion:
+    def _from_factory(self, source: FromFactory, seed: int) -> ShardData:
         splits: dict[str, list[Dataset[Any]]] = self._once(
             (seed, source.model_dump_json(include={"factory", "args"})),
             lambda: datasets.load_splits(source.factory, source.args, seed),
@@ -111,7 +111,7 @@ class Library:
         )
         name = f"the {source.split} data of {source.factory.name}"
         whole = splits[source.split][source.part]
-        return Portion(name, whole, source.part, picks, source.loader_workers)
+        return ShardData(name, whole, source.part, picks, source.loader_workers)
 
     def _once(self, key: tuple[Hashable, ...], make: Callable[[], Any]) -> Any:
         if key not in self._open:
@@ -119,7 +119,7 @@ class Library:
         return self._open[key]
 
 
-def _require_listed_columns(name: str, dataset: SiteDataset, asked: Reading) -> None:
+def _require_listed_columns(name: str, dataset: SiteDataset, asked: ReadOptions) -> None:
     """Or a job could train on a column that `features` leaves out, as its label or its weights."""
     if not dataset.features or dataset.files.keys() <= {PREDICT}:
         return
@@ -131,7 +131,7 @@ def _require_listed_columns(name: str, dataset: SiteDataset, asked: Reading) -> 
             )
 
 
-def _require_numeric_labels(name: str, dataset: SiteDataset, asked: Reading) -> None:
+def _require_numeric_labels(name: str, dataset: SiteDataset, asked: ReadOptions) -> None:
     """Or a job could call any column its label, and be told every text in it."""
     reading = _reading(dataset, asked)
     for split, paths in dataset.files.items():
@@ -142,7 +142,7 @@ def _require_numeric_labels(name: str, dataset: SiteDataset, asked: Reading) -> 
             )
 
 
-def _reading(dataset: SiteDataset, asked: Reading) -> Reading:
+def _reading(dataset: SiteDataset, asked: ReadOptions) -> ReadOptions:
     """The site's keys, and the job's where the site leaves one open."""
     own, wanted = (each.model_dump(exclude_none=True) for each in (dataset.reading, asked))
     for key, value in wanted.items():
@@ -152,4 +152,4 @@ def _reading(dataset: SiteDataset, asked: Reading) -> Reading:
             raise InvalidInput(
                 f"the job sets data.{key} to {value!r}, but the site to {own[key]!r}"
             )
-    return Reading(**(wanted | own))
+    return ReadOptions(**(wanted | own))

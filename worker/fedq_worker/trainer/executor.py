@@ -19,24 +19,24 @@ from fedq_common.updates.patches import apply_patch
 from fedq_protos.reports import (
     PREDICTIONS_UPLOAD,
     ClientOutcome,
+    EvaluateOutcome,
     Outcome,
-    Predicted,
-    Scored,
-    Trained,
+    PredictOutcome,
+    TrainOutcome,
     Upload,
 )
 from fedq_protos.shards import AtSite
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Evaluate, Patch, Predict, Task, Train
-from fedq_worker.trainer.privacy.enforcer import Guard
+from fedq_worker.trainer.privacy.enforcer import PrivacyEnforcer
 from fedq_worker.trainer.privacy.redaction import keeping_errors_here
 from fedq_worker.trainer.pytorch import inference
-from fedq_worker.trainer.pytorch.device_cache import Setting, Workbench
+from fedq_worker.trainer.pytorch.device_cache import DeviceCache, TaskContext
 from fedq_worker.trainer.pytorch.devices import free_garbage, require_alive, seed_device
 from fedq_worker.trainer.pytorch.dp_sgd.client import (
-    require_private_model,
+    require_dp_model,
     require_working_model,
-    score_privately,
+    score_with_noise,
 )
 from fedq_worker.trainer.pytorch.feeds import pick
 from fedq_worker.trainer.pytorch.group import Group
@@ -55,40 +55,40 @@ _NOT_DETERMINISTIC = " does not have a deterministic implementation"
 class Executor:
     def __init__(self, setup: Setup, device: torch.device, pulse: Callable[[], None]) -> None:
         self._setup, self.device, self._pulse = setup, device, pulse
-        self._bench = Workbench(setup, device)
-        self._guard = Guard(setup, self._bench, pulse)
+        self._cache = DeviceCache(setup, device)
+        self._enforcer = PrivacyEnforcer(setup, self._cache, pulse)
         self._runs_without_determinism: set[str] = set()
         warnings.filterwarnings("ignore", f".*{_NOT_DETERMINISTIC}")
 
     def forget(self) -> None:
-        self._bench.clear()
+        self._cache.clear()
 
     def rebuild(self, patch: Patch) -> None:
         base, change = (load_tensors(self._setup.path(b)) for b in (patch.base, patch.blob))
         save_tensors(apply_patch(base, change), self._setup.incoming)
 
     def perform(self, task: Task | Survey, tier: Tier = "eager") -> Outcome:
-        self._bench.tier = tier
+        self._cache.tier = tier
         if lacking := set(task.needs) - ABILITIES:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
         if isinstance(task, Survey):
-            return self._guard.answer(task)
-        if task.is_private and (reason := task.blueprint.arithmetic.privacy_objection()):
+            return self._enforcer.answer(task)
+        if task.uses_dp and (reason := task.blueprint.arithmetic.privacy_objection()):
             raise InvalidInput(reason)
         if isinstance(task.work, Predict):  # New records may have come since the last time.
-            self._bench.close_site_data(task.run)
+            self._cache.close_site_data(task.run)
         try:
             with keeping_errors_here(self.forget) if task.is_limited else nullcontext():
-                return self._guard.perform(task, self._compute)
+                return self._enforcer.perform(task, self._compute)
         except Exception:  # The operator may mend a file before the run is resumed.
-            self._bench.close_site_data(task.run)
+            self._cache.close_site_data(task.run)
             raise
 
     def _compute(self, task: Task) -> Outcome:
         torch.set_num_threads(task.threads)
         # Some kernels, such as attention's, are deterministic only if torch is told to insist.
         # Noise is never repeatable, and there a refusal to run could pass for a bad record.
-        lenient = task.is_private or task.run in self._runs_without_determinism
+        lenient = task.uses_dp or task.run in self._runs_without_determinism
         torch.use_deterministic_algorithms(True, warn_only=lenient)
         try:
             return self._perform(task)
@@ -124,14 +124,14 @@ class Executor:
 
     def _in_order(self, task: Task, work: Evaluate | Predict) -> tuple[Replica, Iterator[Tensors]]:
         """The model with the task's weights, and every example of its shard."""
-        setting = Setting(self._bench, task, work.shard)
-        replica = setting.loaded_replica(work.state)
+        context = TaskContext(self._cache, task, work.shard)
+        replica = context.loaded_replica(work.state)
         rows = np.arange(work.shard.rows)
         parts = enumerate(slices(len(rows), work.batch_size))
         plan = [(derive_seed(task.seed, "held out", index), rows[part]) for index, part in parts]
 
         def batches() -> Iterator[Tensors]:
-            feed = setting.feed(work.shard)
+            feed = context.feed(work.shard)
             self._seed(derive_seed(task.seed, "evaluation"))
             for batch in feed.batches(plan):
                 yield pick(*batch)
@@ -139,19 +139,19 @@ class Executor:
 
         return replica, batches()
 
-    def _evaluate(self, task: Task, work: Evaluate) -> Scored:
+    def _evaluate(self, task: Task, work: Evaluate) -> EvaluateOutcome:
         if work.privacy is None:
             return inference.evaluate(*self._in_order(task, work))
-        setting = Setting(self._bench, task, work.shard)
-        replica = setting.loaded_replica(work.state)
-        return score_privately(setting, replica, work.shard, work.privacy, self._pulse)
+        context = TaskContext(self._cache, task, work.shard)
+        replica = context.loaded_replica(work.state)
+        return score_with_noise(context, replica, work.shard, work.privacy, self._pulse)
 
-    def _predict(self, task: Task, work: Predict) -> Predicted:
+    def _predict(self, task: Task, work: Predict) -> PredictOutcome:
         outputs, source = inference.predict(*self._in_order(task, work)), work.shard.source
         shape, path = task.blueprint.casting.output_shape, self._setup.outbox / PREDICTIONS_UPLOAD
         # Where a site divides one file among clients, each has some of its rows.
         is_at_site = isinstance(source, AtSite)
-        picks = self._bench.library.portion(task, work.shard).picks if is_at_site else None
+        picks = self._cache.dataset_cache.shard_data(task, work.shard).picks if is_at_site else None
         if as_table := isinstance(source, AtSite) and len(shape or []) <= 1:
             rows = range(work.shard.rows) if picks is None else picks.tolist()
             inference.write_table(outputs, rows, task.blueprint.loss, source.layout.classes, path)
@@ -164,22 +164,22 @@ class Executor:
             suffix = "csv" if as_table else "safetensors"
             kept_as = f"predictions/{task.run}/round-{task.round}/{name}.{suffix}"
         upload = Upload(id=PREDICTIONS_UPLOAD, blob=blob_of(path))
-        return Predicted(rows=work.shard.rows, outputs=upload, kept_as=kept_as)
+        return PredictOutcome(rows=work.shard.rows, outputs=upload, kept_as=kept_as)
 
-    def _train(self, task: Task, work: Train) -> Trained:
+    def _train(self, task: Task, work: Train) -> TrainOutcome:
         first = work.clients[0]
         if not first.steps:  # A client with no examples is never part of a group.
             idle = ClientOutcome(client=first.client, examples=0, loss_sum=0)
-            return Trained(clients=[idle], update=None, seconds=0)
+            return TrainOutcome(clients=[idle], update=None, seconds=0)
 
-        setting = Setting(self._bench, task, first.shard)
+        context = TaskContext(self._cache, task, first.shard)
         if work.privacy:
-            require_private_model(task, setting.model.replica)
+            require_dp_model(task, context.model.replica)
         if work.privacy and task.is_limited:  # A private site has done this before its charge.
             require_working_model(
-                setting.loaded_replica(None), setting.feed(first.shard), self._pulse
+                context.loaded_replica(None), context.feed(first.shard), self._pulse
             )
-        return Group(setting, work, self._pulse, self._save).train()
+        return Group(context, work, self._pulse, self._save).train()
 
     def _save(self, tensors: Tensors, upload: str) -> Upload:
         save_tensors(tensors, path := self._setup.outbox / upload)

@@ -22,9 +22,9 @@ from fedq_common.models import build_model
 from fedq_common.tensors import Tensors, load_tensors, save_tensors
 from fedq_protos.forms import RecipeForm
 from fedq_protos.names import Blob
-from fedq_protos.reports import Trained
+from fedq_protos.reports import TrainOutcome
 from fedq_protos.shards import Shard, Uploaded
-from fedq_protos.tasks import Assignment, Blueprint, Casting, Named, Task, Train
+from fedq_protos.tasks import Assignment, InputSpec, ModelSpec, Named, Task, Train
 from fedq_worker.trainer import self_check_model
 from fedq_worker.trainer.executor import Executor
 from fedq_worker.trainer.pytorch.device_choice import versions
@@ -107,7 +107,7 @@ class _Trials:
             keep_optimizer_state=False,
         )
         done = self._executors[device].perform(self._task(work, dropout), tier)
-        assert isinstance(done, Trained)
+        assert isinstance(done, TrainOutcome)
         assert done.update
         if done.lanes != {"eager": 0, "graph": 1, "lanes": self.lanes}[tier]:
             raise Mismatch("the step of a simple model could not be captured")
@@ -133,11 +133,11 @@ class _Trials:
 
     def _task(self, work: Train, dropout: float) -> Task:
         shape = [self_check_model.CLASSES]
-        blueprint = Blueprint(
+        blueprint = ModelSpec(
             form=RecipeForm(factory=self._factory, args={"dropout": dropout}),
             frozen=None,
             loss="cross_entropy",
-            casting=Casting(inputs={INPUT: "float32"}, floats="float32", output_shape=shape),
+            casting=InputSpec(inputs={INPUT: "float32"}, floats="float32", output_shape=shape),
         )
         return Task(
             id="self-check",

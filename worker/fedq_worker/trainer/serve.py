@@ -50,11 +50,11 @@ class _Cancelled(BaseException):
     """Not an Exception, so that the user's code cannot swallow it."""
 
 
-class _Line:
+class _Connection:
     """Listens in a thread of its own, to hear a Cancel or the worker's death in mid-task."""
 
-    def __init__(self, line: socket.socket, own_process: bool) -> None:
-        self._socket = line
+    def __init__(self, connection: socket.socket, own_process: bool) -> None:
+        self._socket = connection
         self._own_process = own_process
         self._cancelled = False
         self._last_pulse = 0.0
@@ -95,8 +95,8 @@ class _Line:
 
 def serve(worker: socket.socket, *, own_process: bool) -> None:
     with worker:
-        line = _Line(worker, own_process)
-        if not isinstance(setup := line.received.get(), Setup):
+        connection = _Connection(worker, own_process)
+        if not isinstance(setup := connection.received.get(), Setup):
             return None
         if own_process:
             configure_logs("error")  # The self-check's tasks are nobody's.
@@ -104,25 +104,25 @@ def serve(worker: socket.socket, *, own_process: bool) -> None:
             device = choose_device(setup.device)
             require_lanes(device, setup.lanes)
         except InvalidInput as error:
-            return line.send(Unusable(reason=str(error)))
+            return connection.send(Unusable(reason=str(error)))
         tier: Tier = "eager"
         try:
             if device.type == "cuda":
-                tier = self_check.earn_tier(setup, device, announce=line.send)
+                tier = self_check.earn_tier(setup, device, announce=connection.send)
         except (Exception, devices.DeviceLost) as error:
             reason = str(error).strip().partition("\n")[0] or one_line(error)
-            return line.send_last(CheckFailed(reason=_sendable(reason)))
+            return connection.send_last(CheckFailed(reason=_sendable(reason)))
         devices.open_device(device)
         if own_process:
             configure_logs(setup.log_level)
         sys.path[:0] = setup.import_folders
-        line.send(_ready(device, tier))
+        connection.send(_ready(device, tier))
         try:
-            _take_orders(line, setup, device)
+            _take_orders(connection, setup, device)
         except devices.DeviceLost as error:
             reason = _sendable(str(error))[:_REASON_CHARACTERS]
             failure = Failed(reason=reason, cause="error" if error.would_recur else "crash")
-            line.send_last(Done(outcome=failure, spent=True))
+            connection.send_last(Done(outcome=failure, spent=True))
     return None
 
 
@@ -138,14 +138,14 @@ def _ready(device: torch.device, tier: Tier) -> Ready:
     return Ready(environment=environment, device=str(device), tier=tier, memory=memory)
 
 
-def _take_orders(line: _Line, setup: Setup, device: torch.device) -> None:
+def _take_orders(connection: _Connection, setup: Setup, device: torch.device) -> None:
     @cache
     def executor_on(chosen: torch.device) -> Executor:
         if chosen != device:
             log.warning("data with a privacy_limit is trained and scored on the CPU")
-        return Executor(setup, chosen, partial(line.pulse, device))
+        return Executor(setup, chosen, partial(connection.pulse, device))
 
-    while isinstance(order := line.received.get(), Order | Rebuild):
+    while isinstance(order := connection.received.get(), Order | Rebuild):
         task = order.task if isinstance(order, Order) else None
         on_cpu = isinstance(task, Task) and needs_cpu(task, setup.datasets)
         outcome = _perform(executor_on(devices.CPU if on_cpu else device), order)
@@ -153,7 +153,7 @@ def _take_orders(line: _Line, setup: Setup, device: torch.device) -> None:
             # Only now, with the traceback gone, can a failed step's memory be freed.
             devices.require_alive(device)
             devices.free_garbage(device)
-        line.send(Done(outcome=outcome, memory=devices.gpu_memory(device)))
+        connection.send(Done(outcome=outcome, memory=devices.gpu_memory(device)))
 
 
 def _perform(executor: Executor, order: Order | Rebuild) -> Outcome | None:

@@ -7,7 +7,7 @@ from dataclasses import replace
 import structlog
 
 from fedq_common.code import Unavailable
-from fedq_common.data.splits import BatchPlan, Holdings, Portion
+from fedq_common.data.splits import BatchPlan, DatasetSplits, ShardData
 from fedq_common.errors import FedqError, InvalidInput, users_traceback
 from fedq_common.tensors import Tensors
 
@@ -29,15 +29,15 @@ def logging_errors_of(what: str) -> Iterator[None]:
         raise kind(f"cannot read {what}; the worker's log says why") from None
 
 
-class _DiscreetPortion(Portion):
+class _RedactingShardData(ShardData):
     def batches(self, plan: BatchPlan) -> Iterator[Tensors]:
         with logging_errors_of(self.name):
             yield from super().batches(plan)
 
 
-def discreet(holdings: Holdings) -> Holdings:
-    splits: dict[str, list[Portion]] = {
-        split: [_DiscreetPortion(**vars(each)) for each in portions]
-        for split, portions in holdings.splits.items()
+def redacting(splits: DatasetSplits) -> DatasetSplits:
+    by_name: dict[str, list[ShardData]] = {
+        split: [_RedactingShardData(**vars(each)) for each in parts]
+        for split, parts in splits.by_name.items()
     }
-    return replace(holdings, splits=splits)
+    return replace(splits, by_name=by_name)

@@ -14,12 +14,12 @@ from fedq_common.errors import InvalidInput
 from fedq_common.tensors import Tensors, dtype_named
 from fedq_common.training.losses import IGNORED_LABEL
 from fedq_protos.names import Code
-from fedq_protos.tasks import Casting
+from fedq_protos.tasks import InputSpec
 
 log = structlog.get_logger()
 
 
-def cast_regardless(stored: Tensors, casting: Casting, loss: Code | str) -> Tensors:
+def cast_regardless(stored: Tensors, casting: InputSpec, loss: Code | str) -> Tensors:
     """What becomes of a record depends on that record alone."""
     try:
         return cast(stored, casting, loss)

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedq_common.data.readers import files_of
-from fedq_common.data.splits import Holdings
+from fedq_common.data.splits import DatasetSplits
 from fedq_common.files import blob_of
 from fedq_protos.canonical import canonical_json
 from fedq_protos.site import SiteDataset
@@ -20,10 +20,10 @@ class Division(NamedTuple):
 
 
 def division_of(
-    dataset: SiteDataset, holdings: Holdings, seed: int, pulse: Callable[[], None]
+    dataset: SiteDataset, splits: DatasetSplits, seed: int, pulse: Callable[[], None]
 ) -> Division:
     how = canonical_json(dataset, only={"factory", "args", "clients", "partition"})
-    sizes = {split: [each.rows for each in parts] for split, parts in holdings.splits.items()}
+    sizes = {split: [each.rows for each in parts] for split, parts in splits.by_name.items()}
     contents = [_hashes(path, "train", pulse) for path in dataset.train]
     name = hashlib.sha256(f"{how} {dataset.seed_for(seed)} {sizes} {contents}".encode())
     firsts: dict[str, int] = {}

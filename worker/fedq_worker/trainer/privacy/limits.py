@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from fedq_common.data.casting import CLASS_AXES
-from fedq_protos.data import PREDICT, Layout, Reading
+from fedq_protos.data import PREDICT, Layout, ReadOptions
 from fedq_protos.shards import AtSite
 from fedq_protos.site import SiteDataset
-from fedq_protos.tasks import Blueprint, Evaluate, Predict, Task
+from fedq_protos.tasks import Evaluate, ModelSpec, Predict, Task
 
 # With these a job could test a column for a value, by whether the data can still be read.
 _SITES_OWN_KEYS = ("label", "classes", "sample_weight")
@@ -18,7 +18,7 @@ def needs_cpu(task: Task, datasets: Mapping[str, SiteDataset]) -> bool:
     sources = (shard.source for shard in task.work.shards())
     own = [datasets[each.dataset] for each in sources if isinstance(each, AtSite)]
     is_limited = any(each.privacy_limit and not each.privacy_allows_gpu for each in own)
-    return task.is_private and (is_limited or task.is_limited)
+    return task.uses_dp and (is_limited or task.is_limited)
 
 
 def task_objection(task: Task, source: AtSite, dataset: SiteDataset) -> str | None:
@@ -45,14 +45,16 @@ def _predicts_on_protected_file(dataset: SiteDataset) -> bool:
     return bool(places.pop(PREDICT, set()) & set().union(*places.values()))
 
 
-def _fits_every_class(blueprint: Blueprint, layout: Layout) -> bool:
+def _fits_every_class(blueprint: ModelSpec, layout: Layout) -> bool:
     classes, loss, shape = len(layout.classes or []), blueprint.loss, blueprint.casting.output_shape
     if isinstance(loss, str) and loss in CLASS_AXES:
         return bool(shape and shape[CLASS_AXES[loss]] >= classes)
     return loss != "bce" or classes <= 2
 
 
-def reading_objection(asked: Reading, layout: Layout | None, dataset: SiteDataset) -> str | None:
+def reading_objection(
+    asked: ReadOptions, layout: Layout | None, dataset: SiteDataset
+) -> str | None:
     for key in _SITES_OWN_KEYS:
         if getattr(asked, key) not in (None, getattr(dataset, key)):
             return f"only the site's own file may set `{key}`"

@@ -1,4 +1,4 @@
-"""An error can quote a record or count a batch, so only those written for the purpose leave."""
+"""Redacting errors, which can quote a record or count a batch, before they leave a site."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

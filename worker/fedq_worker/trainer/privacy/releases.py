@@ -18,7 +18,7 @@ from fedq_worker.trainer.privacy.redaction import Refused
 _NOT_INPUTS = {"id", "inbox", "needs", "stall_timeout", "patch", "planned", "is_secret"}
 
 
-class Release:
+class StoredRelease:
     def __init__(self, store: ObjectStore, task: Task, outbox: Path) -> None:
         self.name = hashlib.sha256(canonical_json(task, without=_NOT_INPUTS).encode()).hexdigest()
         self._store, self._run, self._outbox = store, task.run, outbox

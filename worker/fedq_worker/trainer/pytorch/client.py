@@ -14,7 +14,7 @@ from fedq_common.tensors import Tensors, prefixed, under
 from fedq_common.updates.compression import approximate, with_error_feedback
 from fedq_common.updates.packing import pack_all
 from fedq_protos.tasks import Assignment, Train
-from fedq_worker.trainer.pytorch.device_cache import Setting
+from fedq_worker.trainer.pytorch.device_cache import TaskContext
 from fedq_worker.trainer.pytorch.lanes import Lane
 from fedq_worker.trainer.pytorch.replica import Replica
 from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule
@@ -23,23 +23,23 @@ from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule
 class LocalClient:
     def __init__(
         self,
-        setting: Setting,
+        context: TaskContext,
         work: Train,
         strategy: Strategy,
         assignment: Assignment,
         lane: Lane,
         pulse: Callable[[], None],
     ) -> None:
-        self._setting, self._work, self._strategy = setting, work, strategy
+        self._context, self._work, self._strategy = context, work, strategy
         self._assignment, self._lane, self._pulse = assignment, lane, pulse
-        kept, self._first = setting.for_client(assignment.state)
+        kept, self._first = context.for_client(assignment.state)
         self.received = list(kept.values())
         self._optimizer_state, self._residual = under("optimizer", kept), under("residual", kept)
         self._is_loaded = False
         self.id, self.steps = assignment.client, assignment.steps
-        self.start = {k: v for k, v in setting.weights.items() if k in lane.replica.parameters}
+        self.start = {k: v for k, v in context.weights.items() if k in lane.replica.parameters}
         self.state = under("strategy", kept)
-        self.shared = setting.shared
+        self.shared = context.shared
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=lane.replica.device)
         self.loss_deviation = 0.0
 
@@ -83,14 +83,14 @@ class LocalClient:
             update = with_error_feedback(partial(approximate, compression), update, residual)
         if compression or self._strategy.compresses:
             update = pack_all(update)
-        return update | self._now(self._setting.weights.keys() - self.start)
+        return update | self._now(self._context.weights.keys() - self.start)
 
     def state_to_keep(self) -> Tensors:
         return (
             prefixed("optimizer", self._optimizer_state if self._work.keep_optimizer_state else {})
             | prefixed("strategy", self.state)
             | prefixed("residual", self._residual)
-            | prefixed("personal", self._now(self._setting.personal))
+            | prefixed("personal", self._now(self._context.personal))
         )
 
     def _now(self, names: Collection[str]) -> Tensors:
@@ -115,7 +115,7 @@ class LocalClient:
 
     def _step_through(self, stepper: Stepper) -> None:
         assignment = self._assignment
-        feed = self._setting.feed(assignment.shard)
+        feed = self._context.feed(assignment.shard)
         full_batch = min(assignment.batch_size, assignment.shard.rows)
         planned = feed.batches(list(self._plan(seeded=feed.may_draw)))
         for step, (examples, rows) in enumerate(planned, assignment.first_step):
@@ -139,4 +139,4 @@ class LocalClient:
         return torch.randperm(rows, generator=generator).numpy()
 
     def _seed(self, purpose: str, count: int) -> int:
-        return derive_seed(self._setting.seed, purpose, self.id, count)
+        return derive_seed(self._context.seed, purpose, self.id, count)

@@ -20,7 +20,7 @@ from fedq_common.training.losses import objective
 from fedq_protos.names import Blob
 from fedq_protos.shards import AtSite, Shard, Uploaded
 from fedq_protos.tasks import Task, Train
-from fedq_worker.trainer.datasets import Library
+from fedq_worker.trainer.datasets import DatasetCache
 from fedq_worker.trainer.privacy.coercion import cast_regardless
 from fedq_worker.trainer.pytorch.devices import free_bytes
 from fedq_worker.trainer.pytorch.feeds import Feed, Streamed, pick
@@ -37,9 +37,9 @@ Value = TypeVar("Value")
 _MODELS_IN_TRAINING = 4
 
 
-class Workbench:
+class DeviceCache:
     def __init__(self, setup: Setup, device: torch.device) -> None:
-        self.library = Library(setup)
+        self.dataset_cache = DatasetCache(setup)
         self.streams = streams_of(device)
         self._setup = setup
         self._device = device
@@ -60,7 +60,7 @@ class Workbench:
 
     def close_site_data(self, run: str) -> None:
         """The run's next task reads the site's files as they are then."""
-        self.library.close_site_data(run)
+        self.dataset_cache.close_site_data(run)
         for key in [key for key in self._held if key[0] == run]:
             del self._held[key]
 
@@ -113,7 +113,9 @@ class Workbench:
             casting=task.blueprint.casting,
             loss=task.blueprint.loss,
         )
-        streamed = Streamed(self.library.portion(task, shard), casting, self._device, self.streams)
+        streamed = Streamed(
+            self.dataset_cache.shard_data(task, shard), casting, self._device, self.streams
+        )
         # Half is left for the model and its activations.
         held = streamed.held(min(self._setup.cache_bytes, free_bytes(self._device) // 2))
         log.info("data loaded" if held else "data streamed", rows=shard.rows)
@@ -136,8 +138,8 @@ class Workbench:
             self._last_model, self._held[key] = {key: model}, (model, model.replica.nbytes)
         self._in_use.pop(model, None)
         self._in_use[model] = None
-        # A private task is never tried again at a lower tier, so it gets all the memory at once.
-        for oldest in list(self._in_use)[: -1 if task.is_private else -_MODELS_IN_TRAINING]:
+        # A task with DP is never tried again at a lower tier, so it gets all the memory at once.
+        for oldest in list(self._in_use)[: -1 if task.uses_dp else -_MODELS_IN_TRAINING]:
             del self._in_use[oldest]
             oldest.rest()
         return model
@@ -176,27 +178,27 @@ class Workbench:
         return value
 
 
-class Setting:
+class TaskContext:
     """What all the clients of one task have in common, on the device."""
 
-    def __init__(self, bench: Workbench, task: Task, shard: Shard) -> None:
-        self._bench = bench
+    def __init__(self, cache: DeviceCache, task: Task, shard: Shard) -> None:
+        self._cache = cache
         self.seed = task.seed
-        self.is_limited = bench.is_limited(task, shard)
-        self.streams = bench.streams
-        self.feed = bench.feeds(task)
-        self.model = bench.model(task, shard)
-        self.new_replica = partial(bench.replica, task, shard)
-        self.weights = bench.weights(task)
-        self.personal = bench.tensors(task.blueprint.personal)
-        self.shared = bench.tensors(task.work.shared if isinstance(task.work, Train) else None)
+        self.is_limited = cache.is_limited(task, shard)
+        self.streams = cache.streams
+        self.feed = cache.feeds(task)
+        self.model = cache.model(task, shard)
+        self.new_replica = partial(cache.replica, task, shard)
+        self.weights = cache.weights(task)
+        self.personal = cache.tensors(task.blueprint.personal)
+        self.shared = cache.tensors(task.work.shared if isinstance(task.work, Train) else None)
         self.model.replica.check(self.weights | self.personal)
 
     def for_client(self, state: Blob | None) -> tuple[Tensors, Tensors]:
         """All that it has kept, and what its replica must hold: the weights and its own layers."""
         if not state:
             return {}, self.weights | self.personal
-        kept = self._bench.tensors(state)
+        kept = self._cache.tensors(state)
         first = self.weights | (own := under("personal", kept))
         if own or self.personal:
             self.model.replica.check(first)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedq_common.data.splits import BatchPlan, Portion
+from fedq_common.data.splits import BatchPlan, ShardData
 from fedq_common.data.table import Table
 from fedq_common.tensors import Tensors
 from fedq_worker.trainer.pytorch.streams import Streams
@@ -33,23 +33,28 @@ class Streamed:
 
     def __init__(
         self,
-        portion: Portion,
+        shard_data: ShardData,
         cast: Callable[[Tensors], Tensors],
         device: torch.device,
         streams: Streams,
     ) -> None:
-        self._portion, self._cast, self._device, self._streams = portion, cast, device, streams
+        self._shard_data, self._cast, self._device, self._streams = (
+            shard_data,
+            cast,
+            device,
+            streams,
+        )
 
     def batches(self, plan: BatchPlan) -> Iterator[tuple[Tensors, Tensor]]:
-        for stored, (_, rows) in zip(self._portion.batches(plan), plan, strict=True):
+        for stored, (_, rows) in zip(self._shard_data.batches(plan), plan, strict=True):
             columns = self._streams.send(self._cast(stored))
             yield columns, torch.arange(len(rows), device=self._device)
 
     def held(self, room: int) -> "Resident | None":
         """None if it does not fit, or is a Dataset, whose transforms must run for every batch."""
-        if not isinstance(self._portion.whole, Table):
+        if not isinstance(self._shard_data.whole, Table):
             return None
-        rows, first = self._portion.rows, self._cast(self._portion.take([0]))
+        rows, first = self._shard_data.rows, self._cast(self._shard_data.take([0]))
         row_bytes = sum(column.nbytes for column in first.values())
         if rows * row_bytes > room:
             return None
@@ -58,7 +63,7 @@ class Streamed:
             for name, each in first.items()
         }
         for start in range(0, rows, step := max(1, _LOADING_BYTES // row_bytes)):
-            stored = self._portion.take(np.arange(start, min(start + step, rows)))
+            stored = self._shard_data.take(np.arange(start, min(start + step, rows)))
             piece = self._streams.send(self._cast(stored))
             for name, column in columns.items():
                 column[start : start + step] = piece[name]

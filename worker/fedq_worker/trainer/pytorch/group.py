@@ -10,12 +10,12 @@ from fedq_common.data.batches import examples_in
 from fedq_common.seeds import derive_seed
 from fedq_common.strategies import strategy_named
 from fedq_common.tensors import Tensors
-from fedq_protos.reports import UPDATE_UPLOAD, ClientOutcome, Trained, Upload, state_upload
+from fedq_protos.reports import UPDATE_UPLOAD, ClientOutcome, TrainOutcome, Upload, state_upload
 from fedq_protos.shards import AtSite
 from fedq_protos.tasks import Assignment, Train
 from fedq_worker.trainer.pytorch.client import LocalClient
-from fedq_worker.trainer.pytorch.device_cache import Setting
-from fedq_worker.trainer.pytorch.dp_sgd.client import PrivateClient
+from fedq_worker.trainer.pytorch.device_cache import TaskContext
+from fedq_worker.trainer.pytorch.dp_sgd.client import DpSgdClient
 from fedq_worker.trainer.pytorch.lanes import Lane
 from fedq_worker.trainer.pytorch.partial_sum import PartialSum
 
@@ -23,12 +23,12 @@ from fedq_worker.trainer.pytorch.partial_sum import PartialSum
 class Group:
     def __init__(
         self,
-        setting: Setting,
+        context: TaskContext,
         work: Train,
         pulse: Callable[[], None],
         save: Callable[[Tensors, str], Upload],
     ) -> None:
-        self._setting, self._work, self._pulse, self._save = setting, work, pulse, save
+        self._context, self._work, self._pulse, self._save = context, work, pulse, save
         self._strategy = strategy_named(work.strategy)
         self._losses: list[Tensor] = []
         self._deviations: list[float] = []
@@ -36,10 +36,10 @@ class Group:
         self._leaving: dict[int, tuple[int, Callable[[], Tensors]]] = {}
         self._states: dict[int, Upload] = {}
 
-    def train(self) -> Trained:
-        setting, clients, lanes = self._setting, self._work.clients, self._setting.model
+    def train(self) -> TrainOutcome:
+        context, clients, lanes = self._context, self._work.clients, self._context.model
         started = time.perf_counter() - lanes.setup_seconds
-        result = setting.streams.fetch(self._update())
+        result = context.streams.fetch(self._update())
         # Read only now, so that a GPU never waits for the host between two clients.
         losses = torch.stack(self._losses).tolist()
         for index in list(self._leaving):
@@ -58,7 +58,7 @@ class Group:
             )
             for done, loss, deviation in zip(clients, losses, self._deviations, strict=True)
         ]
-        return Trained(
+        return TrainOutcome(
             clients=outcomes,
             update=self._save(result(), UPDATE_UPLOAD),
             seconds=seconds,
@@ -66,35 +66,35 @@ class Group:
         )
 
     def _update(self) -> Tensors:
-        setting, clients, lanes = self._setting, self._work.clients, self._setting.model
+        context, clients, lanes = self._context, self._work.clients, self._context.model
         for lane in lanes.open:
-            lane.release()
+            lane.free()
         if len(clients) == 1:
             return self._train_one(clients[0], lanes.open[0])
         total = PartialSum()
         for turn, assignment in enumerate(clients):
-            lane = lanes.lane_for(turn, setting.new_replica)
+            lane = lanes.lane_for(turn, context.new_replica)
             # The main stream adds, in the order of positions, whichever lane finishes first.
             total.add(
                 assignment.position, self._train_one(assignment, lane), examples_in(assignment)
             )
-            lane.release()
+            lane.free()
         return total.total()
 
     def _train_one(self, assignment: Assignment, lane: Lane) -> Tensors:
-        setting, kind = self._setting, PrivateClient if self._work.privacy else LocalClient
+        context, kind = self._context, DpSgdClient if self._work.privacy else LocalClient
         if lane.index in self._leaving:
             self._save_state(lane.index)
         with lane.turn():
-            client = kind(setting, self._work, self._strategy, assignment, lane, self._pulse)
-            seed = derive_seed(setting.seed, "strategy", client.id, assignment.first_step)
+            client = kind(context, self._work, self._strategy, assignment, lane, self._pulse)
+            seed = derive_seed(context.seed, "strategy", client.id, assignment.first_step)
             lane.replica.seed(seed)
             update = client.upload()
             # Even an emptied state must replace the one before.
             if (state := client.state_to_keep()) or assignment.state:
-                self._leaving[lane.index] = assignment.position, setting.streams.fetch(state)
+                self._leaving[lane.index] = assignment.position, context.streams.fetch(state)
         if client.received:  # The update may hold these very tensors, for the main stream to read.
-            setting.streams.follow(setting.streams.mark(), keeping=client.received)
+            context.streams.follow(context.streams.mark(), keeping=client.received)
         self._losses.append(client.loss_sum)
         self._deviations.append(client.loss_deviation)
         return update

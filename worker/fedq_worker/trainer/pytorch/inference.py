@@ -9,12 +9,12 @@ from torch import Tensor
 
 from fedq_common.tensors import Tensors
 from fedq_common.training.losses import scores_in
-from fedq_protos.reports import Scored
+from fedq_protos.reports import EvaluateOutcome
 from fedq_worker.trainer.pytorch.replica import Replica
 
 
 @torch.no_grad()
-def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
+def evaluate(replica: Replica, batches: Iterable[Tensors]) -> EvaluateOutcome:
     replica.enter_eval_mode()
     loss_sum = torch.zeros((), dtype=torch.float64, device=replica.device)
     terms, correct, predictions = (torch.zeros_like(loss_sum) for _ in range(3))
@@ -28,7 +28,7 @@ def evaluate(replica: Replica, batches: Iterable[Tensors]) -> Scored:
             correct += hits.nansum(dtype=torch.float64)
             predictions += (~hits.isnan()).sum()
     accuracy = correct.item() / predictions.item() if predictions else None
-    return Scored(loss=(loss_sum / terms).item(), accuracy=accuracy)
+    return EvaluateOutcome(loss=(loss_sum / terms).item(), accuracy=accuracy)
 
 
 @torch.no_grad()

@@ -34,13 +34,13 @@ class Lane:
         self.steppers = [stepper, *others][:_STEPPERS_PER_LANE]
         return stepper
 
-    def release(self) -> None:
+    def free(self) -> None:
         """The lane's next turn will follow all that the main stream has been given so far."""
         self._free_from = self._streams.mark()
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Afterwards the main stream may read what the lane made, until `release`."""
+        """Afterwards the main stream may read what the lane made, until `free`."""
         streams, done = self._streams, self._free_from
         try:
             with streams.lane(self.index):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import Spec, Tensors, mismatches
-from fedq_common.updates.pairwise_sum import Fold, weighted
+from fedq_common.updates.pairwise_sum import PairwiseSum, weighted
 
 # Up to here, an operation costs more to launch than to do.
 _SMALL_ELEMENTS = 2**16
@@ -18,22 +18,22 @@ class PartialSum:
 
     def __init__(self) -> None:
         self._specs: dict[str, Spec] = {}
-        self._folds: list[tuple[list[str], Fold]] = []
+        self._sums: list[tuple[list[str], PairwiseSum]] = []
 
     def add(self, position: int, update: Tensors, weight: int) -> None:
         if not self._specs:
             self._specs = _specs_of(update)
-            self._folds = [(names, Fold()) for names in _bundles(self._specs)]
+            self._sums = [(names, PairwiseSum()) for names in _bundles(self._specs)]
         if self._specs != {name: (each.dtype, each.shape) for name, each in update.items()}:
             problem, *_ = mismatches(self._specs, _specs_of(update)).values()
             raise InvalidInput(f"the updates of a group's clients differ: {problem}")
-        for names, fold in self._folds:
-            fold.add(position, weighted(_joined([update[name] for name in names]), weight))
+        for names, pairwise in self._sums:
+            pairwise.add(position, weighted(_joined([update[name] for name in names]), weight))
 
     def total(self) -> Tensors:
         total: Tensors = {}
-        for names, fold in self._folds:
-            parts = fold.total().split([self._specs[name].numel for name in names])
+        for names, pairwise in self._sums:
+            parts = pairwise.total().split([self._specs[name].numel for name in names])
             total |= {n: p.view(self._specs[n].shape) for n, p in zip(names, parts, strict=True)}
         return total
 

@@ -18,14 +18,14 @@ from fedq_common.privacy.randomness import poisson_sample
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, slices
 from fedq_protos.privacy import ScoreNoise, StepNoise
-from fedq_protos.reports import Scored
+from fedq_protos.reports import EvaluateOutcome
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import Assignment, Task, Train
 from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer.pytorch.client import LocalClient
-from fedq_worker.trainer.pytorch.device_cache import Setting
-from fedq_worker.trainer.pytorch.dp_sgd.gradients import PrivateGradients, piece_size
-from fedq_worker.trainer.pytorch.dp_sgd.per_record import Records
+from fedq_worker.trainer.pytorch.device_cache import TaskContext
+from fedq_worker.trainer.pytorch.dp_sgd.gradients import NoisedGradients, piece_size
+from fedq_worker.trainer.pytorch.dp_sgd.per_record import PerRecordModel
 from fedq_worker.trainer.pytorch.dp_sgd.scores import noised_scores
 from fedq_worker.trainer.pytorch.feeds import Feed, pick
 from fedq_worker.trainer.pytorch.lanes import Lane
@@ -35,7 +35,7 @@ from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule
 log = structlog.get_logger()
 
 
-def require_private_model(task: Task, replica: Replica) -> None:
+def require_dp_model(task: Task, replica: Replica) -> None:
     if reason := model_objection(replica.model) or form_objection(task.blueprint.form):
         raise Refused(reason)
 
@@ -51,7 +51,7 @@ def require_working_model(replica: Replica, feed: Feed, pulse: Callable[[], None
     for value in (1, 0):
         record = {k: torch.full_like(v, value if k in inputs else 0) for k, v in first.items()}
         try:
-            list(Records(replica, pulse, tolerant=False).gradients(record))
+            list(PerRecordModel(replica, pulse, tolerant=False).gradients(record))
             return
         except Exception as error:
             errors.append(error)
@@ -76,12 +76,12 @@ def _read(feed: Feed, pieces: list[Rows]) -> Iterator[Tensors]:
         yield from (pick(*each) for each in feed.batches([(_secret_seed(), p) for p in pieces]))
 
 
-class PrivateStepper(Stepper):
+class DpSgdStepper(Stepper):
     def __init__(
         self, replica: Replica, rule: StepRule, pulse: Callable[[], None], *, tolerant: bool
     ) -> None:
         super().__init__(replica, rule, fused=False)
-        self._gradients = PrivateGradients(replica, pulse, tolerant=tolerant)
+        self._gradients = NoisedGradients(replica, pulse, tolerant=tolerant)
 
     def noised_step(self, batch: Iterable[Tensors], expected: float, privacy: StepNoise) -> None:
         self._seed(_secret_seed())
@@ -93,32 +93,32 @@ class PrivateStepper(Stepper):
         self._use_gradients()
 
 
-def score_privately(
-    setting: Setting,
+def score_with_noise(
+    context: TaskContext,
     replica: Replica,
     shard: Shard,
     privacy: ScoreNoise,
     pulse: Callable[[], None],
     rate: float = 1,
-) -> Scored:
+) -> EvaluateOutcome:
     rows = np.arange(shard.rows) if rate == 1 else poisson_sample(shard.rows, rate)
-    batches = _read(setting.feed(shard), _cut(rows, piece_size(replica.device)))
-    records = Records(replica, pulse, tolerant=setting.is_limited)
+    batches = _read(context.feed(shard), _cut(rows, piece_size(replica.device)))
+    records = PerRecordModel(replica, pulse, tolerant=context.is_limited)
     replica.seed(_secret_seed())
     return noised_scores(replica, records, batches, privacy, expected=rate * shard.rows)
 
 
-class PrivateClient(LocalClient):
+class DpSgdClient(LocalClient):
     def __init__(
         self,
-        setting: Setting,
+        context: TaskContext,
         work: Train,
         strategy: Strategy,
         assignment: Assignment,
         lane: Lane,
         pulse: Callable[[], None],
     ) -> None:
-        super().__init__(setting, work, strategy, assignment, lane, pulse)
+        super().__init__(context, work, strategy, assignment, lane, pulse)
         assert work.privacy
         self._privacy = work.privacy
         self._rate = sampling_rate(assignment.batch_size, assignment.shard.rows)
@@ -128,8 +128,8 @@ class PrivateClient(LocalClient):
         update = super().upload()
         if noise := self._privacy.loss_noise:
             # On a sample of its own: the steps' samples are secret, and must not be used twice.
-            scored = score_privately(
-                self._setting,
+            scored = score_with_noise(
+                self._context,
                 self._replica,
                 self._assignment.shard,
                 ScoreNoise(noise=noise, accuracy=False),
@@ -147,13 +147,13 @@ class PrivateClient(LocalClient):
                 "but only once is accounted for"
             )
         self._has_stepped = True
-        return PrivateStepper(self._replica, rule, self._pulse, tolerant=self._setting.is_limited)
+        return DpSgdStepper(self._replica, rule, self._pulse, tolerant=self._context.is_limited)
 
     def _step_through(self, stepper: Stepper) -> None:
-        assert isinstance(stepper, PrivateStepper)
+        assert isinstance(stepper, DpSgdStepper)
         shard, size = self._assignment.shard, piece_size(self._replica.device)
         batches = [_cut(poisson_sample(shard.rows, self._rate), size) for _ in range(self.steps)]
-        pieces = _read(self._setting.feed(shard), [rows for batch in batches for rows in batch])
+        pieces = _read(self._context.feed(shard), [rows for batch in batches for rows in batch])
         for batch in batches:
             stepper.noised_step(islice(pieces, len(batch)), self._rate * shard.rows, self._privacy)
             self._pulse()

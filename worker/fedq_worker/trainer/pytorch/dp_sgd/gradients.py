@@ -14,7 +14,7 @@ from fedq_common.tensors import Tensors, slices
 from fedq_common.updates.pairwise_sum import sum_dtype
 from fedq_worker.trainer.pytorch.devices import free_bytes
 from fedq_worker.trainer.pytorch.dp_sgd.layerwise import Gradients, Layerwise, Outer
-from fedq_worker.trainer.pytorch.dp_sgd.per_record import Records
+from fedq_worker.trainer.pytorch.dp_sgd.per_record import PerRecordModel
 from fedq_worker.trainer.pytorch.replica import Replica
 
 log = structlog.get_logger()
@@ -34,10 +34,10 @@ def records_at_once(replica: Replica) -> int:
     return max(1, (min(room, _CPU_BYTES) if replica.device.type == "cpu" else room) // each)
 
 
-class PrivateGradients:
+class NoisedGradients:
     def __init__(self, replica: Replica, pulse: Callable[[], None], *, tolerant: bool) -> None:
         self._replica, self._pulse = replica, pulse
-        self._records = Records(replica, pulse, tolerant=tolerant)
+        self._records = PerRecordModel(replica, pulse, tolerant=tolerant)
         self._layerwise: Layerwise | None = Layerwise(replica)
         self._at_once = records_at_once(replica)
 

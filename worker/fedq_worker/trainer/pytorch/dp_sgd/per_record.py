@@ -22,7 +22,7 @@ log = structlog.get_logger()
 Measure = Callable[[Any, Tensors], Tensor]
 
 
-class Records:
+class PerRecordModel:
     """The model only ever sees copies of its tensors, so what it writes to them is lost.
 
     With `tolerant`, a record on which the model raises is left out. Otherwise the failure of a

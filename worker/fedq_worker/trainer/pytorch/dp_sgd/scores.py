@@ -9,18 +9,18 @@ from torch import Tensor
 from fedq_common.privacy.randomness import noised
 from fedq_common.tensors import Tensors
 from fedq_protos.privacy import MAX_LOSS, ScoreNoise
-from fedq_protos.reports import Scored
-from fedq_worker.trainer.pytorch.dp_sgd.per_record import Records
+from fedq_protos.reports import EvaluateOutcome
+from fedq_worker.trainer.pytorch.dp_sgd.per_record import PerRecordModel
 from fedq_worker.trainer.pytorch.replica import Replica
 
 
 def noised_scores(
     replica: Replica,
-    records: Records,
+    records: PerRecordModel,
     batches: Iterable[Tensors],
     privacy: ScoreNoise,
     expected: float,
-) -> Scored:
+) -> EvaluateOutcome:
     """The means are left unclamped, so that a mean of several has no bias."""
 
     def measure(output: Any, record: Tensors) -> Tensor:
@@ -36,7 +36,7 @@ def noised_scores(
             sums += measures.sum(0)
     loss, accuracy = (noised(sums, privacy.noise) / expected).tolist()
     deviation = privacy.noise / expected
-    return Scored(
+    return EvaluateOutcome(
         loss=MAX_LOSS * loss,
         loss_deviation=MAX_LOSS * deviation,
         accuracy=accuracy if privacy.accuracy else None,

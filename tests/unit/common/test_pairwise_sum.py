@@ -4,14 +4,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedq_common.updates.pairwise_sum import Fold
+from fedq_common.updates.pairwise_sum import PairwiseSum
 
 VALUES = torch.randn(64, 200, generator=torch.Generator().manual_seed(0)).exp() ** 3
 positions = st.sets(st.integers(0, 63), min_size=1).map(sorted)
 
 
-def fold(leaves):
-    folding = Fold()
+def pairwise(leaves):
+    folding = PairwiseSum()
     for position, value in leaves:
         folding.add(position, value.clone())
     return folding.total()
@@ -28,17 +28,17 @@ def tree_sum(present, start, size):
 
 def test_neighbours_are_added_first():
     # In float32 2^24 + 1 is 2^24 again, so adding from left to right would lose both ones.
-    assert fold(enumerate(torch.tensor([2.0**24, 0, 1, 1]))).item() == 2**24 + 2
+    assert pairwise(enumerate(torch.tensor([2.0**24, 0, 1, 1]))).item() == 2**24 + 2
 
 
 @given(positions)
 def test_the_fold_is_the_pairwise_tree_over_positions(present):
-    assert torch.equal(fold((p, VALUES[p]) for p in present), tree_sum(present, 0, 64))
+    assert torch.equal(pairwise((p, VALUES[p]) for p in present), tree_sum(present, 0, 64))
 
 
 @given(positions, st.sampled_from([2, 4, 8, 32]))
 def test_summing_aligned_groups_first_changes_no_bit(present, size):
     groups = [list(group) for _, group in itertools.groupby(present, lambda p: p // size)]
-    partial_sums = [(group[0], fold((p, VALUES[p]) for p in group)) for group in groups]
+    partial_sums = [(group[0], pairwise((p, VALUES[p]) for p in group)) for group in groups]
 
-    assert torch.equal(fold(partial_sums), tree_sum(present, 0, 64))
+    assert torch.equal(pairwise(partial_sums), tree_sum(present, 0, 64))

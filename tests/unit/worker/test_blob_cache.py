@@ -6,8 +6,8 @@ import pytest
 from fedq_protos.forms import RecipeForm
 from fedq_protos.names import Blob, Code
 from fedq_protos.shards import Shard, Uploaded
-from fedq_protos.tasks import Blueprint, Casting, Evaluate, Task
-from fedq_worker.blob_cache import Downloads
+from fedq_protos.tasks import Evaluate, InputSpec, ModelSpec, Task
+from fedq_worker.blob_cache import BlobCache
 from fedq_worker.trainer_protocol import Setup
 
 
@@ -17,38 +17,38 @@ class Disk:
     def __init__(self, folder, limit, size=100):
         self.size, self.most_at_once = size, 0
         setup = Setup(device="cpu", cache_bytes=limit, scratch=str(folder), log_level="info")
-        self.folder, self.downloads, self.letters = setup.blobs, Downloads(setup, None), {}
+        self.folder, self.blob_cache, self.messages = setup.blobs, BlobCache(setup, None), {}
 
-    def blob(self, letter):
-        blob = Blob(sha256=hashlib.sha256(letter.encode()).hexdigest(), size=self.size)
-        self.letters[blob.sha256] = letter
+    def blob(self, message):
+        blob = Blob(sha256=hashlib.sha256(message.encode()).hexdigest(), size=self.size)
+        self.messages[blob.sha256] = message
         return blob
 
     async def fetched_for(self, weights, data):
         fetched, under_way = [], set()
 
         async def fetch(blob, path):
-            fetched.append(self.letters[blob.sha256])
+            fetched.append(self.messages[blob.sha256])
             under_way.add(path)
             await asyncio.sleep(0)
             self.most_at_once = max(self.most_at_once, len(under_way))
             under_way.remove(path)
             path.touch()
 
-        casting = Casting(inputs={"x": "float32"}, floats="float32")
+        casting = InputSpec(inputs={"x": "float32"}, floats="float32")
         form = RecipeForm(factory=Code(name="a:b"), args={})
-        blueprint = Blueprint(form=form, frozen=None, loss="l2", casting=casting)
+        blueprint = ModelSpec(form=form, frozen=None, loss="l2", casting=casting)
         work = Evaluate(shard=Shard(source=Uploaded(blob=self.blob(data)), rows=1), batch_size=1)
         plain = {"id": "t", "inbox": "i", "run": "r", "round": 1, "seed": 0, "threads": 1}
         task = Task(
             **plain, stall_timeout=1, blueprint=blueprint, weights=self.blob(weights), work=work
         )
-        await self.downloads.gather(task, fetch)
+        await self.blob_cache.gather(task, fetch)
         return "".join(fetched)
 
     @property
     def held(self):
-        return "".join(sorted(self.letters[path.name] for path in self.folder.iterdir()))
+        return "".join(sorted(self.messages[path.name] for path in self.folder.iterdir()))
 
 
 async def test_the_least_recently_used_data_makes_room(tmp_path):
