@@ -3,7 +3,6 @@
 import asyncio
 import sqlite3
 import time
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -14,7 +13,6 @@ import structlog
 # two threads that did so at once could each see half of it.
 import torch._dynamo  # noqa: F401
 
-from fedq_common.blob_files import remove
 from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import RunFailed
 from fedq_common.strategies import strategy_named
@@ -30,16 +28,18 @@ from fedq_coordinator.rounds import commits, early_stopping, evaluation
 from fedq_coordinator.rounds.asynchronous import AsynchronousRounds
 from fedq_coordinator.rounds.base import Rounds, RoundUpdates
 from fedq_coordinator.rounds.synchronous import SynchronousRounds
+from fedq_coordinator.state.blob_collector import BlobCollector
 from fedq_coordinator.state.outputs import BEST, Outputs
 from fedq_coordinator.state.plan import Commit, Record
 from fedq_coordinator.state.store import StoredRun
-from fedq_protos.names import Blob
 from fedq_protos.service import Device
 
 log = structlog.get_logger()
 
 
 class Engine:
+    """Owns one run while it trains. A crash loses only the work since the last commit."""
+
     def __init__(
         self,
         run: StoredRun,
@@ -67,7 +67,7 @@ class Engine:
             device,
             self._reporter,
         )
-        self._kept_blobs: set[Blob] = set()
+        self._collector = BlobCollector(run, self.dispatcher.open_blobs, self._at_rest)
         self._outputs = Outputs(out, run)
         self._strategy = strategy_named(run.plan.job.strategy)
         checker = UpdateChecker(run, self._strategy, self.dispatcher.spool)
@@ -98,42 +98,22 @@ class Engine:
 
     async def _execute(self) -> None:
         try:
-            await self._sweep_blobs()
+            await self._collector.sweep()
             await in_thread(self._outputs.write_history, self.run.history[: self.run.evaluated])
             await in_thread(self._outputs.write_layout)
             await self._write_events()
             await race(
                 self._loop(),
                 self.dispatcher.serve(),
-                say_what_is_awaited(self.dispatcher, self._next_round),
+                say_what_is_awaited(self.dispatcher.progress, self._next_round),
             )
         except BaseException:
             with suppress(OSError):  # The first error is the one to tell.
                 await self._wind_up()
             raise
         await self._wind_up()
-        await self._sweep_blobs()
+        await self._collector.sweep()
         await in_thread(self.dispatcher.spool.keep_only, set())
-
-    def _wanted_blobs(self) -> set[Blob]:
-        return self.run.blobs_in_use() | self.dispatcher.open_blobs()
-
-    async def _sweep_blobs(self) -> None:
-        """Lists the folder, and so also finds what a crash has left there."""
-        async with self._at_rest:
-            self._kept_blobs = self._wanted_blobs()
-            await in_thread(self.run.blobs.keep_only, self._kept_blobs)
-
-    async def _free_blobs(self) -> None:
-        """Those that the last commit has outdated, and those of tasks that have closed."""
-
-        def delete(blobs: set[Blob]) -> None:
-            for blob in blobs:
-                remove(self.run.blobs.path(blob))
-
-        async with self._at_rest:
-            before, self._kept_blobs = self._kept_blobs, self._wanted_blobs()
-            await in_thread(delete, before - self._kept_blobs)
 
     async def _wind_up(self) -> None:
         try:
@@ -153,7 +133,7 @@ class Engine:
             # The next round trains meanwhile, but is committed only if this one's scores allow.
             collecting = asyncio.create_task(self._collect())
             try:
-                await self._free_blobs()
+                await self._collector.free_outdated()
                 await self._evaluate()
                 if not early_stopping.is_finished(self.run):
                     await self._commit(await collecting)
@@ -167,7 +147,7 @@ class Engine:
 
     async def _commit(self, updates: RoundUpdates) -> None:
         run, dispatcher = self.run, self.dispatcher
-        workers = sum(dispatcher.workers.values())
+        workers = sum(dispatcher.progress.workers.values())
         try:
             with self._reporter.timing("merge"):
                 head = await in_thread(commits.next_head, run, self._strategy, updates, workers)
@@ -175,11 +155,10 @@ class Engine:
             await in_thread(dispatcher.spool.keep_only, self._rounds.tasks_carried_over())
             raise
         clients = await in_thread(commits.client_progress, run, updates)
-        traffic, now = Counter(dispatcher.traffic), time.monotonic()
-        dispatcher.traffic.clear()
+        traffic, now = dispatcher.take_traffic(), time.monotonic()
         record = commits.round_record(head.round, updates, now - self._committed_at, traffic)
         self._committed_at = now
-        environments = set(dispatcher.pending.environments)
+        environments = dispatcher.environments()
         if environments - run.environments and len(environments | run.environments) > 1:
             log.warning(
                 "workers differ in device or version, so the result may differ from run to run",

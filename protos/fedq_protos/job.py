@@ -248,6 +248,8 @@ class EarlyStopping(Settings):
 
 
 class Job(Settings):
+    """What was asked for, checked as far as it can be without the model or the data."""
+
     rounds: PositiveInt
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     model: ModelSettings

@@ -80,7 +80,7 @@ def test_a_new_field_changes_a_releases_name_only_once_it_is_used(monkeypatch):
 
 
 def test_datasets_keep_their_fingerprints():
-    sizes = SimpleNamespace(splits={"train": [SimpleNamespace(rows=3), SimpleNamespace(rows=4)]})
+    sizes = SimpleNamespace(by_name={"train": [SimpleNamespace(rows=3), SimpleNamespace(rows=4)]})
     for known in HASHES["datasets"]:
         dataset = SiteDataset(**known["keys"])
         assert division_of(dataset, sizes, 7, lambda: None).name == known["division"]

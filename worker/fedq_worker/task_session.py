@@ -46,6 +46,8 @@ class Dropped(Exception):
 
 
 class TaskSession:
+    """Lasts for one task. If the worker dies, the broker gives that task to another."""
+
     def __init__(
         self,
         task: TaskHeader,

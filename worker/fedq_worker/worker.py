@@ -62,6 +62,8 @@ class WorkerSettings:
 
 
 class Worker:
+    """Owns a link, a trainer and a scratch folder. Killing it loses only the task under way."""
+
     def __init__(self, transport: Transport, settings: WorkerSettings) -> None:
         self.id = secrets.token_hex(6)
         self.warm = asyncio.Event()

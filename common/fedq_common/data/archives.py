@@ -26,6 +26,8 @@ _ZIP_HEADER = struct.Struct("<26xHH")
 
 @dataclass
 class _Archive(ABC):
+    """A reader of any file that holds named arrays. It keeps nothing open between calls."""
+
     foreign_keys: ClassVar[tuple[str, ...]] = ("features", "decimal")
     example: ClassVar[str]
 

@@ -49,6 +49,8 @@ class _Header(NamedTuple):
 
 
 class Delimited(Tabular):
+    """Finds how one text table is written, has DuckDB read it, and explains where that fails."""
+
     kind: ClassVar[str] = "a CSV or TSV file"
 
     def header(self, reading: ReadOptions) -> list[str]:

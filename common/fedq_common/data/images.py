@@ -23,6 +23,8 @@ _NOTES = {".csv", ".json", ".md", ".txt", ".xml", ".yaml", ".yml"}
 
 
 class ImageFolder:
+    """A reader of a folder of images for each class. It decodes them into a table on disk."""
+
     kind: ClassVar[str] = "a folder of images"
     foreign_keys: ClassVar[tuple[str, ...]] = ("label", "sample_weight", "features", "decimal")
 

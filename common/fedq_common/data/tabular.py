@@ -33,6 +33,8 @@ _LIST_CLASSES = "if the labels are classes, list them in `classes`"
 
 @dataclass
 class Tabular(ABC):
+    """What all readers of tables share: from named columns to features, labels and weights."""
+
     kind: ClassVar[str]
     foreign_keys: ClassVar[tuple[str, ...]] = ()
 

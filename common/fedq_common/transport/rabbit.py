@@ -43,6 +43,8 @@ _LONGEST_POLL_SECONDS = 2
 
 
 class _CoordinatorLink(RabbitLink):
+    """Declares the queues and streams that it uses, so a new link restores what a broker lost."""
+
     def __init__(self, inbox: str, sites: list[str]) -> None:
         super().__init__()
         self._key, self._inbox, self._sites = inbox, f"inbox.{inbox}", sites

@@ -23,6 +23,8 @@ _STUCK_SECONDS = 7
 
 
 class RabbitLink:
+    """Owns one session. Once that is lost every call raises LinkLost, and a new link is needed."""
+
     def __init__(self) -> None:
         self._session = Session()
         self._call = self._session.call

@@ -36,7 +36,7 @@ async def ask_sites(dispatcher: Dispatcher, question: Survey) -> dict[str, Surve
         name = f"survey-0-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
         return question.model_copy(update={"id": name, "inbox": dispatcher.inbox, "site": site})
 
-    sites = list(dispatcher.workers)
+    sites = list(dispatcher.progress.workers)
     answers = {}
     results = await perform_all(dispatcher, [addressed(site) for site in sites])
     for site, result in zip(sites, results, strict=True):

@@ -66,6 +66,8 @@ class CheckedUpdate:
 
 
 class UpdateChecker:
+    """Knows the tensors that an update must have. It reads only the spool, and keeps no result."""
+
     def __init__(self, run: StoredRun, strategy: Strategy, spool: Spool) -> None:
         self._run, self._strategy, self._spool = run, strategy, spool
         weights, parameters = TensorFile(run.blobs.path(run.head.weights)), run.plan.parameters

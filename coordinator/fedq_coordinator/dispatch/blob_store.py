@@ -23,6 +23,8 @@ _REST_SECONDS = 60
 
 
 class BlobStoreClient:
+    """Owns the run's files in the blob store. None is an only copy, and a sweep removes strays."""
+
     def __init__(self, namespace: BlobNamespace) -> None:
         self._namespace = namespace
         self._failed_at = -math.inf

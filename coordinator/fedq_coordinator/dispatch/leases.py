@@ -30,6 +30,8 @@ class _Sent:
 
 
 class TaskLeases:
+    """Of one site. After a crash every task starts in the backlog again, which costs only time."""
+
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts = timeouts
         self._backlog: dict[str, None] = {}

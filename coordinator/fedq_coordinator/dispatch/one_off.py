@@ -28,7 +28,7 @@ async def perform_all(dispatcher: Dispatcher, requests: Sequence[Request]) -> li
         return [each.result() for each in running]
 
     try:
-        watch = say_what_is_awaited(dispatcher, lambda: requests[0].round)
+        watch = say_what_is_awaited(dispatcher.progress, lambda: requests[0].round)
         return await race(gather(), dispatcher.serve(), watch)
     finally:
         await dispatcher.leave()

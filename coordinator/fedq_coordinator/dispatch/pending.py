@@ -3,7 +3,9 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import structlog
@@ -11,6 +13,8 @@ import structlog
 from fedq_common.concurrency import in_thread
 from fedq_coordinator.dispatch.leases import TaskLeases
 from fedq_coordinator.dispatch.spool import Spool
+from fedq_coordinator.state.refcounts import count_down
+from fedq_protos.names import Blob
 from fedq_protos.reports import (
     PREDICTIONS_UPLOAD,
     UPDATE_UPLOAD,
@@ -49,32 +53,56 @@ class _Awaited(NamedTuple):
 
 
 class PendingTasks:
+    """Every open task, with its lease. A crash loses them, and the engine makes them again."""
+
     def __init__(
-        self,
-        leases_at: dict[str, TaskLeases],
-        spool: Spool,
-        count_bytes: Callable[[str, int], None],
+        self, leases_at: dict[str, TaskLeases], spool: Spool, moved: Callable[[str, int], None]
     ) -> None:
-        self._leases_at, self._spool, self._count_bytes = leases_at, spool, count_bytes
+        self.leases_at, self._spool, self._moved = leases_at, spool, moved
+        self.open: dict[str, Request] = {}
+        self.open_blobs = Counter[Blob]()
         self._awaited: dict[str, _Awaited] = {}
+        self.backlogged: set[str] = set()  # sites
+        # Tasks that have lost an upload. At their next try, the blob store may be in use again.
+        self.via_broker: set[str] = set()
         self.spooled = spool.recorded()
         self.environments: set[str] = set()
+        self.traffic = Counter[str]()
+        self.closed_at = time.monotonic()
         self.changed = asyncio.Event()
+
+    @contextmanager
+    def opened(self, task: Request) -> Iterator[None]:
+        """Over all of its tries."""
+        self.open[task.id] = task
+        self.open_blobs.update(blobs := task.blobs())
+        try:
+            yield
+        finally:
+            del self.open[task.id]
+            self.via_broker.discard(task.id)
+            count_down(self.open_blobs, blobs)
+            self.closed_at = time.monotonic()
+
+    def count_bytes(self, kind: str, size: int) -> None:
+        self.traffic[kind] += size
+        self._moved(kind, size)
 
     def awaited_sites(self) -> set[str]:
         return {each.task.site for each in self._awaited.values()}
 
     async def result_of(self, task: Request) -> Result:
         """The one left in the spool by an earlier coordinator, or else the first to arrive."""
+        self.backlogged.add(task.site)
         self.changed.set()
         if result := self.spooled.pop(task.id, None):
             log.info("result taken from the spool", **task.log_fields())
             for upload in result.uploads():
-                self._count_bytes(_traffic_kind(upload.id), upload.blob.size)
+                self.count_bytes(_traffic_kind(upload.id), upload.blob.size)
             return result
         awaited = _Awaited(task, _upload_limits(task), asyncio.get_running_loop().create_future())
         self._awaited[task.id] = awaited
-        self._leases_at[task.site].add(task.id)
+        self.leases_at[task.site].add(task.id)
         try:
             return await awaited.result
         finally:
@@ -83,7 +111,7 @@ class PendingTasks:
     async def take(self, report: Report, site: str) -> bool:
         """Act on a report, and say whether its worker should go on with the task."""
         # A site's leases cover only its own tasks, so no site can answer for another.
-        now, leases = time.monotonic(), self._leases_at.get(site)
+        now, leases = time.monotonic(), self.leases_at.get(site)
         if leases is None:
             return False
         if isinstance(report, HandBack):
@@ -112,14 +140,14 @@ class PendingTasks:
 
     async def _take_chunk(self, chunk: UploadChunk) -> None:
         if self._accepts(chunk, chunk.upload, chunk.position + len(chunk.data)):
-            self._count_bytes(_traffic_kind(chunk.upload), len(chunk.data))
+            self.count_bytes(_traffic_kind(chunk.upload), len(chunk.data))
             await in_thread(self._spool.write, chunk)
 
     def _accepts_stored(self, result: Result) -> bool:
         for upload in (each for each in result.uploads() if each.id in result.shelved):
             if not self._accepts(result, upload.id, upload.blob.size):
                 return False
-            self._count_bytes(_traffic_kind(upload.id), upload.blob.size)
+            self.count_bytes(_traffic_kind(upload.id), upload.blob.size)
         return True
 
     def _accepts(self, report: Report, upload: str, size: int) -> bool:
@@ -137,7 +165,7 @@ class PendingTasks:
 
     def _close(self, task: str, result: Result | None = None) -> None:
         if awaited := self._awaited.pop(task, None):
-            self._leases_at[awaited.task.site].remove(task)
+            self.leases_at[awaited.task.site].remove(task)
             if result and not awaited.result.done():
                 awaited.result.set_result(result)
         self.changed.set()

@@ -1,4 +1,4 @@
-"""Telling what a run is waiting for."""
+"""How a dispatcher is getting on, and what it is waiting for."""
 
 import asyncio
 import time
@@ -7,19 +7,112 @@ from typing import NoReturn
 
 import structlog
 
-from fedq_coordinator.dispatch.dispatcher import Dispatcher
+from fedq_common.transport.interface import CoordinatorLink
+from fedq_common.transport.reconnect import Reconnector
+from fedq_coordinator.dispatch.pending import PendingTasks
+from fedq_coordinator.dispatch.wording import some, subject_of
+from fedq_coordinator.monitoring.monitor import Backlog, RetryCause
+from fedq_coordinator.monitoring.reporter import AtWork, RunReporter
+from fedq_protos.reports import (
+    Claim,
+    Environment,
+)
+from fedq_protos.tasks import Request
 
 log = structlog.get_logger()
 
+_QUIET_SECONDS = 10
 _WATCH_SECONDS = 1
 _REMINDER_SECONDS = 60
 
 
-async def say_what_is_awaited(dispatcher: Dispatcher, round_number: Callable[[], int]) -> NoReturn:
+class DispatchProgress:
+    """Counters and observations, for people and probes. No task's fate depends on keeping them."""
+
+    def __init__(
+        self,
+        pending: PendingTasks,
+        reporter: RunReporter,
+        reconnector: Reconnector[CoordinatorLink],
+    ) -> None:
+        self._pending, self._reporter, self._reconnector = pending, reporter, reconnector
+        self.is_connected = False
+        self.reports_heard = self.stalls = 0
+        self.workers = dict.fromkeys(pending.leases_at, 0)
+        self._environments: dict[str, Environment] = {}
+        self._counted_at = time.monotonic()
+
+    def counted(self, site: str, workers: int) -> None:
+        self.workers[site], self._counted_at = workers, time.monotonic()
+        self._reporter.counted(site, workers)
+
+    def claimed(self, claim: Claim, site: str) -> None:
+        self._environments[claim.worker] = claim.environment
+        if site in self.workers:
+            self._reporter.heard(site, claim.worker, claim.environment)
+            if claim.redelivered and claim.task in self._pending.leases_at[site]:
+                reason = "its worker died, lost the broker or handed it back"
+                self._reporter.retried(self._pending.open[claim.task], "redelivered", reason)
+
+    def retried(self, task: Request, cause: RetryCause, reason: str) -> None:
+        log.warning("task issued again", reason=reason, **task.log_fields())
+        self._reporter.retried(task, cause, reason)
+
+    def has_uploads(self) -> bool:
+        """Since the last commit."""
+        return self._pending.traffic["bytes_up"] > 0
+
+    def backlogs(self) -> dict[str, Backlog]:
+        sites = self._pending.leases_at.items()
+        return {site: Backlog(leases.waiting, leases.running) for site, leases in sites}
+
+    def at_work(self) -> list[AtWork]:
+        now, tasks = time.monotonic(), self._pending.open
+        return [
+            AtWork(site, worker, subject_of(tasks[task]), now - leases.started_at(task))
+            for site, leases in self._pending.leases_at.items()
+            for worker, task in leases.holders().items()
+        ]
+
+    def busy_workers(self, site: str) -> dict[str, Environment]:
+        holders = self._pending.leases_at[site].holders() if site in self._pending.leases_at else {}
+        return {worker: its for worker, its in self._environments.items() if worker in holders}
+
+    def awaits_a_worker(self) -> bool:
+        """It has tasks, and none of them is being worked on."""
+        sites = self._pending.awaited_sites()
+        return bool(sites) and not any(self._pending.leases_at[site].holders() for site in sites)
+
+    def why_unconnected(self) -> str | None:
+        return None if self.is_connected else self._reconnector.outage or "connecting"
+
+    def obstacle(self) -> str | None:
+        """What the run is waiting for, if it is not moving."""
+        now, sites = time.monotonic(), sorted(self._pending.awaited_sites())
+        if self._reconnector.outage or not sites:
+            return self._reconnector.outage
+        if now - self._counted_at > _QUIET_SECONDS:
+            return "the broker is not answering; it may have a memory or disk alarm"
+        holders = {site: self._pending.leases_at[site].holders() for site in sites}
+        if unserved := [site for site in sites if not holders[site] and not self.workers[site]]:
+            return f"no worker is serving site {some(unserved)}"
+        if now - self._pending.closed_at < _QUIET_SECONDS:
+            return None
+        busy = [
+            f"{subject_of(self._pending.open[task])} on worker {worker}"
+            for site in sites
+            for worker, task in holders[site].items()
+        ]
+        return f"waiting for {some(busy) or f'a free worker of site {some(sites)}'}"
+
+
+async def say_what_is_awaited(
+    progress: DispatchProgress, round_number: Callable[[], int]
+) -> NoReturn:
     said, said_at = None, 0.0
     while True:
         await asyncio.sleep(_WATCH_SECONDS)
-        obstacle = dispatcher.obstacle()
+        obstacle = progress.obstacle()
         if obstacle and (obstacle != said or time.monotonic() - said_at > _REMINDER_SECONDS):
             log.info(obstacle, round=round_number())
             said_at = time.monotonic()

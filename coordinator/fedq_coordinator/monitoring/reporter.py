@@ -1,7 +1,6 @@
 """The one way from a run to its monitor, and so the one place that decides what may be told."""
 
 import math
-import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,7 +14,7 @@ from fedq_protos.tasks import Request
 
 if TYPE_CHECKING:
     from fedq_coordinator.aggregation.left_out import LeftOut
-    from fedq_coordinator.dispatch.dispatcher import Dispatcher
+    from fedq_coordinator.dispatch.progress import DispatchProgress
     from fedq_coordinator.state.plan import Plan
 
 _REASON_CHARACTERS = 2_000
@@ -35,8 +34,8 @@ class RunReporter:
         self.run, self._monitor, self._uses_dp = run, monitor, uses_dp
 
     @contextmanager
-    def attending(self, dispatcher: "Dispatcher") -> Iterator[None]:
-        self._dispatcher = dispatcher
+    def attending(self, progress: "DispatchProgress") -> Iterator[None]:
+        self._progress = progress
         self._monitor.reporters.append(self)
         try:
             yield
@@ -78,21 +77,14 @@ class RunReporter:
         self._monitor.incidents.note(Incident(self.run, number, what, told, is_retry))
 
     def backlogs(self) -> dict[str, Backlog]:
-        leases_at = self._dispatcher.leases_at
-        return {site: Backlog(leases.waiting, leases.running) for site, leases in leases_at.items()}
+        return self._progress.backlogs()
 
     def at_work(self) -> list[AtWork] | None:
         """The longest first. None if that is a secret."""
-        now, dispatcher = time.monotonic(), self._dispatcher
-        found = [
-            AtWork(site, worker, subject_of(dispatcher.open[task]), now - leases.started_at(task))
-            for site, leases in dispatcher.leases_at.items()
-            for worker, task in leases.holders().items()
-        ]
-        return sorted(found, key=lambda each: -each.seconds)
+        return sorted(self._progress.at_work(), key=lambda each: -each.seconds)
 
     def obstacle(self) -> str | None:
-        return self._dispatcher.obstacle()
+        return self._progress.obstacle()
 
 
 class RedactingReporter(RunReporter):
@@ -132,7 +124,7 @@ class RedactingReporter(RunReporter):
         return None
 
     def obstacle(self) -> str | None:
-        return self._dispatcher.why_unconnected()
+        return self._progress.why_unconnected()
 
 
 def reporter_for_training(monitor: Monitor, run: str, plan: "Plan") -> RunReporter:

@@ -83,7 +83,7 @@ class AsynchronousRounds(Rounds):
 
     def _take_up_spooled_results(self) -> None:
         """After a restart. A committed result no longer matches its client's step counter."""
-        run, spooled = self._run, self._dispatcher.pending.spooled
+        run, spooled = self._run, self._dispatcher.spooled()
         for number in {tasks.round_of(task) for task in spooled}:
             for assignment in assign(run, list(run.clients)):
                 task = self._task(assignment, number)

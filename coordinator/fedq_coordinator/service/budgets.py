@@ -28,6 +28,8 @@ Bill = dict[str, list[Charge]]
 
 
 class Budgets:
+    """The uploads' ledgers. A reservation that a crash leaves open is settled at the next start."""
+
     def __init__(self, catalog: Catalog, folders: Folders) -> None:
         self._catalog, self._folders = catalog, folders
         # By upload, how often its ledger may have been written to.

@@ -5,12 +5,14 @@ from fedq_common.errors import InUse
 from fedq_coordinator.service.callers import Caller, label
 from fedq_coordinator.service.catalog import Catalog, DataEntry, ModelEntry, RunEntry, TensorEntry
 from fedq_coordinator.service.folders import Folders
-from fedq_coordinator.service.runs import Runs
+from fedq_coordinator.service.runs import RunSupervisor
 from fedq_protos.service import Delete, Done
 
 
 class Deletion:
-    def __init__(self, catalog: Catalog, folders: Folders, runs: Runs) -> None:
+    """The catalog forgets a thing first. Files that a crash leaves go at the next start."""
+
+    def __init__(self, catalog: Catalog, folders: Folders, runs: RunSupervisor) -> None:
         self._catalog, self._folders, self._runs = catalog, folders, runs
 
     async def delete(self, caller: Caller, call: Delete) -> Done:

@@ -16,7 +16,7 @@ from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, DataEntry, DatasetEntry, ModelEntry, RunEntry
 from fedq_coordinator.service.folders import Folders
-from fedq_coordinator.service.runs import Runs
+from fedq_coordinator.service.runs import RunSupervisor
 from fedq_coordinator.service.transfers import Transfers
 from fedq_coordinator.state import outputs
 from fedq_coordinator.state.blobs import BlobFolder
@@ -41,8 +41,15 @@ _PAGE_BYTES = 2**20
 
 
 class Exports:
+    """Decides who may have what. It changes nothing but the caller's transfer folder."""
+
     def __init__(
-        self, catalog: Catalog, folders: Folders, transfers: Transfers, runs: Runs, budgets: Budgets
+        self,
+        catalog: Catalog,
+        folders: Folders,
+        transfers: Transfers,
+        runs: RunSupervisor,
+        budgets: Budgets,
     ) -> None:
         self._catalog, self._folders, self._budgets = catalog, folders, budgets
         self._transfers, self._runs = transfers, runs
@@ -80,10 +87,10 @@ class Exports:
         if not (dispatcher := live and live.dispatcher):
             return status
         activity = {
-            "waiting": dispatcher.obstacle(),
-            "queued": dispatcher.awaits_a_worker(),
-            "pulse": dispatcher.reports_heard,
-            "stalls": dispatcher.stalls,
+            "waiting": dispatcher.progress.obstacle(),
+            "queued": dispatcher.progress.awaits_a_worker(),
+            "pulse": dispatcher.progress.reports_heard,
+            "stalls": dispatcher.progress.stalls,
         }
         return status.model_copy(update=activity)
 

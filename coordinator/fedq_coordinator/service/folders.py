@@ -5,12 +5,14 @@ so removing a folder frees exactly the space that nothing else needs.
 import hashlib
 import shutil
 from collections.abc import AsyncIterator, Container
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 
 from fedq_common.concurrency import in_thread
+from fedq_common.errors import FedqError
 from fedq_common.files import sync
 from fedq_coordinator.state.blobs import BlobFolder
+from fedq_coordinator.state.store import StoredRun, open_store
 
 
 class Folders:
@@ -31,6 +33,12 @@ class Folders:
     def run(self, identifier: str) -> Path:
         """Laid out like the --out of `fedq run`."""
         return self._runs / identifier
+
+    def open_run(self, run: str, files: ExitStack) -> StoredRun:
+        stored = files.enter_context(open_store(self.run(run) / "state")).find_run()
+        if stored is None:
+            raise FedqError(f"the state of run {run} is missing; restore it from a backup")
+        return stored
 
     def run_blobs(self, identifier: str) -> Path:
         return self.run(identifier) / "state" / "blobs"

@@ -22,7 +22,7 @@ from fedq_coordinator.service.catalog import (
 from fedq_coordinator.service.exports import Exports
 from fedq_coordinator.service.folders import Folders, make_durable
 from fedq_coordinator.service.inference import Checkpoint
-from fedq_coordinator.service.runs import Runs
+from fedq_coordinator.service.runs import RunSupervisor
 from fedq_coordinator.service.transfers import Transfers, arrived
 from fedq_coordinator.state import privacy_cost
 from fedq_coordinator.state.plan import ClientProgress, Past, Plan
@@ -36,12 +36,14 @@ Datasets = Mapping[str, DatasetEntry]
 
 
 class Launches:
+    """A run exists once the catalog lists it. Before that, a crash leaves only files to remove."""
+
     def __init__(
         self,
         catalog: Catalog,
         folders: Folders,
         transfers: Transfers,
-        runs: Runs,
+        runs: RunSupervisor,
         exports: Exports,
         budgets: Budgets,
         sites: list[str],

@@ -39,6 +39,8 @@ class _Work:
 
 
 class RpcServer:
+    """Owns the calls under way. After a crash the caller sends one again, and finds its receipt."""
+
     def __init__(
         self,
         handlers: Mapping[type[Call], Handler],

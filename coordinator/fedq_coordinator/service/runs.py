@@ -23,15 +23,14 @@ from fedq_coordinator.engine import Engine
 from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_coordinator.monitoring.reporter import RunReporter
 from fedq_coordinator.service import fit_schedule, inference
+from fedq_coordinator.service.billing import RunBilling
 from fedq_coordinator.service.budgets import Bill, Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, DatasetEntry, RunEntry
 from fedq_coordinator.service.folders import Folders
-from fedq_coordinator.state import outputs, privacy_cost
-from fedq_coordinator.state.assignments import assign
-from fedq_coordinator.state.store import StoredRun, open_store
+from fedq_coordinator.state import outputs
+from fedq_coordinator.state.store import StoredRun
 from fedq_protos.names import Blob
-from fedq_protos.privacy import Charge
 from fedq_protos.service import PREDICTIONS, Done, RunInfo, RunState, Stop
 
 log = structlog.get_logger()
@@ -52,11 +51,13 @@ class Live:
         """Whether any has come for a round that is not committed."""
         if not (self.stored and self.dispatcher):
             return False
-        done, is_uploaded = self.stored.head.round, self.dispatcher.traffic["bytes_up"] > 0
+        done, is_uploaded = self.stored.head.round, self.dispatcher.progress.has_uploads()
         return done < self.stored.plan.job.rounds and (is_uploaded or self.spooled_after == done)
 
 
-class Runs:
+class RunSupervisor:
+    """Starts, stops and ends runs. After a crash it starts those that are listed as running."""
+
     def __init__(
         self,
         catalog: Catalog,
@@ -68,6 +69,7 @@ class Runs:
     ) -> None:
         self._catalog, self._folders, self._budgets = catalog, folders, budgets
         self._transport, self._background, self._monitor = transport, background, monitor
+        self._billing = RunBilling(catalog, folders, budgets)
         self.live: dict[str, Live] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -83,7 +85,7 @@ class Runs:
                 raise NotFound(f"the checkpoints of run {run} went when its model was fitted anew")
             with ExitStack() as files:
                 live = self.live.get(run)
-                yield (live and live.stored) or await in_thread(self._open, run, files)
+                yield (live and live.stored) or await in_thread(self._folders.open_run, run, files)
 
     def current(self, run: RunEntry) -> RunInfo:
         live = self.live.get(run.info.identifier)
@@ -108,7 +110,7 @@ class Runs:
             if run.info.state == "running":
                 return
             async with self.at_rest(name):
-                released |= await in_thread(self._released, run, None)
+                released |= await in_thread(self._billing.released, run, None)
         await in_thread(self._budgets.settle, name, released)
 
     def launch(self, run: RunEntry) -> None:
@@ -151,12 +153,6 @@ class Runs:
             for blob in (dataset.blob, *dataset.shards)
         }
 
-    def _open(self, run: str, files: ExitStack) -> StoredRun:
-        stored = files.enter_context(open_store(self._folders.run(run) / "state")).find_run()
-        if stored is None:
-            raise FedqError(f"the state of run {run} is missing; restore it from a backup")
-        return stored
-
     async def _attend(self, run: RunEntry, live: Live) -> None:
         """Whatever goes wrong in one run ends that run alone."""
 
@@ -188,7 +184,10 @@ class Runs:
             try:
                 async with self._catalog.changing:
                     async with self.at_rest(run.info.identifier):
-                        await in_thread(self._settle, run, live)
+                        seen = live.has_seen_updates()
+                        await in_thread(
+                            self._billing.settle, run, live.stored, has_seen_updates=seen
+                        )
                     await self._catalog.record(None, Done(), put=[run])
                     del self.live[run.info.identifier]
                     await self.tidy(run)
@@ -196,35 +195,6 @@ class Runs:
             except (sqlite3.OperationalError, BaseError, OSError) as error:
                 log.error("cannot record the end of a run", reason=str(error))
                 await asyncio.sleep(_FULL_DISK_SECONDS)
-
-    def _settle(self, run: RunEntry, live: Live) -> None:
-        name, stored = run.info.identifier, live.stored
-        self._budgets.settle(name, self._released(run, stored))
-        # That a round failed, and how, is a function of its updates. Each attempt pays for them.
-        has_failed = run.info.kind == "train" and run.info.state == "failed"
-        if run.bill and has_failed and stored and live.has_seen_updates():
-            steps = {each.client: each.steps for each in assign(stored, list(stored.clients))}
-            attempt = self._bill(run, privacy_cost.cost_of_steps(stored.plan, steps))
-            self._budgets.settle(f"{name} failed at {run.info.ended}", attempt)
-
-    def _released(self, run: RunEntry, stored: StoredRun | None) -> Bill:
-        """All that it reserved, if that cannot be told."""
-        name = run.info.identifier
-        if not run.bill or run.discarded:
-            return run.bill
-        try:
-            if run.info.kind != "train":
-                is_scored = outputs.read_history(self._folders.run(name))
-                return run.bill if is_scored else self._bill(run, [])
-            with ExitStack() as files:
-                return self._bill(run, privacy_cost.cost_so_far(stored or self._open(name, files)))
-        except (FedqError, ValueError) as error:
-            log.error("cannot tell what a run has released", reason=one_line(error))
-            return run.bill
-
-    def _bill(self, run: RunEntry, charges: list[Charge]) -> Bill:
-        datasets = {s: self._catalog.get(DatasetEntry, d) for s, d in run.info.datasets.items()}
-        return {upload: [] for upload in run.bill} | self._budgets.bill(charges, datasets)
 
     async def _carry_out(self, run: RunEntry, live: Live, files: ExitStack) -> RunState:
         info, at_rest = run.info, self.at_rest(run.info.identifier)
@@ -259,7 +229,7 @@ class Runs:
         return "finished"
 
     def _ready(self, run: RunEntry, files: ExitStack) -> StoredRun:
-        stored = self._open(run.info.identifier, files)
+        stored = self._folders.open_run(run.info.identifier, files)
         named = stored.plan.blobs()
         for blob, path in self._data(run).items():
             if blob in named:

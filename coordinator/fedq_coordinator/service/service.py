@@ -25,7 +25,7 @@ from fedq_coordinator.service.exports import Exports
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.launches import Launches
 from fedq_coordinator.service.rpc import Handler, RpcServer
-from fedq_coordinator.service.runs import Runs
+from fedq_coordinator.service.runs import RunSupervisor
 from fedq_coordinator.service.sites import Sites
 from fedq_coordinator.service.status_source import ServiceStatusSource
 from fedq_coordinator.service.transfers import Transfers
@@ -66,6 +66,8 @@ async def serve(
 
 
 class Service:
+    """Connects the parts, and holds the link to the broker. All that lasts is in the catalog."""
+
     def __init__(
         self,
         transport: Transport,
@@ -80,7 +82,7 @@ class Service:
         self._has_served = self.has_started = self._is_connected = False
         self._rival_since: float | None = None
         budgets = Budgets(catalog, folders)
-        runs = self.runs = Runs(catalog, folders, budgets, transport, background, monitor)
+        runs = self.runs = RunSupervisor(catalog, folders, budgets, transport, background, monitor)
         transfers = self._transfers = Transfers(catalog, folders)
         uploads = Uploads(catalog, folders, transfers, budgets)
         exports = Exports(catalog, folders, transfers, runs, budgets)

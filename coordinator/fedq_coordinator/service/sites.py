@@ -18,7 +18,7 @@ from fedq_coordinator.monitoring.reporter import RunReporter
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.plans import check_sites
-from fedq_coordinator.service.runs import Runs
+from fedq_coordinator.service.runs import RunSupervisor
 from fedq_protos import service as calls
 from fedq_protos.names import POOL
 from fedq_protos.reports import Claim, ClaimReply
@@ -35,12 +35,14 @@ _BARE_QUESTION = Survey(
 
 
 class Sites:
+    """Asks through inboxes that last for one question. A crash loses only remembered answers."""
+
     def __init__(
         self,
         private: list[str],
         folders: Folders,
         transport: Transport,
-        runs: Runs,
+        runs: RunSupervisor,
         monitor: Monitor,
     ) -> None:
         self._private, self._folders = private, folders
@@ -51,7 +53,7 @@ class Sites:
     async def ask(self, caller: Caller, call: calls.AskSites) -> calls.Answers:
         check_sites(call.sites, self._private)
         async with self._dispatcher(call.sites) as dispatcher:
-            caller.obstacle = dispatcher.obstacle
+            caller.obstacle = dispatcher.progress.obstacle
             return calls.Answers(by_site=await survey.ask_sites(dispatcher, call.question))
 
     async def list_offers(self, _caller: Caller, _call: calls.ListOffers) -> calls.Offers:
@@ -115,7 +117,7 @@ class Sites:
             worker: WorkerInfo(identifier=worker, environment=environment, busy=True)
             for live in self._runs.live.values()
             if live.dispatcher
-            for worker, environment in live.dispatcher.busy_workers(site).items()
+            for worker, environment in live.dispatcher.progress.busy_workers(site).items()
         }
 
     @asynccontextmanager

@@ -15,7 +15,7 @@ from fedq_coordinator.monitoring.status_source import History, Round, StatusSour
 from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.catalog import Catalog, DataEntry, RunEntry
 from fedq_coordinator.service.folders import Folders
-from fedq_coordinator.service.runs import Runs
+from fedq_coordinator.service.runs import RunSupervisor
 from fedq_coordinator.state import outputs
 from fedq_protos.privacy import Balance
 from fedq_protos.service import RunInfo, latest_figures
@@ -33,8 +33,15 @@ class Readiness(Protocol):
 
 
 class ServiceStatusSource(StatusSource):
+    """Reads the catalog, histories and ledgers for viewers. It keeps only copies."""
+
     def __init__(
-        self, catalog: Catalog, folders: Folders, budgets: Budgets, runs: Runs, service: Readiness
+        self,
+        catalog: Catalog,
+        folders: Folders,
+        budgets: Budgets,
+        runs: RunSupervisor,
+        service: Readiness,
     ) -> None:
         self._catalog, self._folders, self._budgets, self._runs = catalog, folders, budgets, runs
         self._service = service

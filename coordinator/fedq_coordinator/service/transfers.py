@@ -25,6 +25,8 @@ ABANDONED_SECONDS = 3600
 
 
 class Transfers:
+    """Owns the folders of files in transit. One that its caller has abandoned is removed."""
+
     def __init__(self, catalog: Catalog, folders: Folders) -> None:
         self._catalog, self._folders = catalog, folders
 

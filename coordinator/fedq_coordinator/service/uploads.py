@@ -35,6 +35,8 @@ Basics = dict[str, Any]
 
 
 class Uploads:
+    """Writes a thing's files, and then lists it. A crash in between leaves only files to remove."""
+
     def __init__(
         self, catalog: Catalog, folders: Folders, transfers: Transfers, budgets: Budgets
     ) -> None:

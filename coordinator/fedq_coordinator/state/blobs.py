@@ -17,6 +17,8 @@ _SYNCS_AT_ONCE = 32
 
 
 class BlobFolder:
+    """A file has its name only once it is whole, and survives a power cut only after `sync`."""
+
     def __init__(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         self.folder = folder

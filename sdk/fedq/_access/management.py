@@ -30,6 +30,8 @@ class _Silent(InvalidInput):
 
 
 class Management:
+    """A client of RabbitMQ's HTTP API. It keeps nothing, and each call can be repeated."""
+
     def __init__(self, http: aiohttp.ClientSession, api: URL, node: URL) -> None:
         self._http, self._api, self._admin = http, api, node.user or "guest"
         self._login = aiohttp.encode_basic_auth(self._admin, node.password or "guest")

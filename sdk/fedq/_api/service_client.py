@@ -62,6 +62,8 @@ class Promise(Generic[Answer]):
 
 
 class ServiceClient:
+    """Owns the link to the service. A call that is sent again keeps its id, and counts once."""
+
     def __init__(
         self, address: str, connect: Callable[[], Awaitable[CallerLink]], patience: float
     ) -> None:

@@ -39,6 +39,8 @@ def transferring(service: ServiceClient, label: str | None = None) -> Iterator["
 
 
 class Transfer:
+    """Owns one folder of files on the service, which removes it if this process dies."""
+
     def __init__(self, service: ServiceClient, label: str | None) -> None:
         self._service, self._label, self._name = service, label, secrets.token_hex(16)
 

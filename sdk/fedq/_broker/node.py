@@ -54,6 +54,8 @@ class _Identity(BaseModel):
 
 
 class Node:
+    """Owns the node's processes, which end with this one. Its queues last in its folder."""
+
     def __init__(
         self, folder: Path, installation: Installation, port: int | None, lock: int
     ) -> None:

@@ -62,6 +62,8 @@ def constraints_of(inputs: Mapping[str, torch.Tensor]) -> Constraints:
 
 
 class _Writer:
+    """Turns the guards that export recorded on sizes into a block of nodes that tests them."""
+
     def __init__(self, inputs: int) -> None:
         self.nodes: list[Node] = []
         self._inputs = inputs

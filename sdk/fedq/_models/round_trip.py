@@ -43,6 +43,8 @@ def described(error: Exception) -> str:
 
 
 class RoundTrip:
+    """Holds the original's results on trial batches, and compares a shipped form with them."""
+
     def __init__(self, model: nn.Module, example: Call, seed: int) -> None:
         self.model, self.example, self._seed = model, example, seed
         self._expected: list[tuple[Trial, list[Observation]]] = []

@@ -56,7 +56,7 @@ class Display:
                 await asyncio.sleep(_REFRESH_SECONDS)
 
     def _awaited(self) -> str | None:
-        return self.dispatcher.obstacle() if self.dispatcher else "starting up"
+        return self.dispatcher.progress.obstacle() if self.dispatcher else "starting up"
 
 
 def _figure(record: Record, key: str) -> str | None:

@@ -27,6 +27,8 @@ LOCAL = "local"
 
 @dataclass(frozen=True)
 class ClusterSettings:
+    """The options that say which broker to use, and which workers to start on which devices."""
+
     broker: str | None
     workers: int | None
     device: str

@@ -20,7 +20,7 @@ class RunStatusSource(StatusSource):
 
     def why_unready(self) -> str | None:
         dispatcher = self._display.dispatcher
-        return dispatcher.why_unconnected() if dispatcher else super().why_unready()
+        return dispatcher.progress.why_unconnected() if dispatcher else super().why_unready()
 
     def runs(self) -> list[RunInfo]:
         engine = self._display.engine

@@ -11,7 +11,7 @@ from safetensors.torch import save
 
 from fedq_common.transport.interface import QueueStats
 from fedq_coordinator.aggregation.left_out import LeftOut
-from fedq_coordinator.dispatch import dispatcher
+from fedq_coordinator.dispatch import broker_session
 from fedq_coordinator.dispatch.leases import TaskLeases, Timeouts
 from fedq_coordinator.rounds.quorum import Quorum
 from support.jobs import Job
@@ -196,7 +196,7 @@ def test_a_whole_run_ends_the_same_under_duplicates_reordering_and_loss(tmp_path
         delayed[:] = messages if fate == "late" else []
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(dispatcher, "_COUNT_SECONDS", 0.01)
+        patch.setattr(broker_session, "COUNT_SECONDS", 0.01)
         asyncio.run(run_against(job, play, Timeouts(silence=0.05, claim=0.05)))
 
     assert job.weights["weight"].item() == (2 * 16 + 5 * 32) / 8

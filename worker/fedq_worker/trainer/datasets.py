@@ -28,6 +28,8 @@ _OPEN_SOURCES = 4
 
 
 class DatasetCache:
+    """Keeps the few sources that were last opened. A new trainer just opens them again."""
+
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._open: LRUCache[tuple[Hashable, ...], Any] = LRUCache(_OPEN_SOURCES)

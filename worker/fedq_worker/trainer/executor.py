@@ -1,187 +1,67 @@
-"""From a task to its outcome."""
+"""From a task to its outcome: the table of the kinds that this trainer can do."""
 
 import shutil
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import nullcontext
 
-import numpy as np
-import structlog
 import torch
 
 from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput
-from fedq_common.files import blob_of
-from fedq_common.models import seed_globals
-from fedq_common.seeds import derive_seed
-from fedq_common.tensors import Tensors, load_tensors, save_tensors, slices
+from fedq_common.tensors import load_tensors, save_tensors
 from fedq_common.updates.patches import apply_patch
 from fedq_protos.reports import (
-    PREDICTIONS_UPLOAD,
-    ClientOutcome,
-    EvaluateOutcome,
     Outcome,
-    PredictOutcome,
-    TrainOutcome,
-    Upload,
 )
-from fedq_protos.shards import AtSite
 from fedq_protos.surveys import Survey
-from fedq_protos.tasks import Evaluate, Patch, Predict, Task, Train
+from fedq_protos.tasks import Patch, Predict, Task
+from fedq_worker.trainer import survey
+from fedq_worker.trainer.privacy.budget import SiteBudget
 from fedq_worker.trainer.privacy.enforcer import PrivacyEnforcer
 from fedq_worker.trainer.privacy.redaction import keeping_errors_here
-from fedq_worker.trainer.pytorch import inference
-from fedq_worker.trainer.pytorch.device_cache import DeviceCache, TaskContext
-from fedq_worker.trainer.pytorch.devices import free_garbage, require_alive, seed_device
-from fedq_worker.trainer.pytorch.dp_sgd.client import (
-    require_dp_model,
-    require_working_model,
-    score_with_noise,
-)
-from fedq_worker.trainer.pytorch.feeds import pick
-from fedq_worker.trainer.pytorch.group import Group
-from fedq_worker.trainer.pytorch.replica import Replica
+from fedq_worker.trainer.pytorch.backend import TorchBackend
 from fedq_worker.trainer_protocol import Setup, Tier
 
-log = structlog.get_logger()
-
-ABILITIES = frozenset(
-    {"train", "evaluate", "predict", "survey", "compression", "personal", "shared", "privacy"}
-    | {"bf16", "channels_last"}
-)
-_NOT_DETERMINISTIC = " does not have a deterministic implementation"
+HANDLERS: dict[str, Callable[[TorchBackend, Task], Outcome]] = {
+    "train": TorchBackend.train,
+    "evaluate": TorchBackend.evaluate,
+    "predict": TorchBackend.predict,
+}
+_FEATURES = ("compression", "personal", "shared", "privacy", "bf16", "channels_last")
+ABILITIES = frozenset({*HANDLERS, "survey", *_FEATURES})
 
 
 class Executor:
-    def __init__(self, setup: Setup, device: torch.device, pulse: Callable[[], None]) -> None:
-        self._setup, self.device, self._pulse = setup, device, pulse
-        self._cache = DeviceCache(setup, device)
-        self._enforcer = PrivacyEnforcer(setup, self._cache, pulse)
-        self._runs_without_determinism: set[str] = set()
-        warnings.filterwarnings("ignore", f".*{_NOT_DETERMINISTIC}")
+    """Hands each task to its kind's handler, by way of the site's privacy enforcement."""
 
-    def forget(self) -> None:
-        self._cache.clear()
+    def __init__(self, setup: Setup, device: torch.device, pulse: Callable[[], None]) -> None:
+        self._setup, self.backend = setup, TorchBackend(setup, device, pulse)
+        self._budget = SiteBudget(setup, self.backend.cache.datasets, pulse, self.backend.forget)
+        self._enforcer = PrivacyEnforcer(setup, self._budget, self.backend)
 
     def rebuild(self, patch: Patch) -> None:
         base, change = (load_tensors(self._setup.path(b)) for b in (patch.base, patch.blob))
         save_tensors(apply_patch(base, change), self._setup.incoming)
 
     def perform(self, task: Task | Survey, tier: Tier = "eager") -> Outcome:
-        self._cache.tier = tier
+        cache = self.backend.cache
+        cache.tier = tier
         if lacking := set(task.needs) - ABILITIES:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
         if isinstance(task, Survey):
-            return self._enforcer.answer(task)
+            return survey.answer(task, self._setup, cache.datasets, self._budget)
         if task.uses_dp and (reason := task.blueprint.arithmetic.privacy_objection()):
             raise InvalidInput(reason)
         if isinstance(task.work, Predict):  # New records may have come since the last time.
-            self._cache.close_site_data(task.run)
+            cache.close_site_data(task.run)
         try:
-            with keeping_errors_here(self.forget) if task.is_limited else nullcontext():
+            with keeping_errors_here(cache.clear) if task.is_limited else nullcontext():
                 return self._enforcer.perform(task, self._compute)
         except Exception:  # The operator may mend a file before the run is resumed.
-            self._cache.close_site_data(task.run)
+            cache.close_site_data(task.run)
             raise
 
     def _compute(self, task: Task) -> Outcome:
-        torch.set_num_threads(task.threads)
-        # Some kernels, such as attention's, are deterministic only if torch is told to insist.
-        # Noise is never repeatable, and there a refusal to run could pass for a bad record.
-        lenient = task.uses_dp or task.run in self._runs_without_determinism
-        torch.use_deterministic_algorithms(True, warn_only=lenient)
-        try:
-            return self._perform(task)
-        except Exception as error:
-            require_alive(self.device)
-            if lenient or _NOT_DETERMINISTIC not in str(error):
-                raise
-            self._do_without_determinism(task, str(error).partition(_NOT_DETERMINISTIC)[0])
-        finally:  # An embedded trainer shares the setting with its host.
-            torch.use_deterministic_algorithms(True, warn_only=True)
-        free_garbage(self.device)
-        return self._compute(task)
-
-    def _do_without_determinism(self, task: Task, operator: str) -> None:
-        log.warning("an operator is not deterministic, so results may vary", operator=operator)
-        self._runs_without_determinism.add(task.run)
-        self.forget()
-
-    def _perform(self, task: Task) -> Outcome:
         shutil.rmtree(self._setup.outbox, ignore_errors=True)
         self._setup.outbox.mkdir()
-        match task.work:
-            case Train():
-                return self._train(task, task.work)
-            case Evaluate():
-                return self._evaluate(task, task.work)
-            case Predict():
-                return self._predict(task, task.work)
-
-    def _seed(self, seed: int) -> None:
-        seed_globals(seed)
-        seed_device(self.device, seed)
-
-    def _in_order(self, task: Task, work: Evaluate | Predict) -> tuple[Replica, Iterator[Tensors]]:
-        """The model with the task's weights, and every example of its shard."""
-        context = TaskContext(self._cache, task, work.shard)
-        replica = context.loaded_replica(work.state)
-        rows = np.arange(work.shard.rows)
-        parts = enumerate(slices(len(rows), work.batch_size))
-        plan = [(derive_seed(task.seed, "held out", index), rows[part]) for index, part in parts]
-
-        def batches() -> Iterator[Tensors]:
-            feed = context.feed(work.shard)
-            self._seed(derive_seed(task.seed, "evaluation"))
-            for batch in feed.batches(plan):
-                yield pick(*batch)
-                self._pulse()
-
-        return replica, batches()
-
-    def _evaluate(self, task: Task, work: Evaluate) -> EvaluateOutcome:
-        if work.privacy is None:
-            return inference.evaluate(*self._in_order(task, work))
-        context = TaskContext(self._cache, task, work.shard)
-        replica = context.loaded_replica(work.state)
-        return score_with_noise(context, replica, work.shard, work.privacy, self._pulse)
-
-    def _predict(self, task: Task, work: Predict) -> PredictOutcome:
-        outputs, source = inference.predict(*self._in_order(task, work)), work.shard.source
-        shape, path = task.blueprint.casting.output_shape, self._setup.outbox / PREDICTIONS_UPLOAD
-        # Where a site divides one file among clients, each has some of its rows.
-        is_at_site = isinstance(source, AtSite)
-        picks = self._cache.dataset_cache.shard_data(task, work.shard).picks if is_at_site else None
-        if as_table := isinstance(source, AtSite) and len(shape or []) <= 1:
-            rows = range(work.shard.rows) if picks is None else picks.tolist()
-            inference.write_table(outputs, rows, task.blueprint.loss, source.layout.classes, path)
-        else:
-            numbers = {} if picks is None else {"row": torch.tensor(picks) + 1}
-            save_tensors({"outputs": torch.cat(list(outputs))} | numbers, path)
-        kept_as = None
-        if isinstance(source, AtSite):
-            name = f"{source.dataset}-{source.split}{f'-{source.part}' if source.part else ''}"
-            suffix = "csv" if as_table else "safetensors"
-            kept_as = f"predictions/{task.run}/round-{task.round}/{name}.{suffix}"
-        upload = Upload(id=PREDICTIONS_UPLOAD, blob=blob_of(path))
-        return PredictOutcome(rows=work.shard.rows, outputs=upload, kept_as=kept_as)
-
-    def _train(self, task: Task, work: Train) -> TrainOutcome:
-        first = work.clients[0]
-        if not first.steps:  # A client with no examples is never part of a group.
-            idle = ClientOutcome(client=first.client, examples=0, loss_sum=0)
-            return TrainOutcome(clients=[idle], update=None, seconds=0)
-
-        context = TaskContext(self._cache, task, first.shard)
-        if work.privacy:
-            require_dp_model(task, context.model.replica)
-        if work.privacy and task.is_limited:  # A private site has done this before its charge.
-            require_working_model(
-                context.loaded_replica(None), context.feed(first.shard), self._pulse
-            )
-        return Group(context, work, self._pulse, self._save).train()
-
-    def _save(self, tensors: Tensors, upload: str) -> Upload:
-        save_tensors(tensors, path := self._setup.outbox / upload)
-        self._pulse()
-        return Upload(id=upload, blob=blob_of(path))
+        return self.backend.run(HANDLERS[task.kind], task)

@@ -65,6 +65,8 @@ class _Result(NamedTuple):
 
 
 class _Trials:
+    """Made-up blobs in a folder of their own, and an executor on each device to train on them."""
+
     def __init__(self, folder: Path, lanes: int) -> None:
         self.lanes = lanes
         self._setup = Setup(

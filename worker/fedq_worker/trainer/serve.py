@@ -171,8 +171,8 @@ def _perform(executor: Executor, order: Order | Rebuild) -> Outcome | None:
         log.warning("bad input", reason=with_notes(error))
         failure = Failed(reason=_sendable(str(error))[:_REASON_CHARACTERS])
     except (Exception, SystemExit) as error:
-        devices.require_alive(executor.device)
-        executor.forget()  # A model that raised in mid-step cannot be trusted again.
+        devices.require_alive(executor.backend.device)
+        executor.backend.forget()  # A model that raised in mid-step cannot be trusted again.
         failure = Failed(
             reason=_sendable(one_line(error))[:_REASON_CHARACTERS],
             traceback=_sendable(users_traceback(error))[-_TRACEBACK_CHARACTERS:],

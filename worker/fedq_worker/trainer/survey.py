@@ -1,5 +1,7 @@
 """Telling a coordinator what this site allows, and the sizes and types of a dataset."""
 
+from functools import partial
+
 from fedq_common.data.columns import input_columns
 from fedq_common.data.splits import DatasetSplits
 from fedq_common.errors import InvalidInput, users_code
@@ -8,25 +10,41 @@ from fedq_common.tensors import dtype_name
 from fedq_protos.forms import PolicyReport
 from fedq_protos.surveys import Column, Profile, Survey, SurveyOutcome
 from fedq_worker.trainer.datasets import DatasetCache
+from fedq_worker.trainer.privacy import limits
+from fedq_worker.trainer.privacy.budget import SiteBudget
+from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer_protocol import Setup
 
 
-def splits_for(survey: Survey, dataset_cache: DatasetCache) -> DatasetSplits:
-    assert survey.dataset
-    asked = survey.dataset, survey.reading, survey.seed, survey.layout
-    return dataset_cache.open_dataset(*asked, predicting=survey.layout is not None)
-
-
 def answer(
-    survey: Survey, setup: Setup, dataset_cache: DatasetCache, splits: DatasetSplits | None = None
+    survey: Survey, setup: Setup, datasets: DatasetCache, budget: SiteBudget
 ) -> SurveyOutcome:
     allowed = (form for form in survey.recipes if not policy.refusal(form, setup.policy))
     unavailable = {
         form.factory.name: why for form in allowed if (why := loading.why_unavailable(form))
     }
-    profile = _profile(splits or splits_for(survey, dataset_cache)) if survey.dataset else None
     terms = PolicyReport(**setup.policy.model_dump(), unavailable=unavailable)
-    return SurveyOutcome(terms=terms, datasets=sorted(setup.datasets), profile=profile)
+    outcome = partial(SurveyOutcome, terms=terms, datasets=sorted(setup.datasets))
+    if not (name := survey.dataset):
+        return outcome(profile=None)
+    asked = name, survey.reading, survey.seed, survey.layout
+    opened = partial(datasets.open_dataset, *asked, predicting=survey.layout is not None)
+    dataset = setup.datasets.get(name)
+    if not dataset or not (dataset.privacy_limit or survey.is_private):
+        return outcome(profile=_profile(opened()))
+    if dataset.privacy_limit:
+        budget.refuse(name, limits.reading_objection(survey.reading, survey.layout, dataset))
+    with budget.redacting():
+        splits = opened()
+        if splits.layout.classes and not (
+            survey.layout or dataset.classes or survey.reading.classes
+        ):
+            raise Refused(
+                "the names of its classes could reveal a record, so they stay at the site; "
+                f"list every possible class as datasets.{name}.classes in the site's file"
+            )
+        balance = budget.balance(name, splits) if dataset.privacy_limit else None
+        return outcome(profile=_profile(splits), budget=balance)
 
 
 def _profile(splits: DatasetSplits) -> Profile:

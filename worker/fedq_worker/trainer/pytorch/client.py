@@ -1,19 +1,16 @@
 """One client's round on a replica: what a strategy's local half is handed."""
 
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from functools import partial
 
-import numpy as np
 import torch
 
-from fedq_common.data.batches import batches
-from fedq_common.data.partitions import Rows
-from fedq_common.seeds import derive_seed
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, prefixed, under
 from fedq_common.updates.compression import approximate, with_error_feedback
 from fedq_common.updates.packing import pack_all
 from fedq_protos.tasks import Assignment, Train
+from fedq_worker.trainer.pytorch.batch_schedule import BatchSchedule
 from fedq_worker.trainer.pytorch.device_cache import TaskContext
 from fedq_worker.trainer.pytorch.lanes import Lane
 from fedq_worker.trainer.pytorch.replica import Replica
@@ -21,6 +18,8 @@ from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule
 
 
 class LocalClient:
+    """Lasts for one client of one task. What must outlast it is in `state_to_keep`."""
+
     def __init__(
         self,
         context: TaskContext,
@@ -117,26 +116,9 @@ class LocalClient:
         assignment = self._assignment
         feed = self._context.feed(assignment.shard)
         full_batch = min(assignment.batch_size, assignment.shard.rows)
-        planned = feed.batches(list(self._plan(seeded=feed.may_draw)))
+        schedule = BatchSchedule(assignment, self._context.seed, shuffle=self._work.shuffle)
+        planned = feed.batches(schedule.plan(seeded=feed.may_draw))
         for step, (examples, rows) in enumerate(planned, assignment.first_step):
-            seed = self._seed("dropout", step)
+            seed = schedule.seed("dropout", step)
             stepper.step(examples, rows, seed=seed, short=rows.numel() < full_batch)
             self._pulse()
-
-    def _plan(self, *, seeded: bool) -> Iterator[tuple[int, Rows]]:
-        epoch = None
-        for batch in batches(self._assignment):
-            if batch.epoch != epoch:
-                epoch, order = batch.epoch, self._order(batch.epoch)
-            yield self._seed("transforms", batch.step) if seeded else 0, order[batch.rows]
-
-    def _order(self, epoch: int) -> Rows:
-        rows = self._assignment.shard.rows
-        if not self._work.shuffle:
-            return np.arange(rows)
-        # Drawn on the host, so that the order is the same on every kind of device.
-        generator = torch.Generator().manual_seed(self._seed("shuffle", epoch))
-        return torch.randperm(rows, generator=generator).numpy()
-
-    def _seed(self, purpose: str, count: int) -> int:
-        return derive_seed(self._context.seed, purpose, self.id, count)

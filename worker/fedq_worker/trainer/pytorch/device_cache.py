@@ -38,8 +38,10 @@ _MODELS_IN_TRAINING = 4
 
 
 class DeviceCache:
+    """Everything in it can be made again from a task's blobs, so clearing it costs only time."""
+
     def __init__(self, setup: Setup, device: torch.device) -> None:
-        self.dataset_cache = DatasetCache(setup)
+        self.datasets = DatasetCache(setup)
         self.streams = streams_of(device)
         self._setup = setup
         self._device = device
@@ -60,17 +62,14 @@ class DeviceCache:
 
     def close_site_data(self, run: str) -> None:
         """The run's next task reads the site's files as they are then."""
-        self.dataset_cache.close_site_data(run)
+        self.datasets.close_site_data(run)
         for key in [key for key in self._held if key[0] == run]:
             del self._held[key]
 
     def is_limited(self, task: Task, shard: Shard) -> bool:
-        source, datasets = shard.source, self._setup.datasets
-        return (
-            bool(datasets[source.dataset].privacy_limit)
-            if isinstance(source, AtSite)
-            else task.is_limited
-        )
+        if isinstance(shard.source, AtSite):
+            return bool(self._setup.datasets[shard.source.dataset].privacy_limit)
+        return task.is_limited
 
     def tensors(self, blob: Blob | None, *, into: Tensors | None = None) -> Tensors:
         """On the CPU, the memory of `into` is used again where it fits, which saves page faults."""
@@ -114,7 +113,7 @@ class DeviceCache:
             loss=task.blueprint.loss,
         )
         streamed = Streamed(
-            self.dataset_cache.shard_data(task, shard), casting, self._device, self.streams
+            self.datasets.shard_data(task, shard), casting, self._device, self.streams
         )
         # Half is left for the model and its activations.
         held = streamed.held(min(self._setup.cache_bytes, free_bytes(self._device) // 2))

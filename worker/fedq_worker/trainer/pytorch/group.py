@@ -21,6 +21,8 @@ from fedq_worker.trainer.pytorch.partial_sum import PartialSum
 
 
 class Group:
+    """Lasts for one task, and writes that task's update and its clients' states to the outbox."""
+
     def __init__(
         self,
         context: TaskContext,

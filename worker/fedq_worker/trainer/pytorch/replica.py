@@ -23,6 +23,8 @@ _PLAIN = Arithmetic()
 
 
 class Replica:
+    """Owns one copy of the model and the loss. `load` makes it as if it had never been used."""
+
     def __init__(
         self,
         model: nn.Module,

@@ -48,6 +48,8 @@ class Streams:
 
 
 class CudaStreams(Streams):
+    """Owns a stream and a random generator for each lane, for as long as the process lives."""
+
     lanes = MAX_LANES
 
     def __init__(self, device: torch.device) -> None:

@@ -13,14 +13,13 @@ from fedq_common.data.columns import input_columns
 from fedq_common.data.partitions import Rows
 from fedq_common.errors import users_traceback
 from fedq_common.privacy.accounting import sampling_rate
-from fedq_common.privacy.objections import form_objection, model_objection
 from fedq_common.privacy.randomness import poisson_sample
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, slices
 from fedq_protos.privacy import ScoreNoise, StepNoise
 from fedq_protos.reports import EvaluateOutcome
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import Assignment, Task, Train
+from fedq_protos.tasks import Assignment, Train
 from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer.pytorch.client import LocalClient
 from fedq_worker.trainer.pytorch.device_cache import TaskContext
@@ -33,11 +32,6 @@ from fedq_worker.trainer.pytorch.replica import Replica
 from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule
 
 log = structlog.get_logger()
-
-
-def require_dp_model(task: Task, replica: Replica) -> None:
-    if reason := model_objection(replica.model) or form_objection(task.blueprint.form):
-        raise Refused(reason)
 
 
 def require_working_model(replica: Replica, feed: Feed, pulse: Callable[[], None]) -> None:

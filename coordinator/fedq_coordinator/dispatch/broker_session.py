@@ -1,0 +1,131 @@
+"""The loops of one connection to the broker: feeding queues, watching them, and reading reports."""
+
+import asyncio
+import time
+from dataclasses import dataclass
+from typing import NoReturn
+
+import structlog
+
+from fedq_common.concurrency import race
+from fedq_common.transport.interface import CoordinatorLink, InboxMessage
+from fedq_common.transport.reconnect import until_lost
+from fedq_coordinator.dispatch.blob_store import BlobStoreClient
+from fedq_coordinator.dispatch.pending import PendingTasks
+from fedq_coordinator.dispatch.progress import DispatchProgress
+from fedq_coordinator.dispatch.publisher import BlobPublisher
+from fedq_protos.names import POOL
+from fedq_protos.reports import (
+    Claim,
+    ClaimReply,
+    Failed,
+    Fetch,
+    HandBack,
+    Heartbeat,
+    Location,
+    Report,
+    Result,
+    UploadChunk,
+)
+from fedq_protos.service import Device, device_kind
+from fedq_protos.tasks import Task
+from fedq_protos.wire import BadMessage, Message, decode, encode
+
+log = structlog.get_logger()
+
+COUNT_SECONDS = 0.5
+# With many sites each is counted less often, so that counting costs no more.
+_MOST_COUNTS_A_SECOND = 20
+
+
+@dataclass
+class BrokerSession:
+    """Ends with its link. It holds nothing that the next one cannot do without."""
+
+    _link: CoordinatorLink
+    _background: asyncio.TaskGroup
+    _pending: PendingTasks
+    _progress: DispatchProgress
+    _publisher: BlobPublisher
+    _blob_store: BlobStoreClient | None
+    _device: Device
+
+    async def serve(self) -> NoReturn:
+        await race(
+            until_lost(self._link), self._watch_queues(), self._feed_queues(), self._read_inbox()
+        )
+
+    async def _feed_queues(self) -> NoReturn:
+        while True:
+            self._pending.changed.clear()
+            for site in list(self._pending.backlogged):
+                leases = self._pending.leases_at[site]
+                for task in leases.to_send(self._progress.workers[site], time.monotonic()):
+                    # Not awaited: the next task need not wait for this one to reach a disk.
+                    self._background.create_task(
+                        self._link.send_task(site, encode(self._pending.open[task]))
+                    )
+                if not leases.has_backlog:
+                    self._pending.backlogged.remove(site)
+            await self._pending.changed.wait()
+
+    async def _watch_queues(self) -> NoReturn:
+        for site in self._pending.leases_at:
+            await self._review(site)
+        pause = max(COUNT_SECONDS / len(self._pending.leases_at), 1 / _MOST_COUNTS_A_SECOND)
+        while True:
+            for site in self._pending.leases_at:
+                await asyncio.sleep(pause)
+                await self._review(site)
+                self._publisher.delete_unneeded()
+
+    async def _review(self, site: str) -> None:
+        queue_stats, leases = await self._link.queue_stats(site), self._pending.leases_at[site]
+        self._progress.counted(site, queue_stats.workers)
+        for task, reason in leases.review(queue_stats, time.monotonic()).items():
+            self._progress.retried(self._pending.open[task], "lost", reason)
+        if leases.has_backlog:
+            self._pending.backlogged.add(site)
+            self._pending.changed.set()
+
+    async def _read_inbox(self) -> NoReturn:
+        async def answer(message: InboxMessage, report: Report, is_open: bool) -> None:
+            may_use_store = message.site == POOL and report.task not in self._pending.via_broker
+            has_shelf = bool(may_use_store and self._blob_store and self._blob_store.is_usable)
+            reply: Message = ClaimReply(proceed=is_open, has_shelf=has_shelf)
+            if isinstance(report, Fetch):
+                task = self._pending.open.get(report.task) if is_open else None
+                reply = (
+                    await self._publisher.locate(task, report)
+                    if isinstance(task, Task)
+                    else Location()
+                )
+            await message.reply(encode(reply))
+
+        while True:
+            message = await self._link.receive()
+            try:
+                report = decode(
+                    message.body, Claim, Heartbeat, HandBack, Fetch, UploadChunk, Result
+                )
+            except BadMessage as error:
+                log.warning("unreadable message dropped", site=message.site, reason=str(error))
+            else:
+                is_open = await self._take(report, message.site)
+                if isinstance(report, Claim | Heartbeat | Fetch):
+                    # Not awaited: an alarm blocks publishing, and clears only if we go on reading.
+                    self._background.create_task(answer(message, report, is_open))
+            await message.ack()
+
+    async def _take(self, report: Report, site: str) -> bool:
+        self._progress.reports_heard += 1
+        if isinstance(report, Claim):
+            self._progress.claimed(report, site)
+            if self._device not in ("auto", found := device_kind(report.environment)):
+                reason = f"the device {self._device} was asked for, but site {site} offers {found}"
+                refusal = Failed(reason=reason, cause="refusal")
+                await self._pending.take(
+                    Result(task=report.task, worker=report.worker, outcome=refusal), site
+                )
+                return False
+        return await self._pending.take(report, site)
