@@ -26,6 +26,7 @@ _FIRST_FIELDS: dict[type[BaseModel], str] = {
     shards.Shard: "source rows",
     privacy.StepNoise: "noise max_grad_norm loss_noise",
     privacy.ScoreNoise: "noise accuracy",
+    privacy.PlannedRelease: "split part noise batch_size steps",
     tasks.Named: "name args",
     tasks.InputSpec: "inputs floats divide_by call output_shape",
     tasks.Arithmetic: "precision channels_last",

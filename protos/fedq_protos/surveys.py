@@ -6,9 +6,9 @@ from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from fedq_protos.data import Layout, ReadOptions
 from fedq_protos.forms import PolicyReport, RecipeForm
-from fedq_protos.privacy import Balance
+from fedq_protos.privacy import Balance, PlannedRelease
 from fedq_protos.tasks import Request
-from fedq_protos.wire import Message
+from fedq_protos.wire import Message, added
 
 
 class Survey(Request, wire_type="Survey"):
@@ -21,6 +21,8 @@ class Survey(Request, wire_type="Survey"):
     is_private: bool = False
     # Of a trained model, to ask what it could predict on.
     layout: Layout | None = None
+    # All that the run would release here, to ask whether the dataset can afford it.
+    planned: list[PlannedRelease] = added([])
 
     @property
     def kind(self) -> str:
@@ -49,3 +51,5 @@ class SurveyOutcome(Message):
     profile: Profile | None
     # If the dataset has a privacy_limit.
     budget: Balance | None = None
+    # Why it cannot afford the planned releases.
+    over_budget: str | None = added(None)

@@ -11,8 +11,6 @@ from torch import nn
 from fedq import serde
 from fedq._budget import budget
 from fedq._run import display
-from fedq._run.job_file import load_job
-from fedq._run.run_folder import RunFolder
 from fedq_common import strategies
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.privacy import accounting
@@ -26,10 +24,6 @@ from fedq_worker.trainer.pytorch.dp_sgd import client
 from support import zoo
 from support.jobs import Job, PulledJob, examples
 from support.privacy import NOISY, QUIET, rdp_epsilon
-
-
-def opened(job, resources):
-    return RunFolder(load_job(job.file, []), job.out, resources).run()
 
 
 async def test_epsilon_adds_up_over_rounds_workers_and_a_restart(tmp_path):
@@ -106,12 +100,14 @@ async def test_a_target_is_met_by_each_client_and_cannot_be_stretched(tmp_path):
     with pytest.raises(InvalidInput, match="rounds was 3, now 4, but the noise spreads"):
         await job.run("rounds=4")
     with ExitStack() as resources:
-        run = opened(job, resources)
+        run = await job.stored_run(resources)
         noise, delta = run.plan.privacy.noise, 1 / 840
         assert 1.98 < rdp_epsilon((noise["0"], 8 / 20, 9), delta=delta) <= 2
         assert 1.98 < rdp_epsilon((noise["1"], 8 / 64, 24), delta=delta) <= 2
         assert privacy_cost.cost_so_far(run) == privacy_cost.cost_of(run.plan)
-        run.set_rounds(4)
+        run.amend(
+            run.plan.model_copy(update={"job": run.plan.job.model_copy(update={"rounds": 4})}), {}
+        )
         with pytest.raises(RunFailed, match="target was spent on 3 rounds"):
             await Engine(run, MemoryTransport(), job.out).execute()
 

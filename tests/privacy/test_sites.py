@@ -13,7 +13,7 @@ from fedq._budget import budget
 from fedq._run.local_cluster import ClusterSettings
 from fedq._run.predict import predict_at_sites
 from fedq._worker import load_site
-from fedq_common.errors import InvalidInput, RunFailed
+from fedq_common.errors import InvalidInput, OverBudget, RunFailed
 from fedq_common.files import blob_of
 from fedq_common.privacy.accounting import epsilon
 from fedq_coordinator.rounds import tasks
@@ -109,12 +109,12 @@ async def test_runs_compose_until_the_limit_refuses_one_before_its_first_step(tm
     assert budget(site.file).startswith(f"pets: epsilon 0 spent, {cost(3):.3g} left")
     first = await private_job(tmp_path / "a", site, 2).run()
 
-    with pytest.raises(RunFailed, match=f"over the privacy_limit.*{cost(3) - cost(2):.3g} left"):
+    with pytest.raises(OverBudget, match=f"over the privacy_limit.*{cost(3) - cost(2):.3g} left"):
         await private_job(tmp_path / "b", site, 2).run()
 
     assert has_spent(site, 2)
     await first.run("rounds=3")
-    with pytest.raises(RunFailed, match=" 0 left"):
+    with pytest.raises(OverBudget, match=" 0 left"):
         await first.run("rounds=4")
     assert has_spent(site, 3)
 
@@ -196,7 +196,7 @@ async def test_a_site_refuses_what_a_coordinator_should_not_have_asked(tmp_path)
 @pytest.mark.parametrize("form", ["recipe", "graph"])
 async def test_a_site_looks_for_batch_norm_itself(tmp_path, monkeypatch, form):
     for check in ("model_objection", "form_objection"):
-        monkeypatch.setattr(f"fedq._planning.prepare.{check}", lambda _: None)
+        monkeypatch.setattr(f"fedq_coordinator.admission.rules.{check}", lambda _: None)
     site = limited(tmp_path)
 
     with pytest.raises(RunFailed, match="mixes the records of a batch"):
@@ -209,14 +209,16 @@ async def test_a_site_looks_for_batch_norm_itself(tmp_path, monkeypatch, form):
     ("privacy", "message"),
     [
         (None, "training must be private"),
-        (PRIVACY | {"unit": "client"}, "adds no noise where the data is"),
-        (PRIVACY, "set privacy.metric_epsilon"),
+        (PRIVACY | {"unit": "client"}, 'unit = "record"'),
+        (PRIVACY, "privacy.metric_epsilon"),
     ],
 )
 async def test_a_job_that_a_limit_rules_out_is_refused_before_it_starts(tmp_path, privacy, message):
     job = SiteJob(tmp_path / "job", [limited(tmp_path, scored=True)])
 
-    with pytest.raises(InvalidInput, match=f"site north refuses.*{message}.*{cost(3):.3g} left"):
+    with pytest.raises(
+        InvalidInput, match=f"at site north has a privacy_limit.*{message}.*{cost(3):.3g} left"
+    ):
         await job.change(**({"privacy": privacy} if privacy else {})).run()
 
 
@@ -351,7 +353,7 @@ async def test_a_copy_under_a_new_name_must_share_the_ledger(tmp_path):
         await job.change(data={"dataset": "twin"}).run()
 
     site.change(datasets={"twin": twin | {"privacy_ledger": "pets"}})
-    with pytest.raises(RunFailed, match="over the privacy_limit"):
+    with pytest.raises(OverBudget, match="over the privacy_limit"):
         await job.run()
 
 

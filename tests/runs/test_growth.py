@@ -107,7 +107,9 @@ async def test_a_task_costs_the_same_however_many_sites_there_are(tmp_path, spy)
     dispatcher = Dispatcher(transport, "inbox", sites, tmp_path, Timeouts(claim=600))
     question = Survey(id="survey", inbox="inbox", run="run", round=0, stall_timeout=1)
     started = time.monotonic()
-    answers = await race(survey.ask_sites(dispatcher, question), *map(serve, sites))
+    answers = await race(
+        survey.ask_sites(dispatcher, dict.fromkeys(sites, question)), *map(serve, sites)
+    )
 
     assert answers == dict.fromkeys(sites, answer)
     assert len(feeds) <= 2 * len(sites)

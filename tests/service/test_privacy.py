@@ -14,6 +14,7 @@ from fedq_protos.shards import Shard, Uploaded
 from support import zoo
 from support.cluster import wait_for
 from support.learning import QUIET, records, weights
+from support.sites import CLASSES
 
 ROWS, DELTA = 40, 1 / 400
 NOISE = {"noise_multiplier": 2.0}
@@ -336,7 +337,8 @@ def test_an_error_on_limited_data_stays_with_the_worker(embedded, store):
 
 
 def test_a_private_site_is_trained_and_tested_privately(embedded, store):
-    learner = embedded.RemoteLearner(store(embedded).ref, "pets", **QUIET, privacy=NOISE)
+    pets = embedded.RemoteDataset("pets", reading={"classes": CLASSES})
+    learner = embedded.RemoteLearner(store(embedded).ref, pets, **QUIET, privacy=NOISE)
 
     (first,), (second,) = learner.fit(1), learner.fit(1, resume=True)
 

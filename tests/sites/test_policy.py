@@ -10,8 +10,6 @@ from structlog.testing import capture_logs
 from torch import nn
 
 from fedq import serde
-from fedq._run.job_file import load_job
-from fedq._run.run_folder import RunFolder
 from fedq_common.concurrency import race
 from fedq_common.errors import FedqError, InvalidInput, RunFailed
 from fedq_common.transport.memory import MemoryTransport
@@ -76,7 +74,7 @@ async def send_unasked(job, site):
     transport = MemoryTransport()
     worker = Worker(transport, WorkerSettings("cpu", site, in_process=True))
     with ExitStack() as resources:
-        run = RunFolder(load_job(job.file, []), job.out, resources).run()
+        run = await job.stored_run(resources)
         await race(Engine(run, transport, job.out, Timeouts(refusal=0)).execute(), worker.serve())
     return run
 
@@ -117,7 +115,7 @@ async def test_the_first_form_that_the_site_allows_is_chosen(tmp_path, policy, f
     job = await SiteJob(tmp_path / "b", [site.change(policy=policy)], "noisy").run()
 
     with ExitStack() as resources:
-        stored = RunFolder(load_job(job.file, []), job.out, resources).run()
+        stored = await job.stored_run(resources)
     assert stored.plan.blueprint.form.kind == form
     assert job.bits == expected.bits
 

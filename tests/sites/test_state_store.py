@@ -27,7 +27,7 @@ def s3():
         yield client
 
 
-async def test_state_on_s3_outlives_its_worker_and_old_versions_are_released(tmp_path, s3):
+async def test_state_on_s3_outlives_its_worker_and_old_versions_are_pruned(tmp_path, s3):
     site = Site(tmp_path, "north")
     unbroken = await SiteJob(tmp_path / "a", [site], rounds=5, **STATEFUL).run()
     in_folder = [file.name for file in site.states()]
@@ -41,7 +41,7 @@ async def test_state_on_s3_outlives_its_worker_and_old_versions_are_released(tmp
     assert job.bits == unbroken.bits
     keys = [each["Key"] for each in s3.list_objects_v2(Bucket="north-fedq")["Contents"]]
     assert all(key.startswith("state/runs/") for key in keys)
-    # The last commit's, and the one before it, which only a further task could release.
+    # The last commit's, and the one before it, which only a further task could prune.
     assert [key.rpartition("/")[2] for key in keys] == in_folder
     assert [name.partition("-")[0] for name in in_folder] == ["12", "15"]
     assert not site.state.exists()
@@ -63,7 +63,7 @@ async def test_missing_state_is_an_error_and_never_zeros(tmp_path, mishap):
     assert len((await job.run("rounds=2")).history) == 2
 
 
-async def test_a_late_task_releases_nothing_that_a_newer_one_has_written(tmp_path):
+async def test_a_late_task_prunes_nothing_that_a_newer_one_has_written(tmp_path):
     site = Site(tmp_path, "north")
     store, blobs = SiteStore(load_site(site.file)), {}
     for name, steps in {"old": 1, "committed": 2, "rival": 2, "newer": 3}.items():
@@ -71,6 +71,6 @@ async def test_a_late_task_releases_nothing_that_a_newer_one_has_written(tmp_pat
         blobs[name] = blob_of(file)
         await store.save_state("run", "../north", steps, blobs[name], file)
 
-    await store.release("run", "../north", 2, blobs["committed"])
+    await store.prune("run", "../north", 2, blobs["committed"])
 
     assert [file.read_text() for file in site.states()] == ["committed", "newer"]

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from fedq._run.command import run_job
 from fedq._run.job_file import load_job
 from fedq._run.local_cluster import ClusterSettings
+from fedq._run.run_folder import RunFolder
 from fedq_worker.worker import WorkerSettings
 from support import zoo
 
@@ -71,6 +72,10 @@ class Job:
         cluster = ClusterSettings(broker, workers, device, "warning", tuple(sites), capture=capture)
         await run_job(load_job(self.file, list(overrides)), self.file, self.out, cluster)
         return self
+
+    async def stored_run(self, resources):
+        """As `fedq run` has it before the engine starts, where no site must be asked."""
+        return await RunFolder(load_job(self.file, []), self.out, resources).admitted_run(ask=None)
 
     @property
     def history(self):

@@ -6,8 +6,6 @@ from contextlib import ExitStack
 
 from safetensors.torch import load, save
 
-from fedq._run.job_file import load_job
-from fedq._run.run_folder import RunFolder
 from fedq_common.concurrency import race
 from fedq_common.data.batches import examples_in
 from fedq_common.transport.memory import MemoryTransport
@@ -64,6 +62,6 @@ async def run_against(job, play, patience=None, transport=None):
             await link.close()
 
     with ExitStack() as resources:
-        run = RunFolder(load_job(job.file, []), job.out, resources).run()
+        run = await job.stored_run(resources)
         await race(Engine(run, transport, job.out, patience).execute(), serve())
     return job

@@ -89,6 +89,11 @@ class Ledger:
         """Set aside a run's whole cost, or raise OverBudget. Asking again adds only the excess."""
         self._append(_Entry(kind="reserve", run=run, delta=self._delta, charges=charges))
 
+    def require_room(self, run: str, charges: Sequence[Charge]) -> None:
+        """Raise OverBudget if `reserve` would, and write nothing."""
+        self._catch_up()
+        self._require_room(run, self._reserved[run] | _steps_in(charges) | self._charged[run])
+
     def charge(self, run: str, release: str, charges: Sequence[Charge]) -> None:
         """Pay for a release, once however often it is named: out of the run's reservation while
         that lasts, and then out of what is left. Raises OverBudget.

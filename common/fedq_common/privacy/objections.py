@@ -1,6 +1,7 @@
 """What cannot be made private. A coordinator asks before a run, and a site asks again."""
 
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 from torch import jit, nn
@@ -54,48 +55,28 @@ def form_objection(form: Form) -> str | None:
     return None
 
 
-def job_objection(job: Job) -> str | None:
+def job_objections(job: Job) -> Iterator[str]:
     """Under DP-SGD a strategy sees only noised gradients, so every strategy may stay."""
-    if job.privacy is None:
-        return None
-    if reason := _files_objection(job, is_noised=job.privacy.noises_metrics):
-        return reason
-    if job.privacy.unit == "record":
-        return (
-            None if job.train.shuffle else "its batches are drawn at random; remove train.shuffle"
-        )
-    strategy, name = strategy_named(job.strategy), f"the strategy {job.strategy.name}"
-    if not takes_the_mean(strategy):
-        return f"{name} looks at each client's update, where only their noised mean may be used"
-    if strategy.extras:
-        return f"{name} would release its clients' {strategy.extras[0]} without noise"
-    if strategy.results_per_round(job):
-        return f"{name} counts clients as they arrive, which is not a random sample"
-    if job.personal:
-        return "personal layers would be released without noise; remove [personal]"
-    if job.round.deadline:
-        return "one client could decide whether another is counted; remove round.deadline"
-    return None
-
-
-def _files_objection(job: Job, *, is_noised: bool) -> str | None:
+    assert job.privacy
     trained = Counter(Path(path).resolve() for path in job.data.train)
-    for path, count in trained.items():
-        if count > 1:
-            return f"data.train lists {path.name} more than once, but each record is counted once"
+    for path in (path for path, count in trained.items() if count > 1):
+        yield f"data.train lists {path.name} more than once, but each record is counted once"
     for split in HELD_OUT:
         held_out = getattr(job.data, split)
-        if held_out and Path(held_out).resolve() in trained and not is_noised:
-            return f"data.{split} is also a training file, and its scores would have no noise"
-    return None
-
-
-def limit_objection(job: Job, *, is_scored: bool) -> str | None:
-    """Why data with a privacy_limit cannot serve the job, whatever is left of the budget."""
-    if job.privacy is None:
-        return "it has a privacy_limit, so training must be private; add [privacy]"
-    if job.privacy.unit == "client":
-        return 'it has a privacy_limit, and unit = "client" adds no noise where the data is'
-    if is_scored and not job.privacy.noises_metrics:
-        return "it has a privacy_limit, so its scores must be noised; set privacy.metric_epsilon"
-    return None
+        if held_out and Path(held_out).resolve() in trained and not job.privacy.noises_metrics:
+            yield f"data.{split} is also a training file, and its scores would have no noise"
+    if job.privacy.unit == "record":
+        if not job.train.shuffle:
+            yield "its batches are drawn at random; remove train.shuffle"
+        return
+    strategy, name = strategy_named(job.strategy), f"the strategy {job.strategy.name}"
+    if not takes_the_mean(strategy):
+        yield f"{name} looks at each client's update, where only their noised mean may be used"
+    if strategy.extras:
+        yield f"{name} would release its clients' {strategy.extras[0]} without noise"
+    if strategy.results_per_round(job):
+        yield f"{name} counts clients as they arrive, which is not a random sample"
+    if job.personal:
+        yield "personal layers would be released without noise; remove [personal]"
+    if job.round.deadline:
+        yield "one client could decide whether another is counted; remove round.deadline"

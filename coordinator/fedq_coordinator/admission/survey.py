@@ -1,6 +1,7 @@
 """Asking each site what it allows, and the sizes and types of its data."""
 
 import hashlib
+from collections.abc import Awaitable, Callable, Mapping
 
 from fedq_common.errors import InvalidInput
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
@@ -10,15 +11,21 @@ from fedq_protos.forms import RecipeForm
 from fedq_protos.job import Job
 from fedq_protos.surveys import Survey, SurveyOutcome
 
+# Given each site's question, and the seconds after which to go on without those that are silent.
+AskSites = Callable[[Mapping[str, Survey], float | None], Awaitable[dict[str, SurveyOutcome]]]
 
-def question(run: str, job: Job, dataset: str | None, recipes: list[RecipeForm]) -> Survey:
+
+def question(
+    run: str, job: Job, dataset: str | None, recipes: list[RecipeForm], *, uses_dp: bool = False
+) -> Survey:
     """Not yet addressed to any site."""
     return Survey(
         id="survey",
         inbox="survey",
         run=run,
         round=0,
-        needs=["survey"],
+        needs=["survey", "privacy"] if uses_dp else ["survey"],
+        is_private=uses_dp,
         stall_timeout=job.round.stall_timeout,
         recipes=recipes,
         dataset=dataset,
@@ -27,20 +34,20 @@ def question(run: str, job: Job, dataset: str | None, recipes: list[RecipeForm])
     )
 
 
-async def ask_sites(dispatcher: Dispatcher, question: Survey) -> dict[str, SurveyOutcome]:
-    """Put the question to one worker of each of the dispatcher's sites."""
+async def ask_sites(
+    dispatcher: Dispatcher, questions: Mapping[str, Survey], deadline: float | None = None
+) -> dict[str, SurveyOutcome]:
+    """Put each question to one worker of its site."""
 
-    def addressed(site: str) -> Survey:
+    def addressed(site: str, question: Survey) -> Survey:
         # Named by its content, so that an answer left from an earlier start fits or is dropped.
         content = f"{site} {canonical_json(question, without={'run'})}"
         name = f"survey-0-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
         return question.model_copy(update={"id": name, "inbox": dispatcher.inbox, "site": site})
 
-    sites = list(dispatcher.progress.workers)
-    answers = {}
-    results = await perform_all(dispatcher, [addressed(site) for site in sites])
-    for site, result in zip(sites, results, strict=True):
+    requests, answers = [addressed(*each) for each in questions.items()], {}
+    for request, result in await perform_all(dispatcher, requests, deadline):
         if not isinstance(result.outcome, SurveyOutcome):
-            raise InvalidInput(f"site {site} gave no answer to the survey")
-        answers[site] = result.outcome
+            raise InvalidInput(f"site {request.site} gave no answer to the survey")
+        answers[request.site] = result.outcome
     return answers

@@ -7,17 +7,18 @@ Whatever reads a ledger blocks.
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import structlog
 
-from fedq_common.errors import InvalidInput, NotAllowed, OverBudget
+from fedq_common.errors import NotAllowed, OverBudget
 from fedq_common.privacy.accounting import default_delta
 from fedq_common.privacy.ledger import DamagedLedger, Ledger
+from fedq_coordinator.admission.rules import Facts, LimitedData
 from fedq_coordinator.service.callers import label
 from fedq_coordinator.service.catalog import Catalog, DataEntry, DatasetEntry, RunEntry
 from fedq_coordinator.service.folders import Folders
-from fedq_coordinator.state.plan import Plan
 from fedq_protos.privacy import Balance, Charge
 from fedq_protos.service import TensorInfo
 
@@ -58,17 +59,20 @@ class Budgets:
                 f"{label(data.info)} has a privacy_limit, so {reason}. It has {self.balance(data)}"
             )
 
-    def admit(self, plan: Plan, datasets: Mapping[str, DatasetEntry]) -> None:
-        """Refuse a run that would release from limited data what no ledger could count."""
-        for split, dataset in datasets.items():
-            self.refuse(dataset, _objection(plan, split))
-        if plan.privacy and not plan.privacy.scores and (trained := datasets.get("train")):
-            for split, dataset in datasets.items():
-                if split != "train" and set(dataset.origins) & set(trained.origins):
-                    raise InvalidInput(
-                        f"the run cannot be private: its {split} data holds the training "
-                        "records, and their scores would have no noise; give metric_eps"
-                    )
+    def facts_about(self, datasets: Mapping[str, DatasetEntry], facts: Facts) -> Facts:
+        """With what admission must know of these uploads, which are by split."""
+        trained = set(datasets["train"].origins if "train" in datasets else ())
+        return replace(
+            facts,
+            limited=[
+                LimitedData(label(its.info), self.balance(its), split == "train", split != "train")
+                for split, its in datasets.items()
+                if self.is_limited(its.origins)
+            ],
+            overlapping=[
+                s for s, its in datasets.items() if s != "train" and trained & {*its.origins}
+            ],
+        )
 
     def bill(self, charges: list[Charge], datasets: Mapping[str, DatasetEntry]) -> Bill:
         """A charge for whole clients says nothing of one record, and is left out."""
@@ -125,14 +129,3 @@ def _unless_damaged(upload: DataEntry) -> Iterator[None]:
         yield
     except DamagedLedger as error:
         log.error("cannot use a ledger", upload=label(upload.info), reason=str(error))
-
-
-def _objection(plan: Plan, split: str) -> str | None:
-    if plan.blueprint.form.kind == "code":
-        return "a model that is shipped as code could do anything with the records"
-    if split != "train":
-        is_noised = plan.privacy and plan.privacy.scores
-        return None if is_noised else "its scores must be noised; give metric_eps"
-    if plan.job.protects != "record":
-        return "training must be private record by record; give eps"
-    return None

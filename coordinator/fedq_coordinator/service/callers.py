@@ -14,6 +14,8 @@ class Caller:
     call: str
     # What to tell the caller while its call is taking long.
     obstacle: Callable[[], str | None] = lambda: None
+    # It would wait for a worker for ever, so it is given up once the caller has left.
+    awaits_sites: bool = False
 
     def owns(self, info: Info) -> bool:
         return self.is_admin or info.owner == self.user

@@ -130,7 +130,7 @@ async def _predict(run: StoredRun, dispatcher: Dispatcher, out: Path) -> Record:
     ]
     kept_as: dict[str, list[str]] = {}
     uploaded: list[Result] = []
-    for task, result in zip(work, await perform_all(dispatcher, work), strict=True):
+    for task, result in await perform_all(dispatcher, work):
         if not isinstance(done := result.outcome, PredictOutcome):
             raise RunFailed(f"site {task.site} returned no predictions")
         if done.kept_as:

@@ -1,12 +1,16 @@
-"""Admitting runs: new ones, and more rounds for one that has ended."""
+"""Launching runs: new ones, and more rounds for one that has ended."""
 
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InUse, InvalidInput, NotAllowed
+from fedq_coordinator.admission.admit import admit
+from fedq_coordinator.admission.rules import Facts, problems_of, refuse
 from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.service import fit_schedule, inference, plans
 from fedq_coordinator.service.budgets import Bill, Budgets
@@ -23,13 +27,13 @@ from fedq_coordinator.service.exports import Exports
 from fedq_coordinator.service.folders import Folders, make_durable
 from fedq_coordinator.service.inference import Checkpoint
 from fedq_coordinator.service.runs import RunSupervisor
+from fedq_coordinator.service.sites import Sites
 from fedq_coordinator.service.transfers import Transfers, arrived
 from fedq_coordinator.state import privacy_cost
 from fedq_coordinator.state.plan import ClientProgress, Past, Plan
 from fedq_coordinator.state.store import StoredRun, new_run_id, open_store
 from fedq_protos.names import Blob
 from fedq_protos.service import Launch, Resume, RunInfo, StartInference, StartTraining
-from fedq_protos.shards import Shard
 
 Files = dict[Blob, Path]
 Datasets = Mapping[str, DatasetEntry]
@@ -46,7 +50,7 @@ class Launches:
         runs: RunSupervisor,
         exports: Exports,
         budgets: Budgets,
-        sites: list[str],
+        sites: Sites,
     ) -> None:
         self._catalog, self._folders, self._transfers = catalog, folders, transfers
         self._runs, self._exports, self._budgets, self._sites = runs, exports, budgets, sites
@@ -54,20 +58,20 @@ class Launches:
     async def train(self, caller: Caller, call: StartTraining) -> RunInfo:
         """A model's new run starts from its uploaded weights, and ends its earlier checkpoints."""
         name, catalog = new_run_id(), self._catalog
-        self._model(caller, call)
+        self._ended_run_of(self._model(caller, call))
         start, files = await in_thread(self._receive, caller, call)
+        plan, leg = plans.with_datasets(start.plan, self._datasets(call)), None
+        plans.check_plan(plan, self._sites.private)
+        if call.pace:
+            fresh = dict.fromkeys(plan.clients, ClientProgress())
+            course, leg = fit_schedule.next_schedule(plan, 0, fresh, call.pace)
+            plan = plan.model_copy(update=dict(course))
+        # The noise is the service's own choice, whatever the caller's plan says of it.
+        plan = await self._admit(caller, name, plan, call, privacy_cost.calibrated)
         async with self._folders.unless_listed(name, catalog), catalog.changing:
             model, datasets = self._model(caller, call), self._datasets(call)
-            earlier = catalog.find(RunEntry, model.info.run or "") if model else None
-            if earlier:
-                _require_ended(earlier.info)
-            plan = plans.with_datasets(start.plan, datasets)
-            plans.check_plan(plan, self._sites)
-            course = leg = None
-            if call.pace:
-                fresh = dict.fromkeys(plan.clients, ClientProgress())
-                course, leg = fit_schedule.next_schedule(plan, 0, fresh, call.pace)
-            plan, bill = await in_thread(self._priced, plan, course, datasets, None, 0)
+            earlier = self._ended_run_of(model)
+            plan, bill = await in_thread(self._billed, plan, datasets)
             await in_thread(self._store, name, Checkpoint(name, plan, start.head, {}), files)
             run = _new_run(
                 name,
@@ -92,29 +96,29 @@ class Launches:
             return run.info
 
     async def resume(self, caller: Caller, call: Resume) -> RunInfo:
+        run = self._catalog.get(RunEntry, call.run)
+        caller.must_own(run.info, "resume the run")
+        _require_ended(run.info)
+        if run.info.kind != "train" or (run.info.state == "finished" and not call.pace):
+            raise InvalidInput(f"run {call.run} has no rounds left to train")
+        async with self._runs.reading(call.run) as stored:
+            done, course, leg = stored.head.round, run.course, run.info.leg
+        if early_stopping.is_finished(stored) and stored.evaluated < stored.plan.job.rounds:
+            raise InvalidInput(f"run {call.run} stopped early, and would at once again")
+        self._require_same_limits(run, stored.plan)
+        calibrate = None
+        if call.pace:
+            course, leg = fit_schedule.next_schedule(stored.plan, done, stored.clients, call.pace)
+            past, unscored = await in_thread(_past, stored, course), done - stored.evaluated
+            calibrate = partial(privacy_cost.calibrated, past=past, unscored=unscored)
+        plan = stored.plan.model_copy(update=dict(course or {}))
+        plan = await self._admit(caller, call.run, plan, run.info, calibrate)
         async with self._catalog.changing:
-            run = self._catalog.get(RunEntry, call.run)
-            caller.must_own(run.info, "resume the run")
-            _require_ended(run.info)
-            if run.info.kind != "train" or (run.info.state == "finished" and not call.pace):
-                raise InvalidInput(f"run {call.run} has no rounds left to train")
-            datasets = self._datasets(run.info)
-            course, leg, bill = run.course, run.info.leg, run.bill
-            async with self._runs.reading(call.run) as stored:
-                if early_stopping.is_finished(stored) and stored.evaluated < stored.plan.job.rounds:
-                    raise InvalidInput(f"run {call.run} stopped early, and would at once again")
-                if self._budgets.is_limited(run.origins) and not stored.plan.is_limited:
-                    raise NotAllowed(f"run {call.run} is from before its data had a privacy_limit")
-                if call.pace:
-                    done = stored.head.round
-                    course, leg = fit_schedule.next_schedule(
-                        stored.plan, done, stored.clients, call.pace
-                    )
-                    past = await in_thread(_past, stored, course)
-                    plan, bill = await in_thread(
-                        self._priced, stored.plan, course, datasets, past, done - stored.evaluated
-                    )
-                    course = course.model_copy(update={"privacy": plan.privacy})
+            if self._catalog.get(RunEntry, call.run) != run:
+                raise InUse(f"another call has just resumed or replaced run {call.run}")
+            self._require_same_limits(run, stored.plan)
+            _, bill = await in_thread(self._billed, plan, self._datasets(run.info))
+            course = course and course.model_copy(update={"privacy": plan.privacy})
             changes = {
                 "state": "running",
                 "error": None,
@@ -135,25 +139,17 @@ class Launches:
         start, files = await in_thread(self._receive, caller, call)
         own = [blob for shard in call.shards for blob in shard.blobs()]
         examples = await in_thread(self._files, caller, call, own)
+        untrained = Checkpoint(name, start.plan, start.head, {})
+        async with self._aimed(caller, call, untrained, files) as (aimed, _):
+            pass
+        await self._admit(caller, aimed.run, aimed.plan, call)
         async with self._folders.unless_listed(name, catalog), catalog.changing:
-            model, datasets = self._model(caller, call), self._datasets(call)
-            stored = datasets.get("test")
-            shards = plans.shards_of(stored, divided=False) if stored else call.shards
-            if not shards or not all(shard.rows for shard in shards):
-                raise InvalidInput(f"there are no examples to {call.kind} on")
-            plans.check_sites((shard.site for shard in shards), self._sites)
-            if stored and call.kind == "predict":
-                await self._exports.allow_records(caller, stored.origins, "predict on")
-            if model and model.info.run:
-                async with self._runs.reading(model.info.run) as last:
-                    newest = Checkpoint(last.id, last.plan, last.head, last.clients)
-                    aimed = await in_thread(self._aimed, newest, call, shards, datasets)
-                    files = {blob: last.blobs.path(blob) for blob in aimed.blobs()}
-                    await in_thread(self._store, name, aimed, files | examples, commit=True)
-            else:
-                untrained = Checkpoint(name, start.plan, start.head, {})
-                aimed = await in_thread(self._aimed, untrained, call, shards, datasets)
-                await in_thread(self._store, name, aimed, files | examples, commit=True)
+            # Again, since only now does the newest checkpoint stay where it is.
+            async with self._aimed(caller, call, untrained, files) as (aimed, weights):
+                datasets = self._datasets(call)
+                plan, bill = await in_thread(self._billed, aimed.plan, datasets, trains=False)
+                begin = aimed._replace(plan=plan)
+                await in_thread(self._store, name, begin, weights | examples, commit=True)
             run = _new_run(
                 name,
                 caller,
@@ -163,35 +159,60 @@ class Launches:
                 metric=call.metric or aimed.plan.job.train.loss,
                 metric_key="test_accuracy" if call.metric == "accuracy" else "test_loss",
             )
-            bill = self._budgets.bill(privacy_cost.cost_of(aimed.plan), datasets)
             await self._launch(caller, run.model_copy(update={"bill": bill}))
             return run.info
 
-    def _priced(
+    @asynccontextmanager
+    async def _aimed(
+        self, caller: Caller, call: StartInference, untrained: Checkpoint, its_files: Files
+    ) -> AsyncIterator[tuple[Checkpoint, Files]]:
+        """The model's newest checkpoint with the call's examples, and the files of its blobs."""
+        model, stored = self._model(caller, call), self._datasets(call).get("test")
+        shards = plans.shards_of(stored, divided=False) if stored else call.shards
+        if not shards or not all(shard.rows for shard in shards):
+            raise InvalidInput(f"there are no examples to {call.kind} on")
+        plans.check_sites((shard.site for shard in shards), self._sites.private)
+        if stored and call.kind == "predict":
+            await self._exports.allow_records(caller, stored.origins, "predict on")
+        about = call, shards, stored.info.privacy_delta if stored else None
+        if not (model and model.info.run):
+            yield await in_thread(inference.aimed_at, untrained, *about), its_files
+            return
+        async with self._runs.reading(model.info.run) as last:
+            newest = Checkpoint(last.id, last.plan, last.head, last.clients)
+            aimed = await in_thread(inference.aimed_at, newest, *about)
+            yield aimed, {blob: last.blobs.path(blob) for blob in aimed.blobs()}
+
+    async def _admit(
         self,
+        caller: Caller,
+        run: str,
         plan: Plan,
-        course: ResumeSettings | None,
-        datasets: Datasets,
-        past: Past | None,
-        unscored: int,
-    ) -> tuple[Plan, Bill]:
-        """The noise is the service's own choice, whatever the caller's plan says of it."""
-        plan = plan.model_copy(update=dict(course or {}))
-        plans.check_plan(plan, self._sites)
-        plan = self._admitted(privacy_cost.calibrated(plan, past, unscored=unscored), datasets)
+        asked: Launch | RunInfo,
+        calibrate: Callable[[Plan], Plan] | None = None,
+    ) -> Plan:
+        """Without the catalog's lock, since a site may take any time to answer."""
+        facts = Facts.of(plan, trains=not isinstance(asked, StartInference))
+        facts = await in_thread(self._budgets.facts_about, self._datasets(asked), facts)
+        ask = partial(self._sites.ask, caller)
+        return await admit(run, plan, facts, ask, calibrate, resuming=isinstance(asked, RunInfo))
+
+    def _billed(self, plan: Plan, datasets: Datasets, *, trains: bool = True) -> tuple[Plan, Bill]:
+        """With the catalog's lock. An upload may have got a limit during the admission."""
+        facts = self._budgets.facts_about(datasets, Facts.of(plan, trains=trains))
+        refuse(problems_of(facts))
+        plan = plan.model_copy(update={"is_limited": bool(facts.limited)})
         return plan, self._budgets.bill(privacy_cost.cost_of(plan), datasets)
 
-    def _aimed(
-        self, model: Checkpoint, call: StartInference, shards: list[Shard], datasets: Datasets
-    ) -> Checkpoint:
-        delta = datasets["test"].info.privacy_delta if "test" in datasets else None
-        aimed = inference.aimed_at(model, call, shards, delta)
-        return aimed._replace(plan=self._admitted(aimed.plan, datasets))
+    def _require_same_limits(self, run: RunEntry, plan: Plan) -> None:
+        if self._budgets.is_limited(run.origins) and not plan.is_limited:
+            name = run.info.identifier
+            raise NotAllowed(f"run {name} is from before its data had a privacy_limit")
 
-    def _admitted(self, plan: Plan, datasets: Datasets) -> Plan:
-        self._budgets.admit(plan, datasets)
-        is_limited = any(self._budgets.is_limited(each.origins) for each in datasets.values())
-        return plan.model_copy(update={"is_limited": is_limited})
+    def _ended_run_of(self, model: ModelEntry | None) -> RunEntry | None:
+        if earlier := self._catalog.find(RunEntry, model.info.run or "") if model else None:
+            _require_ended(earlier.info)
+        return earlier
 
     async def _launch(self, caller: Caller, run: RunEntry, others: Iterable[Entry] = ()) -> None:
         try:

@@ -7,8 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel, ValidationError
 
 from fedq_common.errors import InvalidInput
-from fedq_common.privacy.objections import form_objection, job_objection
-from fedq_common.strategies import objection, strategy_named
+from fedq_common.strategies import strategy_named
 from fedq_coordinator.service.catalog import DatasetEntry
 from fedq_coordinator.state.plan import Head, Plan
 from fedq_protos.names import POOL
@@ -75,15 +74,10 @@ def check_plan(plan: Plan, served: list[str]) -> None:
     for part in (part for part, is_sound in sound.items() if not is_sound):
         raise InvalidInput(f"the plan does not agree with its job about {part}")
     try:
-        reason = objection(strategy_named(plan.job.strategy), plan.job)
+        strategy_named(plan.job.strategy)
     except ValidationError as error:
         reason = error.errors()[0]["msg"]
-    if reason:
-        raise InvalidInput(f"the strategy {plan.job.strategy.name} is refused: {reason}")
-    if plan.job.privacy and (
-        reason := job_objection(plan.job) or form_objection(plan.blueprint.form)
-    ):
-        raise InvalidInput(f"the run cannot be private: {reason}")
+        raise InvalidInput(f"the strategy {plan.job.strategy.name} is refused: {reason}") from error
 
 
 def check_sites(sites: Iterable[str], served: list[str]) -> None:

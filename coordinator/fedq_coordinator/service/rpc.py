@@ -33,7 +33,6 @@ _REPEATABLE = (calls.Hello, calls.Put, calls.Get, calls.GetStatus)
 @dataclass
 class _Work:
     caller: Caller
-    call: Call
     answer: asyncio.Task[bytes]
     asked_at: float = 0
 
@@ -63,7 +62,7 @@ class RpcServer:
     def forget_forsaken(self) -> None:
         for key, work in list(self._work.items()):
             if time.monotonic() - work.asked_at > _FORSAKEN_SECONDS:
-                if isinstance(work.call, calls.AskSites):  # It would wait for a worker for ever.
+                if work.caller.awaits_sites:
                     work.answer.cancel()
                 if work.answer.done():
                     del self._work[key]
@@ -86,7 +85,7 @@ class RpcServer:
         if key not in self._work or self._work[key].answer.cancelled():
             caller = Caller(user, user in self._admins, call.id)
             handling = self._background.create_task(self._handle(caller, call))
-            self._work[key] = _Work(caller, call, handling)
+            self._work[key] = _Work(caller, handling)
         work = self._work[key]
         work.asked_at = time.monotonic()
         await asyncio.wait([work.answer], timeout=_PENDING_SECONDS)

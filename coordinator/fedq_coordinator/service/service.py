@@ -86,10 +86,8 @@ class Service:
         transfers = self._transfers = Transfers(catalog, folders)
         uploads = Uploads(catalog, folders, transfers, budgets)
         exports = Exports(catalog, folders, transfers, runs, budgets)
-        launches = Launches(
-            catalog, folders, transfers, runs, exports, budgets, list(settings.sites)
-        )
         sites = self._sites = Sites(list(settings.sites), folders, transport, runs, monitor)
+        launches = Launches(catalog, folders, transfers, runs, exports, budgets, sites)
         self._status_source = monitor.source = ServiceStatusSource(
             catalog, folders, budgets, runs, self
         )
@@ -117,7 +115,7 @@ class Service:
             calls.AskBudget: exports.budget,
             calls.GetStatus: exports.get_status,
             calls.Export: exports.export,
-            calls.AskSites: sites.ask,
+            calls.AskSites: sites.answer,
             calls.ListOffers: sites.list_offers,
             calls.ListWorkers: sites.list_workers,
         }

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 
 from fedq_common.concurrency import in_thread, task_group
@@ -23,7 +23,7 @@ from fedq_protos import service as calls
 from fedq_protos.names import POOL
 from fedq_protos.reports import Claim, ClaimReply
 from fedq_protos.service import SiteInfo, WorkerInfo
-from fedq_protos.surveys import Survey
+from fedq_protos.surveys import Survey, SurveyOutcome
 from fedq_protos.wire import BadMessage, decode, encode
 
 # Less than a worker waits for the answer to its claim.
@@ -45,16 +45,24 @@ class Sites:
         runs: RunSupervisor,
         monitor: Monitor,
     ) -> None:
-        self._private, self._folders = private, folders
+        self.private, self._folders = private, folders
         self._transport, self._runs, self._monitor = transport, runs, monitor
         self._offers: dict[str, list[str]] = {}
         self._one_listing = asyncio.Lock()
 
-    async def ask(self, caller: Caller, call: calls.AskSites) -> calls.Answers:
-        check_sites(call.sites, self._private)
-        async with self._dispatcher(call.sites) as dispatcher:
-            caller.obstacle = dispatcher.progress.obstacle
-            return calls.Answers(by_site=await survey.ask_sites(dispatcher, call.question))
+    async def answer(self, caller: Caller, call: calls.AskSites) -> calls.Answers:
+        questions = dict.fromkeys(call.sites, call.question)
+        return calls.Answers(by_site=await self.ask(caller, questions, None))
+
+    async def ask(
+        self, caller: Caller, questions: Mapping[str, Survey], deadline: float | None
+    ) -> dict[str, SurveyOutcome]:
+        check_sites(questions, self.private)
+        async with self._dispatcher(list(questions)) as dispatcher:
+            caller.obstacle, caller.awaits_sites = dispatcher.progress.obstacle, True
+            answers = await survey.ask_sites(dispatcher, questions, deadline)
+        caller.obstacle, caller.awaits_sites = lambda: None, False
+        return answers
 
     async def list_offers(self, _caller: Caller, _call: calls.ListOffers) -> calls.Offers:
         """For a site whose workers are busy, what it last answered. Nothing for one without any."""
@@ -62,18 +70,18 @@ class Sites:
         async def refresh(site: str) -> None:
             with suppress(TimeoutError, InvalidInput):
                 async with self._dispatcher([site]) as dispatcher, asyncio.timeout(_OFFER_SECONDS):
-                    answers = await survey.ask_sites(dispatcher, _BARE_QUESTION)
+                    answers = await survey.ask_sites(dispatcher, {site: _BARE_QUESTION})
                     self._offers[site] = answers[site].datasets
 
-        async with self._link(self._private) as (link, _):
-            served = [site for site in self._private if (await link.queue_stats(site)).workers]
+        async with self._link(self.private) as (link, _):
+            served = [site for site in self.private if (await link.queue_stats(site)).workers]
         async with task_group() as asking:
             for site in served:
                 asking.create_task(refresh(site))
         return calls.Offers(by_site={site: self._offers.get(site, []) for site in served})
 
     async def list_workers(self, _caller: Caller, _call: calls.ListWorkers) -> calls.WorkerList:
-        return calls.WorkerList(sites=await self.workers_at([POOL, *self._private]))
+        return calls.WorkerList(sites=await self.workers_at([POOL, *self.private]))
 
     async def workers_at(self, sites: list[str]) -> list[SiteInfo]:
         """Each idle worker takes one empty task, and so reveals itself by its claim. None is

@@ -163,10 +163,6 @@ class StoredRun:
             if not path.is_file() or blob_of(path) != blob:
                 raise InvalidInput(f"{path} is missing or damaged; restore it from a backup")
 
-    def set_rounds(self, rounds: int) -> None:
-        job = self.plan.job.model_copy(update={"rounds": rounds})
-        self.amend(self.plan.model_copy(update={"job": job}), {})
-
     def amend(self, plan: Plan, clients: dict[str, ClientProgress]) -> None:
         """Change how the run goes on from its last commit."""
         with self._database:

@@ -12,7 +12,7 @@ from fedq._api.references import Identified, stored
 from fedq._api.service_client import ServiceClient, made
 from fedq._api.surveys import ask_sites
 from fedq._api.transfer import transferring
-from fedq._planning.draft import profiles_in
+from fedq._planning.planner import profiles_in
 from fedq_common.data.columns import TARGET, input_columns
 from fedq_common.errors import InvalidInput, NotAllowed
 from fedq_common.files import blob_of, scratch_folder

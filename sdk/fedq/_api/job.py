@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fedq._api import optimizers
-from fedq._planning.draft import check_strategy
+from fedq._planning.planner import require_installed
 from fedq._toml import explain
 from fedq_common.errors import InvalidInput
 from fedq_common.strategies import BUILT_IN, ENTRY_POINTS
@@ -52,7 +52,7 @@ def job_for(
         job = Job.model_validate(whole)
     except ValidationError as error:
         raise InvalidInput(explain(error, whole)) from None
-    check_strategy(job)
+    require_installed(job)
     return job
 
 

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from fedq._api import models
+from fedq._api.bars import notice
 from fedq._api.data import SCRATCH, RemoteDataset
 from fedq._api.job import Table, differences, with_defaults
 from fedq._api.local_data import inputs_of, table_of
-from fedq._api.planning import Planner, require_same_scale
+from fedq._api.planning import RemotePlanning, require_same_scale
 from fedq._api.references import Reference
 from fedq._api.run import get_status
 from fedq._api.service_client import ServiceClient
@@ -37,6 +38,7 @@ def launch(
     blobs: BlobFolder,
     needed: Iterable[Blob],
     label: str | None,
+    progress: bool,
     **fields: object,
 ) -> RunInfo:
     """`needed` are the blobs in the folder that the service may lack."""
@@ -44,14 +46,20 @@ def launch(
     with transferring(service, label) as moving:
         call = moving.made(launching, start=plan, **fields)
         moving.upload(files_in(blobs.folder, [plan, *needed]))
-        return service.call(call, RunInfo)
+        return admitted(service, call, progress=progress)
+
+
+def admitted(service: ServiceClient, call: calls.Call, *, progress: bool) -> RunInfo:
+    """A run with DP is admitted only once its sites have answered."""
+    with notice(progress) as show:
+        return service.call(call, RunInfo, show=show)
 
 
 @dataclass(frozen=True)
 class Launcher:
     """For one learner, whose model is on the service."""
 
-    planner: Planner
+    planning: RemotePlanning
     job: Job
     start: Start
     model: Reference
@@ -70,7 +78,7 @@ class Launcher:
             return self._launch(calls.StartTraining, BlobFolder(scratch / "blobs"), [], fields)
 
     def resume(self, pace: FitRequest, *, any_optimizer: bool) -> RunInfo:
-        service = self.planner.service
+        service = self.planning.service
         if not (run := models.describe(service, self.model.identifier).run):
             raise NotFound("there is nothing to resume: the model has not been fitted")
         was, now = with_defaults(get_status(service, run).run.settings), self._settings()
@@ -81,7 +89,8 @@ class Launcher:
                 f"a resumed fit keeps the settings that it began with, but {'; '.join(changed)}. "
                 "Only the arguments of `fit`, such as lr and batch_size, may change"
             )
-        return service.call(calls.Resume(run=run, pace=pace, device=self.device), RunInfo)
+        call = calls.Resume(run=run, pace=pace, device=self.device)
+        return admitted(service, call, progress=self.planning.progress)
 
     def infer(
         self, kind: str, data: Any, batch_size: int | None, scoring: Table, timeout: float
@@ -93,7 +102,7 @@ class Launcher:
             blobs = BlobFolder(scratch / "blobs")
             if isinstance(origin, DataSettings):
                 splits = ["test", "train"] if kind == "test" else ["predict", "test"]
-                shards = self.planner.site_shards(plan, origin, splits)
+                shards = self.planning.site_shards(plan, origin, splits)
             else:
                 require_same_scale(plan, {"the uploaded data": 1})
                 if origin:
@@ -120,8 +129,16 @@ class Launcher:
     def _launch(
         self, call: type[Launch], blobs: BlobFolder, examples: list[Blob], fields: dict[str, Any]
     ) -> RunInfo:
-        label = "Sending the examples" if examples and self.planner.progress else None
+        label = "Sending the examples" if examples and self.planning.progress else None
         about = {"name": self.model.name, "model": self.model.identifier, "device": self.device}
         return launch(
-            self.planner.service, call, self.start, blobs, examples, label, **about, **fields
+            self.planning.service,
+            call,
+            self.start,
+            blobs,
+            examples,
+            label,
+            self.planning.progress,
+            **about,
+            **fields,
         )

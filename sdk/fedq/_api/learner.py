@@ -13,7 +13,7 @@ from fedq._api.job import Table, job_for
 from fedq._api.launching import Launcher
 from fedq._api.local_data import Examples, Inputs
 from fedq._api.optimizers import Adam, Optimizer
-from fedq._api.planning import Planner, naming_model, package_of
+from fedq._api.planning import RemotePlanning, naming_model, package_of
 from fedq._api.privacy import DEFAULT_MAX_GRAD_NORM, Defaults
 from fedq._api.references import Reference, reference_to, stored
 from fedq._api.run import Metric, Record, Run, check_waiting, get_status, metric_of
@@ -80,7 +80,7 @@ class RemoteLearner:
         if str(device) not in _DEVICES:
             raise InvalidInput(unknown("device", str(device), _DEVICES))
         self._connection, self._service = connection, connection._service
-        planner = Planner(self._service, connection._pool_trusts, progress)
+        planning = RemotePlanning(self._service, connection._pool_trusts, progress)
         self._progress = progress
         self._keeps_stored_optimizer = optimizer is None
         self.remote_dataset = connection.RemoteDataset(remote_dataset)
@@ -111,7 +111,7 @@ class RemoteLearner:
         )
         with scratch_folder(SCRATCH) as scratch:
             blobs = BlobFolder(scratch / "blobs")
-            plan = partial(planner.plan, job, uploads=uploads, blobs=blobs)
+            plan = partial(planning.plan, job, uploads=uploads, blobs=blobs)
             if isinstance(model, nn.Module):
                 self._module, start = model, plan(model)
                 name = type(model).__name__ if model_name is None else model_name
@@ -123,7 +123,7 @@ class RemoteLearner:
                 info, start = self._adopt(stored(model, "model"), plan, blobs, trusted)
         self.model_ref = reference_to(info)
         self._launcher = Launcher(
-            planner,
+            planning,
             job,
             naming_model(start, info.identifier),
             self.model_ref,

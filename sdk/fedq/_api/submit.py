@@ -1,17 +1,16 @@
 """`fedq submit`: all that `fedq run` does before round one, and then the service takes over."""
 
 import sys
-from contextlib import closing
 from pathlib import Path
 
 import torch
 
 from fedq._api.data import SCRATCH
 from fedq._api.launching import launch
+from fedq._api.planning import RemotePlanning
 from fedq._api.service_client import ServiceClient
-from fedq._api.surveys import UNNAMED_RUN, ask_sites
 from fedq._planning.changes import sources
-from fedq._planning.draft import Draft, check_strategy
+from fedq._planning.planner import planner_of, require_installed
 from fedq_common.files import scratch_folder
 from fedq_coordinator.service.plans import Start
 from fedq_coordinator.state.blobs import BlobFolder
@@ -25,11 +24,11 @@ def submit_job(
     welcome, folder = service.call(Hello(), Welcome), file.absolute().parent
     sys.path[:0] = [str(folder), str(Path.cwd())]
     torch.set_num_threads(job.train.threads)  # Initialisers round differently on more.
-    check_strategy(job)
+    require_installed(job)
     hashes = sources(job)
-    with closing(Draft(job)) as draft, scratch_folder(SCRATCH) as scratch:
-        question = draft.question(UNNAMED_RUN, pool_trusts=welcome.pool_trusts)
-        prepared = draft.settle(ask_sites(service, job.data, question) if question else {})
+    with planner_of(job) as planner, scratch_folder(SCRATCH) as scratch:
+        answers = RemotePlanning(service, welcome.pool_trusts, True).answers(planner, job)
+        prepared = planner.plan(answers, is_final=True)
         plan, head = prepared.save(blobs := BlobFolder(scratch / "blobs"), hashes)
         return launch(
             service,
@@ -38,5 +37,6 @@ def submit_job(
             blobs,
             plan.blobs() | head.blobs(),
             "Sending the job" if progress else None,
+            progress=True,
             name=name or (folder.name if file.stem == "job" else file.stem),
         )

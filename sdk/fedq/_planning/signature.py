@@ -33,15 +33,23 @@ class ModelSignature(NamedTuple):
 
 @torch.no_grad()
 def infer_signature(
-    model: nn.Module, summary: DataSummary, loss: Code | str, entry: str | int | None
+    model: nn.Module,
+    summary: DataSummary,
+    loss: Code | str,
+    entry: str | int | None,
+    known: InputSpec | None = None,
 ) -> ModelSignature:
-    """Also gives lazy layers their shapes."""
+    """Also gives lazy layers their shapes. `known` is how a stored graph takes its inputs."""
     with users_code("cannot make the loss"):
         scoring = objective(loss, entry)
     modes = {module: module.training for module in model.modules()}
     try:
         model.eval()
-        casting = _choose_casting(model, summary)
+        casting = (
+            known.model_copy(update={"divide_by": summary.divide_by})
+            if known
+            else _choose_casting(model, summary)
+        )
         for sample in reversed(summary.samples):
             output = _output(model, sample, casting)
             shape = _output_shape(output, loss, entry)
@@ -64,12 +72,16 @@ def infer_signature(
 
 @torch.no_grad()
 def infer_signature_on_a_copy(
-    model: nn.Module, summary: DataSummary, loss: Code | str, entry: str | int | None
+    model: nn.Module,
+    summary: DataSummary,
+    loss: Code | str,
+    entry: str | int | None,
+    known: InputSpec | None = None,
 ) -> ModelSignature:
     """Only a copy meets the records. A model may keep what it sees, and this one is shipped."""
     with users_code("cannot copy the model to try it on private data"):
         stand_in = copy.deepcopy(model)
-    signature, real = infer_signature(stand_in, summary, loss, entry), summary.samples[0]
+    signature, real = infer_signature(stand_in, summary, loss, entry, known), summary.samples[0]
     columns = {
         name: Column(dtype=dtype_name(each.dtype), shape=list(each.shape[1:]))
         for name, each in real.columns.items()

@@ -3,8 +3,9 @@
 import asyncio
 import platform
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -30,7 +31,7 @@ from fedq_coordinator.state import outputs
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.job import Job
 from fedq_protos.names import POOL
-from fedq_protos.surveys import Survey
+from fedq_protos.surveys import Survey, SurveyOutcome
 
 log = structlog.get_logger()
 
@@ -47,7 +48,7 @@ async def run_job(
         command = _Command(run_folder, job, out, settings, watch)
         name = folder.name if job_file.stem == "job" else job_file.stem
         watch.monitor.source = RunStatusSource(command.display, run_folder.id, name, job.rounds)
-        await settings.check(command.sites, resuming=not run_folder.draft)
+        await settings.check(command.sites, resuming=run_folder.is_resumed)
         structlog.contextvars.bind_contextvars(run=run_folder.id)
         try:
             run = await race(command.carry_out(folder), command.display.show())
@@ -55,16 +56,6 @@ async def run_job(
             print(_interrupted(command.run, out), file=sys.stderr)
             raise
         print(summary(run, out))
-
-
-@contextmanager
-def passing_dispatcher(
-    transport: Transport, sites: list[str], out: Path, reporter: RunReporter
-) -> Iterator[Dispatcher]:
-    """For work outside any round. A command that is killed and run again gets the same inbox."""
-    with scratch_folder("fedq-one-off-") as scratch:
-        inbox = inbox_of("errand", out / platform.node())
-        yield Dispatcher(transport, inbox, sites, scratch, Timeouts(), reporter=reporter)
 
 
 class _Command:
@@ -80,13 +71,9 @@ class _Command:
     async def carry_out(self, folder: Path) -> StoredRun:
         run_folder, settings = self._folder, self._settings
         trusting = bool(settings.site_files_of_workers(self.sites))
-        question = None
-        if run_folder.draft:
-            question = await in_thread(
-                run_folder.draft.question, run_folder.id, pool_trusts=trusting
-            )
-        if not question:
-            self.run = await in_thread(run_folder.run)
+        question = await in_thread(run_folder.question, pool_trusts=trusting)
+        if not (question or run_folder.needs_sites_to_resume()):
+            self.run = await run_folder.admitted_run(partial(self._ask, MemoryTransport()))
         if self.run and early_stopping.is_finished(self.run):
             # Only the output files may be left to write, and streams to delete on a lasting broker.
             await self._train(await settings.lasting_transport() or MemoryTransport(), None)
@@ -97,14 +84,22 @@ class _Command:
         assert self.run
         return self.run
 
+    async def _ask(
+        self, transport: Transport, questions: Mapping[str, Survey], deadline: float | None
+    ) -> dict[str, SurveyOutcome]:
+        # A command that is killed and run again gets the same inbox.
+        inbox = inbox_of("survey", self._out / platform.node())
+        reporter = RunReporter(self._monitor, self._folder.id)
+        with scratch_folder("fedq-survey-") as scratch:
+            self.display.dispatcher = Dispatcher(
+                transport, inbox, list(questions), scratch, Timeouts(), reporter=reporter
+            )
+            return await survey.ask_sites(self.display.dispatcher, questions, deadline)
+
     async def _train(self, transport: Transport, question: Survey | None) -> None:
-        if question:
-            reporter = RunReporter(self._monitor, self._folder.id)
-            with passing_dispatcher(transport, self.sites, self._out, reporter) as dispatcher:
-                self.display.dispatcher = dispatcher
-                answers = await survey.ask_sites(dispatcher, question)
-            self.run = await in_thread(self._folder.run, answers)
-        assert self.run
+        self.run = self.run or await self._folder.admitted_run(
+            partial(self._ask, transport), question
+        )
         head, form = self.run.head, self.run.plan.blueprint.form
         log.info("resuming" if head.round else "starting", round=head.round + 1, form=form.kind)
         engine = self.display.engine = Engine(self.run, transport, self._out, monitor=self._monitor)

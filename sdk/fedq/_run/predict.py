@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from fedq._planning.data import site_shards
-from fedq._planning.draft import profiles_in
+from fedq._planning.planner import profiles_in
 from fedq._run.local_cluster import ClusterSettings, assemble
 from fedq_common.concurrency import in_thread
 from fedq_common.data.splits import common_scale
@@ -53,13 +53,14 @@ async def _predict(
 
     question = survey.question(run.id, run.plan.job, data.dataset, [])
     question = question.model_copy(update={"layout": run.plan.layout})
-    answers, predicting = await survey.ask_sites(dispatcher(), question), dispatcher()
+    answers = await survey.ask_sites(dispatcher(), dict.fromkeys(data.sites, question))
+    predicting = dispatcher()
     work = [
         task
         for site, profile in profiles_in(answers).items()
         for task in _tasks(run, predicting.inbox, site, data, profile, split)
     ]
-    for task, result in zip(work, await perform_all(predicting, work), strict=True):
+    for task, result in await perform_all(predicting, work):
         await in_thread(predicting.spool.discard, result)
         if not isinstance(done := result.outcome, PredictOutcome):
             raise InvalidInput(f"site {task.site} returned no predictions")

@@ -2,33 +2,52 @@
 
 import sqlite3
 from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 
 from fedq._planning.changes import changes, sources
-from fedq._planning.draft import Draft, check_strategy
+from fedq._planning.planner import Planner, planner_of, require_installed
+from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, RunFailed
+from fedq_common.files import scratch_folder
+from fedq_coordinator.admission.admit import admit
+from fedq_coordinator.admission.rules import Facts
+from fedq_coordinator.admission.survey import AskSites
+from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.state import outputs
+from fedq_coordinator.state.blobs import BlobFolder
+from fedq_coordinator.state.privacy_cost import calibrated
 from fedq_coordinator.state.store import DATABASE, Store, StoredRun, new_run_id, open_store
 from fedq_protos.job import Job
-from fedq_protos.surveys import SurveyOutcome
+from fedq_protos.names import POOL
+from fedq_protos.surveys import Survey, SurveyOutcome
 
 
 class RunFolder:
-    """Checks everything when made, and changes `out` only in `run`."""
+    """Checks everything when made, and changes `out` only in `admitted_run`."""
 
     def __init__(self, job: Job, out: Path, resources: ExitStack) -> None:
         self._job, self._out, self._resources = job, out, resources
-        check_strategy(job)
+        require_installed(job)
         self._sources = sources(job)
+        self._planning = resources.enter_context(ExitStack())
         self._store = self._open() if (out / "state" / DATABASE).exists() else None
-        self._start: StoredRun | Draft = self._resumable() or self._draft()
+        self._start: StoredRun | Planner = self._resumable() or self._planner()
         self.id = self._start.id if isinstance(self._start, StoredRun) else new_run_id()
 
-    @property
-    def draft(self) -> Draft | None:
-        """None if the run is resumed."""
-        return self._start if isinstance(self._start, Draft) else None
+        self.is_resumed = isinstance(self._start, StoredRun)
+
+    def question(self, *, pool_trusts: bool) -> Survey | None:
+        if isinstance(self._start, Planner):
+            return self._start.question(self.id, pool_trusts=pool_trusts)
+        return None
+
+    def needs_sites_to_resume(self) -> bool:
+        asks = bool(self._job.privacy and self._job.data.sites)
+        return asks and isinstance(self._start, StoredRun) and self._has_rounds_left(self._start)
+
+    def _has_rounds_left(self, run: StoredRun) -> bool:
+        return self._job.rounds > run.plan.job.rounds or not early_stopping.is_finished(run)
 
     def _open(self) -> Store:
         try:
@@ -54,7 +73,7 @@ class RunFolder:
             f"model.weights can start the new run from {outputs.MODEL}."
         )
 
-    def _draft(self) -> Draft:
+    def _planner(self) -> Planner:
         for name in (outputs.MODEL, outputs.BEST, outputs.HISTORY, outputs.CHECKPOINTS):
             path = self._out / name
             if path.exists() and path.stat().st_size:
@@ -65,25 +84,48 @@ class RunFolder:
         state = self._out / "state"
         if not self._store and state.is_dir() and any(p.name != "lock" for p in state.iterdir()):
             raise InvalidInput(f"{state} exists, but holds no run; move it or choose another --out")
-        return self._resources.enter_context(closing(Draft(self._job)))
+        return self._planning.enter_context(planner_of(self._job))
 
-    def run(self, answers: Mapping[str, SurveyOutcome] | None = None) -> StoredRun:
-        """With the sites' answers to the draft's question, if it had one."""
+    async def admitted_run(self, ask: AskSites, question: Survey | None = None) -> StoredRun:
+        """The sites are asked only if there is a question, or `needs_sites_to_resume`."""
         try:
-            if isinstance(self._start, Draft):
-                with closing(self._start) as draft:
-                    prepared = draft.settle(answers or {})
-                    store = self._store or self._open_new()
-                    plan, head = prepared.save(store.blobs, self._sources)
-                self._start = store.create_run(self.id, plan, head)
-            elif self._job.rounds != self._start.plan.job.rounds:
-                self._start.set_rounds(self._job.rounds)
+            if isinstance(self._start, Planner):
+                sites = self._job.data.sites or [POOL]
+                answers = await ask(dict.fromkeys(sites, question), None) if question else {}
+                with self._planning:
+                    self._start = await self._new_run(self._start, answers, ask)
+            else:
+                await self._resume(self._start, ask)
         except (OSError, sqlite3.OperationalError) as error:
             raise RunFailed(f"cannot write under {self._out}: {error}") from error
         return self._start
 
-    def _open_new(self) -> Store:
-        store = self._open()
-        if store.find_run():
-            raise InvalidInput(f"another coordinator has just used {self._out}")
-        return store
+    async def _new_run(
+        self, planner: Planner, answers: Mapping[str, SurveyOutcome], ask: AskSites
+    ) -> StoredRun:
+        prepared = await in_thread(planner.plan, answers, is_final=True)
+        if self._job.data.sites:  # They may yet refuse, and `out` must then be as it was.
+            blobs = BlobFolder(self._planning.enter_context(scratch_folder("fedq-plan-")) / "blobs")
+        else:
+            blobs = (await in_thread(self._store_for_new_run)).blobs
+        plan, head = await in_thread(prepared.save, blobs, self._sources)
+        plan = await admit(self.id, plan, Facts.of(plan), ask, calibrated)
+        store = await in_thread(self._store_for_new_run)
+        for blob in plan.blobs() | head.blobs() if blobs is not store.blobs else ():
+            await in_thread(store.blobs.adopt, blob, blobs.path(blob))
+        return await in_thread(store.create_run, self.id, plan, head)
+
+    async def _resume(self, run: StoredRun, ask: AskSites) -> None:
+        job = run.plan.job.model_copy(update={"rounds": self._job.rounds})
+        plan = run.plan.model_copy(update={"job": job})
+        if self._has_rounds_left(run):
+            await admit(run.id, plan, Facts.of(plan), ask, resuming=True)
+        if job.rounds != run.plan.job.rounds:
+            await in_thread(run.amend, plan, {})
+
+    def _store_for_new_run(self) -> Store:
+        if not self._store:
+            self._store = self._open()
+            if self._store.find_run():
+                raise InvalidInput(f"another coordinator has just used {self._out}")
+        return self._store

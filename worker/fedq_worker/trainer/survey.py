@@ -28,7 +28,8 @@ def answer(
     if not (name := survey.dataset):
         return outcome(profile=None)
     asked = name, survey.reading, survey.seed, survey.layout
-    opened = partial(datasets.open_dataset, *asked, predicting=survey.layout is not None)
+    predicting = survey.layout is not None and not survey.planned
+    opened = partial(datasets.open_dataset, *asked, predicting=predicting)
     dataset = setup.datasets.get(name)
     if not dataset or not (dataset.privacy_limit or survey.is_private):
         return outcome(profile=_profile(opened()))
@@ -44,7 +45,8 @@ def answer(
                 f"list every possible class as datasets.{name}.classes in the site's file"
             )
         balance = budget.balance(name, splits) if dataset.privacy_limit else None
-        return outcome(profile=_profile(splits), budget=balance)
+        over_budget = budget.why_unaffordable(survey, name, splits) if survey.planned else None
+        return outcome(profile=_profile(splits), budget=balance, over_budget=over_budget)
 
 
 def _profile(splits: DatasetSplits) -> Profile:

@@ -18,6 +18,7 @@ from fedq_common.privacy.ledger import DamagedLedger, Ledger, create_once
 from fedq_protos.privacy import Balance, Charge, PlannedRelease
 from fedq_protos.shards import AtSite
 from fedq_protos.site import SiteDataset
+from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Task
 from fedq_worker.site.ledgers import ledger_of
 from fedq_worker.site.store import STORE_FAILED, connect
@@ -64,8 +65,21 @@ class SiteBudget:
             raise Refused(f"the dataset {name} cannot afford the run: {error}") from None
         self._pulse()
 
+    def why_unaffordable(self, survey: Survey, name: str, splits: DatasetSplits) -> str | None:
+        charges = self._priced(survey, name, splits, survey.planned)
+        self._divisions.pop((survey.run, name), None)  # Its tasks will open the files anew.
+        try:
+            self._ledger(name, splits).require_room(survey.run, charges)
+        except OverBudget as error:
+            return str(error)
+        return None
+
     def _priced(
-        self, task: Task, name: str, splits: DatasetSplits, releases: Iterable[PlannedRelease]
+        self,
+        task: Task | Survey,
+        name: str,
+        splits: DatasetSplits,
+        releases: Iterable[PlannedRelease],
     ) -> list[Charge]:
         def priced(each: PlannedRelease) -> Charge:
             if each.part >= len(parts := splits.by_name.get(each.split, [])):
@@ -82,7 +96,7 @@ class SiteBudget:
 
         return [*map(priced, releases)]
 
-    def _division(self, task: Task, name: str, splits: DatasetSplits) -> Division:
+    def _division(self, task: Task | Survey, name: str, splits: DatasetSplits) -> Division:
         """Found once for each run, as its splits are."""
         if (key := (task.run, name)) not in self._divisions:
             dataset = self._setup.datasets[name]

@@ -1,0 +1,144 @@
+"""Every rule about which jobs may run, in one list.
+
+The planner applies it to what it knows so far, so that nobody waits to be refused. Admission
+applies it to the final plan, and decides.
+"""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from textwrap import indent
+from typing import NamedTuple
+
+from torch import nn
+
+from fedq_common.errors import InvalidInput, NotAllowed, OverBudget
+from fedq_common.privacy.objections import form_objection, job_objections, model_objection
+from fedq_common.strategies import objection, strategy_named
+from fedq_coordinator.state.plan import Plan
+from fedq_protos.forms import Form
+from fedq_protos.job import Job
+from fedq_protos.privacy import Balance
+from fedq_protos.sources import HELD_OUT
+from fedq_protos.surveys import SurveyOutcome
+
+Problems = Iterator[InvalidInput]
+
+
+class LimitedData(NamedTuple):
+    """An upload or a site's dataset that has a privacy_limit, and what the run does with it."""
+
+    name: str
+    balance: Balance
+    is_trained: bool
+    is_scored: bool
+
+
+@dataclass(frozen=True)
+class Facts:
+    """What is None is not known yet, or not here, and the rules about it are passed over."""
+
+    job: Job
+    trains: bool = True
+    model: nn.Module | None = None
+    form: Form | None = None
+    held_out: Collection[str] | None = None
+    has_accuracy: bool | None = None
+    has_class_names: bool = False
+    # Of a run that only scores. One that trains says so in its job.
+    noises_scores: bool = False
+    limited: Sequence[LimitedData] = ()
+    # The held-out splits that are known to hold training records.
+    overlapping: Collection[str] = ()
+
+    @classmethod
+    def of(cls, plan: Plan, *, trains: bool = True) -> "Facts":
+        is_noised = not trains and plan.privacy is not None
+        return cls(plan.job, trains, form=plan.blueprint.form, noises_scores=is_noised)
+
+    @property
+    def has_exact_scores(self) -> bool:
+        asked = self.trains and self.job.privacy and self.job.privacy.noises_metrics
+        return not (asked or self.noises_scores)
+
+
+def limited_sites(
+    dataset: str, answers: Mapping[str, SurveyOutcome], *, trains: bool
+) -> list[LimitedData]:
+    return [
+        LimitedData(
+            f"the dataset {dataset} at site {site}",
+            answer.budget,
+            is_trained=trains,
+            is_scored=not trains or any(any(answer.profile.rows.get(s, [])) for s in HELD_OUT),
+        )
+        for site, answer in answers.items()
+        if answer.budget and answer.profile
+    ]
+
+
+def _strategy(facts: Facts) -> Problems:
+    job = facts.job
+    if job.data.population and (reason := objection(strategy_named(job.strategy), job)):
+        yield InvalidInput(f"the strategy {job.strategy.name} does not suit this job: {reason}")
+
+
+def _best_round(facts: Facts) -> Problems:
+    job, splits = facts.job, facts.held_out
+    if (
+        (job.early_stopping or job.checkpoints.best)
+        and splits is not None
+        and "validation" not in splits
+    ):
+        yield InvalidInput("early stopping and the best model need data.validation")
+    if job.checkpoints.best == "validation_accuracy" and facts.has_accuracy is False:
+        yield InvalidInput(f"checkpoints.best: the loss {job.train.loss} has no accuracy")
+
+
+def _privacy(facts: Facts) -> Problems:
+    if not (job := facts.job).privacy:
+        return
+    for reason in job_objections(job):
+        yield InvalidInput(f"[privacy] does not suit this job: {reason}")
+    flaw = None if facts.model is None else model_objection(facts.model)
+    if flaw := flaw or (form_objection(facts.form) if facts.form else None):
+        yield InvalidInput(flaw)
+    if facts.has_class_names and not (job.data.classes or job.data.sites):
+        yield InvalidInput(
+            "the classes found in the data could reveal a record; "
+            "with [privacy], list every possible class as data.classes"
+        )
+    for split in facts.overlapping if facts.has_exact_scores else ():
+        yield InvalidInput(
+            f"the run cannot be private: its {split} data holds the training records, "
+            "and their scores would have no noise; give metric_eps"
+        )
+
+
+def _limits(facts: Facts) -> Problems:
+    """Each site would refuse by itself, but by then another might have spent some of its budget."""
+    for data in facts.limited:
+        reasons = []
+        if facts.form and facts.form.kind == "code":
+            reasons.append("a model that is shipped as code could do anything with the records")
+        if data.is_trained and facts.job.protects != "record":
+            reasons.append('training must be private: give eps, or [privacy] with unit = "record"')
+        if data.is_scored and facts.has_exact_scores:
+            reasons.append("its scores must be noised: give metric_eps, or privacy.metric_epsilon")
+        if reasons:
+            so = ", and ".join(reasons)
+            yield NotAllowed(f"{data.name} has a privacy_limit, so {so}. It has {data.balance}")
+
+
+def problems_of(facts: Facts) -> Problems:
+    for rule in (_strategy, _best_round, _privacy, _limits) if facts.trains else (_limits,):
+        yield from rule(facts)
+
+
+def refuse(problems: Iterable[InvalidInput]) -> None:
+    """Raise all of them as one error, if there are any."""
+    if len(found := list(problems)) == 1:
+        raise found[0]
+    for kind in (NotAllowed, OverBudget, InvalidInput):
+        if any(isinstance(each, kind) for each in found):
+            listed = "".join(f"\n- {indent(str(each), '  ').lstrip()}" for each in found)
+            raise kind(f"the job has {len(found)} problems:{listed}")
