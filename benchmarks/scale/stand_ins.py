@@ -27,9 +27,9 @@ from fedq_common.transport.rabbit import RabbitTransport
 from fedq_common.transport.reconnect import Reconnector, until_lost
 from fedq_protos.data import Layout
 from fedq_protos.forms import PolicyReport
-from fedq_protos.reports import UPDATE_UPLOAD, ClientOutcome, Environment, TrainOutcome, Upload
+from fedq_protos.reports import ClientOutcome, Environment, TrainOutcome, Upload
 from fedq_protos.surveys import Column, Profile, Survey, SurveyOutcome
-from fedq_protos.tasks import Task
+from fedq_protos.tasks import UPDATE_UPLOAD, Task
 from fedq_protos.wire import decode
 from fedq_worker.task_session import Dropped, TaskSession
 

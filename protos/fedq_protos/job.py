@@ -267,6 +267,10 @@ class Job(Settings):
         return self.train.optimizer.lr * self.train.schedule.factor(round_number)
 
     @property
+    def resolved_compression(self) -> Compression | None:
+        return self.compression.resolved() if self.compression else None
+
+    @property
     def clients_per_round(self) -> int:
         return max(1, round(self.round.fraction * self.data.population))
 

@@ -1,5 +1,6 @@
 """What a worker tells a coordinator about a task, and the answers it gets."""
 
+from collections.abc import Iterator
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
@@ -9,15 +10,9 @@ from fedq_protos.surveys import SurveyOutcome
 from fedq_protos.wire import Message, added
 
 CHUNK_BYTES = 2 * 2**20
-UPDATE_UPLOAD = "update"
-PREDICTIONS_UPLOAD = "predictions"
 
 # The standard deviation of the noise that privacy has added to a figure.
 Deviation = Annotated[float, Field(ge=0, le=1e100)]
-
-
-def state_upload(position: int) -> str:
-    return f"state-{position}"
 
 
 class Environment(Message):
@@ -162,9 +157,15 @@ class Result(Report, wire_type="Result"):
     shelved: list[Identifier] = Field(default_factory=list)
 
     def uploads(self) -> list[Upload]:
-        named: list[Upload | None] = []
-        if isinstance(self.outcome, TrainOutcome):
-            named = [self.outcome.update, *(each.state for each in self.outcome.clients)]
-        elif isinstance(self.outcome, PredictOutcome):
-            named = [self.outcome.outputs]
-        return [upload for upload in named if upload is not None]
+        return list(uploads_in(self.outcome))
+
+
+def uploads_in(part: object) -> Iterator[Upload]:
+    """Found by looking, so that no kind of outcome can hide one."""
+    if isinstance(part, Upload):
+        yield part
+    elif isinstance(part, Message):
+        yield from uploads_in(vars(part))
+    elif isinstance(part, list | dict):
+        for each in part.values() if isinstance(part, dict) else part:
+            yield from uploads_in(each)

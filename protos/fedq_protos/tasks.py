@@ -1,6 +1,9 @@
 """What a coordinator asks of a worker. A task is a function of the blobs it names."""
 
-from typing import Annotated, Literal
+import math
+from abc import ABC, abstractmethod
+from functools import partial
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -10,9 +13,16 @@ from fedq_protos.privacy import PlannedRelease, ScoreNoise, StepNoise
 from fedq_protos.shards import Shard
 from fedq_protos.wire import Message, added
 
+UPDATE_UPLOAD = "update"
+PREDICTIONS_UPLOAD = "predictions"
+
 # How a model takes its inputs: model(a, b), model(a=a, b=b) or model({"a": a, "b": b}).
 CallStyle = Literal["positional", "keywords", "dict"]
 Precision = Literal["fp32", "bf16"]
+
+
+def state_upload(position: int) -> str:
+    return f"state-{position}"
 
 
 class Named(Message):
@@ -93,8 +103,39 @@ class Patch(Message):
     blob: Blob
 
 
-class Train(Message):
+class _Work(Message, ABC):
+    """A kind of task. It has no defaults here, so that a new kind cannot forget to state a fact."""
+
+    # The `kind` of its outcome.
+    outcome_kind: ClassVar[str]
+    # The uploads that may leave a private site. Any other that is not stored there fails the task.
+    may_leave_site: ClassVar[frozenset[str]]
+
+    @abstractmethod
+    def shards(self) -> list[Shard]: ...
+
+    @abstractmethod
+    def states(self) -> dict[str, Blob]:
+        """What clients have kept, by client."""
+
+    @abstractmethod
+    def blobs(self) -> dict[str, Blob]:
+        """Any others that it reads, by their role in the run."""
+
+    @abstractmethod
+    def upload_limits(self, task: "Task") -> dict[str, int]:
+        """The uploads that it may send, and the most bytes in each."""
+
+    @abstractmethod
+    def releases(self, split: str = "", part: int = 0) -> list[PlannedRelease]:
+        """What a ledger must charge for it, on this part of a split. Empty if it is not noised."""
+
+
+class Train(_Work):
     """Train one client and upload its update, or several and upload their weighted sum."""
+
+    outcome_kind = "trained"
+    may_leave_site = frozenset([UPDATE_UPLOAD])
 
     kind: Literal["train"] = "train"
     clients: Annotated[list[Assignment], Field(min_length=1)]
@@ -113,8 +154,32 @@ class Train(Message):
     def states(self) -> dict[str, Blob]:
         return {each.client: each.state for each in self.clients if each.state}
 
+    def blobs(self) -> dict[str, Blob]:
+        return {"shared": self.shared} if self.shared else {}
 
-class _Inference(Message):
+    def upload_limits(self, task: "Task") -> dict[str, int]:
+        # Room for a half-precision model's float32 sum, or for all that a client may keep.
+        model = sum(blob.size for blob in (task.weights, task.blueprint.personal) if blob)
+        states = (state_upload(each.position) for each in self.clients)
+        return dict.fromkeys([UPDATE_UPLOAD, *states], 12 * model + 2**20)
+
+    def releases(self, split: str = "", part: int = 0) -> list[PlannedRelease]:
+        if not self.privacy:
+            return []
+        release, loss_noise = (
+            partial(PlannedRelease, split=split, part=part),
+            self.privacy.loss_noise,
+        )
+        steps = [
+            release(noise=self.privacy.noise, batch_size=each.batch_size, steps=each.steps)
+            for each in self.clients
+        ]
+        return (
+            [*steps, release(noise=loss_noise, batch_size=None, steps=1)] if loss_noise else steps
+        )
+
+
+class _Inference(_Work):
     shard: Shard
     batch_size: PositiveInt
     # Whose personal layers to use.
@@ -127,18 +192,43 @@ class _Inference(Message):
     def states(self) -> dict[str, Blob]:
         return {self.client: self.state} if self.client and self.state else {}
 
+    def blobs(self) -> dict[str, Blob]:
+        return {}
+
 
 class Evaluate(_Inference):
     """Score the weights on held-out examples."""
 
+    outcome_kind = "scored"
+    may_leave_site = frozenset()
+
     kind: Literal["evaluate"] = "evaluate"
     privacy: ScoreNoise | None = None
+
+    def upload_limits(self, task: "Task") -> dict[str, int]:
+        return {}
+
+    def releases(self, split: str = "", part: int = 0) -> list[PlannedRelease]:
+        if not self.privacy:
+            return []
+        noise, steps = self.privacy.noise, self.privacy.releases
+        return [PlannedRelease(split=split, part=part, noise=noise, batch_size=None, steps=steps)]
 
 
 class Predict(_Inference):
     """The model's output for each example. A private site keeps it; the pool uploads it."""
 
+    outcome_kind = "predicted"
+    may_leave_site = frozenset()
+
     kind: Literal["predict"] = "predict"
+
+    def upload_limits(self, task: "Task") -> dict[str, int]:
+        values = self.shard.rows * math.prod(task.blueprint.casting.output_shape or [])
+        return {PREDICTIONS_UPLOAD: 8 * values + 2**20}
+
+    def releases(self, split: str = "", part: int = 0) -> list[PlannedRelease]:
+        return []
 
 
 Work = Annotated[Train | Evaluate | Predict, Field(discriminator="kind")]
@@ -194,7 +284,7 @@ class Task(Request, wire_type="Task"):
 
     @property
     def uses_dp(self) -> bool:
-        return not isinstance(self.work, Predict) and self.work.privacy is not None
+        return bool(self.work.releases())
 
     @property
     def kind(self) -> str:
@@ -213,7 +303,7 @@ class Task(Request, wire_type="Task"):
         named = [
             *(self.weights, self.patch.blob if self.patch else None),
             *self.blueprint.blobs(),
-            self.work.shared if isinstance(self.work, Train) else None,
+            *self.work.blobs().values(),
             *self.data_blobs(),
             *(self.work.states().values() if self.site == POOL else ()),
         ]

@@ -10,7 +10,7 @@ from fedq_common.concurrency import for_each, in_thread
 from fedq_common.files import blob_of
 from fedq_protos.names import Blob
 from fedq_protos.reports import TrainOutcome
-from fedq_protos.tasks import Patch, Task, Train
+from fedq_protos.tasks import Patch, Task
 from fedq_worker.trainer_protocol import Setup
 
 Role = tuple[str, ...]
@@ -26,7 +26,7 @@ def _roles(task: Task) -> dict[Role, Blob]:
     """The blobs that a task reads, by what they are for. A new one outdates the one before."""
     changing: dict[Role, Blob | None] = {
         (task.run, "weights"): task.weights,
-        (task.run, "shared"): task.work.shared if isinstance(task.work, Train) else None,
+        **{(task.run, role): blob for role, blob in task.work.blobs().items()},
         **{(task.run, "state", client): blob for client, blob in task.work.states().items()},
     }
     lasting = [*task.blueprint.blobs(), *task.data_blobs()]

@@ -17,6 +17,7 @@ from fedq_common.strategies.fed_scr import FedScr
 from fedq_common.strategies.fed_stc import FedStc
 from fedq_common.strategies.robust import Median, TrimmedMean
 from fedq_common.strategies.scaffold import Scaffold
+from fedq_common.updates.transforms import transforms_of
 from fedq_protos.job import Job
 from fedq_protos.settings import unknown
 from fedq_protos.tasks import Named
@@ -79,7 +80,7 @@ def why_not_summed(strategy: Strategy, job: Job) -> str | None:
         return "under [privacy] each client has its own noise or clipping"
     if not takes_the_mean(strategy):
         return "it needs each client's update on its own"
-    if strategy.compresses or job.compression:
+    if transforms_of(strategy, job.resolved_compression):
         return "compressed updates travel singly"
     if strategy.results_per_round(job):
         return "asynchronous results arrive one by one"

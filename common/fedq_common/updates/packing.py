@@ -12,6 +12,7 @@ A packed tensor is msgpack: [positions, values], each a list that starts with it
 """
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import msgpack
@@ -41,7 +42,7 @@ def pack_all(tensors: Tensors) -> Tensors:
     return packed
 
 
-def unpack_all(tensors: Tensors, specs: dict[str, Spec]) -> Tensors:
+def unpack_all(tensors: Tensors, specs: Mapping[str, Spec]) -> Tensors:
     """Raises ValueError. Tensors that `specs` does not name are left for the caller to find."""
     dense = {}
     for name, tensor in tensors.items():

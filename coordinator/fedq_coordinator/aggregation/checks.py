@@ -20,8 +20,8 @@ from fedq_common.tensors import (
     slices,
     under,
 )
-from fedq_common.updates.packing import unpack_all
 from fedq_common.updates.pairwise_sum import is_averaged, sum_dtype
+from fedq_common.updates.transforms import transforms_of
 from fedq_coordinator.aggregation.left_out import LeftOut
 from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.state.store import StoredRun
@@ -69,7 +69,8 @@ class UpdateChecker:
     """Knows the tensors that an update must have. It reads only the spool, and keeps no result."""
 
     def __init__(self, run: StoredRun, strategy: Strategy, spool: Spool) -> None:
-        self._run, self._strategy, self._spool = run, strategy, spool
+        self._run, self._spool = run, spool
+        self._transforms = transforms_of(strategy, run.plan.job.resolved_compression)
         weights, parameters = TensorFile(run.blobs.path(run.head.weights)), run.plan.parameters
         self._specs = weights.specs | {
             f"{extra}/{name}": weights.specs[name]
@@ -122,8 +123,8 @@ class UpdateChecker:
         }
         try:
             update = TensorFile(path)
-            if self._strategy.compresses or self._run.plan.job.compression:
-                update = self._unpack(path)
+            if self._transforms:
+                update = self._decoded(path)
         except ValueError as error:
             raise LeftOut(f"its update is unreadable: {error}") from error
         _require_match(expected, update.specs)
@@ -138,16 +139,17 @@ class UpdateChecker:
                 raise LeftOut(f"tensor {name!r} holds {most:.3g}, too large to average", name)
         return update
 
-    def _unpack(self, path: Path) -> TensorFile:
+    def _decoded(self, path: Path) -> TensorFile:
         run, dense_path = self._run, path.with_name(f"{path.name}.dense")
         with self._unpacking:
-            dense = unpack_all(load_tensors(path), self._specs)
-            _require_match(self._specs, {name: Spec.of(value) for name, value in dense.items()})
-            if run.plan.job.compression and self._strategy.uploads == "weights":
-                start = TensorFile(run.blobs.path(run.head.weights))
-                for name in run.plan.parameters:
-                    dense[name] += start.read(name).reshape(dense[name].shape)
-            save_tensors(dense, dense_path)
+            update, weights = load_tensors(path), TensorFile(run.blobs.path(run.head.weights))
+            for transform in reversed(self._transforms):
+                start = (
+                    (k, weights.read(k).view(self._specs[k].shape)) for k in run.plan.parameters
+                )
+                update = transform.decode(update, start, self._specs)
+                _require_match(self._specs, {name: Spec.of(each) for name, each in update.items()})
+            save_tensors(update, dense_path)
         return TensorFile(dense_path)
 
     def _check_state(

@@ -1,7 +1,6 @@
 """The tasks that await a result, and what each report from a worker does to them."""
 
 import asyncio
-import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -15,35 +14,16 @@ from fedq_coordinator.dispatch.leases import TaskLeases
 from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.state.refcounts import count_down
 from fedq_protos.names import Blob
-from fedq_protos.reports import (
-    PREDICTIONS_UPLOAD,
+from fedq_protos.reports import Claim, Failed, HandBack, Report, Result, UploadChunk
+from fedq_protos.tasks import (
     UPDATE_UPLOAD,
-    Claim,
-    Failed,
-    HandBack,
-    Report,
-    Result,
-    UploadChunk,
-    state_upload,
+    Request,
+    Task,
 )
-from fedq_protos.tasks import Evaluate, Predict, Request, Task
 
 log = structlog.get_logger()
 
 MAX_LOST_WORKERS = 5
-
-
-def _upload_limits(task: Request) -> dict[str, int]:
-    """The uploads that the task may send, and the most bytes in each."""
-    if not isinstance(task, Task) or isinstance(task.work, Evaluate):
-        return {}
-    if isinstance(task.work, Predict):
-        values = task.work.shard.rows * math.prod(task.blueprint.casting.output_shape or [])
-        return {PREDICTIONS_UPLOAD: 8 * values + 2**20}
-    # Room for a half-precision model's float32 sum, or for all that a client may keep.
-    limit = 12 * sum(blob.size for blob in (task.weights, task.blueprint.personal) if blob) + 2**20
-    states = (state_upload(each.position) for each in task.work.clients)
-    return dict.fromkeys([UPDATE_UPLOAD, *states], limit)
 
 
 class _Awaited(NamedTuple):
@@ -100,7 +80,8 @@ class PendingTasks:
             for upload in result.uploads():
                 self.count_bytes(_traffic_kind(upload.id), upload.blob.size)
             return result
-        awaited = _Awaited(task, _upload_limits(task), asyncio.get_running_loop().create_future())
+        limits = task.work.upload_limits(task) if isinstance(task, Task) else {}
+        awaited = _Awaited(task, limits, asyncio.get_running_loop().create_future())
         self._awaited[task.id] = awaited
         self.leases_at[task.site].add(task.id)
         try:

@@ -87,7 +87,7 @@ def training_task(run: StoredRun, inbox: str, clients: list[Assignment], round_n
         lr=job.lr(round_number),
         shuffle=job.train.shuffle,
         keep_optimizer_state=job.keeps_optimizer_state,
-        compression=job.compression.resolved() if job.compression else None,
+        compression=job.resolved_compression,
         shared=run.head.shared,
         privacy=_step_noise(run.plan, clients[0].client),
     )
@@ -127,7 +127,7 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
         "compression": job.compression,
         "personal": job.personal,
         "shared": run.head.shared,
-        "privacy": not isinstance(work, Predict) and work.privacy,
+        "privacy": work.releases(),
     }
     site = work.shards()[0].site
     return Task(

@@ -21,11 +21,11 @@ from fedq_coordinator.state.plan import Calibration, ClientProgress, Commit, Hea
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.job import LOSSES
 from fedq_protos.names import POOL, Blob
-from fedq_protos.reports import PREDICTIONS_UPLOAD, PredictOutcome, Result
+from fedq_protos.reports import PredictOutcome, Result
 from fedq_protos.service import PREDICTIONS, RunInfo, StartInference
 from fedq_protos.settings import unknown
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import ModelSpec, Predict
+from fedq_protos.tasks import PREDICTIONS_UPLOAD, ModelSpec, Predict
 
 
 class Checkpoint(NamedTuple):

@@ -3,7 +3,14 @@
 from pathlib import Path
 
 from fedq_protos.names import Blob
-from fedq_protos.reports import ClientOutcome, Outcome, PredictOutcome, TrainOutcome
+from fedq_protos.reports import (
+    ClientOutcome,
+    Failed,
+    Outcome,
+    PredictOutcome,
+    TrainOutcome,
+    uploads_in,
+)
 from fedq_protos.tasks import Assignment, Task, Train
 from fedq_worker.blob_cache import Fetcher
 from fedq_worker.site.store import SiteStore
@@ -22,6 +29,17 @@ def fetching_state_here(store: SiteStore, task: Task, fetch: Fetcher) -> Fetcher
 
 
 async def keep_at_site(store: SiteStore, task: Task, outcome: Outcome, outbox: Path) -> Outcome:
+    """Only what the task's kind lets leave. A failure takes the place of anything else."""
+    if isinstance(outcome, Failed):
+        return outcome
+    outcome, work = await _without_stored(store, task, outcome, outbox), task.work
+    uploads = {each.id for each in uploads_in(outcome)}
+    if outcome.kind != work.outcome_kind or not uploads <= work.may_leave_site:
+        return Failed(reason=f"a task of the kind {task.kind} made what may not leave the site")
+    return outcome
+
+
+async def _without_stored(store: SiteStore, task: Task, outcome: Outcome, outbox: Path) -> Outcome:
     """Store clients' state and predictions, and return the outcome without them."""
 
     async def keep_state(given: Assignment, done: ClientOutcome) -> ClientOutcome:

@@ -52,11 +52,11 @@ class SiteBudget:
         assert self._setup.store
         return connect(self._setup.store)
 
-    def pay(self, task: Task, source: AtSite, release: str, made: Iterable[PlannedRelease]) -> None:
+    def pay(self, task: Task, source: AtSite, release: str) -> None:
         """Reserve the whole run's cost, and charge what this task makes."""
         self._datasets.shard_data(task, task.work.shards()[0])  # Has the rows that it is said to.
         name, splits = source.dataset, self._datasets.splits(task, source)
-        ledger = self._ledger(name, splits)
+        ledger, made = self._ledger(name, splits), task.work.releases(source.split, source.part)
         try:
             ledger.reserve(task.run, self._priced(task, name, splits, task.planned))
             self._pulse()

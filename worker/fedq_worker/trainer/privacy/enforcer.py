@@ -3,16 +3,15 @@
 For each task: check, reserve the run's cost, charge, compute, store, and send what was stored.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
 import structlog
 
 from fedq_common.privacy.accounting import require_opacus
-from fedq_protos.privacy import PlannedRelease
 from fedq_protos.reports import Outcome
 from fedq_protos.shards import AtSite
-from fedq_protos.tasks import Evaluate, Task, Train
+from fedq_protos.tasks import Task, Train
 from fedq_worker.trainer.privacy import limits
 from fedq_worker.trainer.privacy.budget import SiteBudget
 from fedq_worker.trainer.privacy.redaction import Refused
@@ -59,21 +58,5 @@ class PrivacyEnforcer:
                 log.info("sending a stored result again")
                 return stored
             self._backend.require_dp(task)
-            self._budget.pay(task, source, release.name, _releases(task, source))
+            self._budget.pay(task, source, release.name)
             return release.keep(compute(task))
-
-
-def _releases(task: Task, source: AtSite) -> Iterator[PlannedRelease]:
-    def release(noise: float, batch_size: int | None, steps: int) -> PlannedRelease:
-        return PlannedRelease(
-            split=source.split, part=source.part, noise=noise, batch_size=batch_size, steps=steps
-        )
-
-    work = task.work
-    if isinstance(work, Evaluate) and work.privacy:
-        yield release(work.privacy.noise, None, work.privacy.releases)
-    if isinstance(work, Train) and work.privacy:
-        (client,) = work.clients
-        yield release(work.privacy.noise, client.batch_size, client.steps)
-        if work.privacy.loss_noise:
-            yield release(work.privacy.loss_noise, None, 1)

@@ -7,7 +7,7 @@ from fedq_common.data.casting import CLASS_AXES
 from fedq_protos.data import PREDICT, Layout, ReadOptions
 from fedq_protos.shards import AtSite
 from fedq_protos.site import SiteDataset
-from fedq_protos.tasks import Evaluate, ModelSpec, Predict, Task
+from fedq_protos.tasks import ModelSpec, Task
 
 # With these a job could test a column for a value, by whether the data can still be read.
 _SITES_OWN_KEYS = ("label", "classes", "sample_weight")
@@ -24,25 +24,35 @@ def needs_cpu(task: Task, datasets: Mapping[str, SiteDataset]) -> bool:
 def task_objection(task: Task, source: AtSite, dataset: SiteDataset) -> str | None:
     if task.blueprint.form.kind == "code":
         return "a model that is shipped as code could do anything with the records"
-    if isinstance(task.work, Predict):
-        if source.split != PREDICT:
-            return f"predictions are made only for its `{PREDICT}` examples"
-        if _predicts_on_protected_file(dataset):
-            # Nothing is charged for it, and whether it fails can depend on one record.
-            return f"its `{PREDICT}` examples must not be its train, test or validation file"
-    elif task.work.privacy is None:
-        if isinstance(task.work, Evaluate):
-            return "exact scores are refused; set privacy.metric_epsilon"
-        return 'training must be private, with [privacy] and unit = "record"'
+    if not task.uses_dp:
+        without_noise = _WITHOUT_NOISE.get(task.kind)
+        if reason := without_noise(source, dataset) if without_noise else _noise_is_needed(task):
+            return reason
     elif not _fits_every_class(task.blueprint, source.layout):
         # Or the task would fail only if some record had a class that the model lacks.
         return "the model and its loss must allow for each of the listed classes"
     return reading_objection(source.reading, source.layout, dataset)
 
 
-def _predicts_on_protected_file(dataset: SiteDataset) -> bool:
+def _noise_is_needed(task: Task) -> str:
+    return {
+        "train": 'training must be private, with [privacy] and unit = "record"',
+        "evaluate": "exact scores are refused; set privacy.metric_epsilon",
+    }.get(task.kind, f"a task of the kind {task.kind} must be noised")
+
+
+def _prediction_objection(source: AtSite, dataset: SiteDataset) -> str | None:
+    if source.split != PREDICT:
+        return f"predictions are made only for its `{PREDICT}` examples"
     places = {split: {Path(p).resolve() for p in paths} for split, paths in dataset.files.items()}
-    return bool(places.pop(PREDICT, set()) & set().union(*places.values()))
+    if places.pop(PREDICT, set()) & set().union(*places.values()):
+        # Nothing is charged for it, and whether it fails can depend on one record.
+        return f"its `{PREDICT}` examples must not be its train, test or validation file"
+    return None
+
+
+# The only kinds that may run without noise, each with what it must then observe.
+_WITHOUT_NOISE = {"predict": _prediction_objection}
 
 
 def _fits_every_class(blueprint: ModelSpec, layout: Layout) -> bool:

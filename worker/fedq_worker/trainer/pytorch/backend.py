@@ -13,7 +13,6 @@ from fedq_common.privacy.objections import form_objection, model_objection
 from fedq_common.seeds import derive_seed
 from fedq_common.tensors import Tensors, save_tensors, slices
 from fedq_protos.reports import (
-    PREDICTIONS_UPLOAD,
     ClientOutcome,
     EvaluateOutcome,
     Outcome,
@@ -22,7 +21,7 @@ from fedq_protos.reports import (
     Upload,
 )
 from fedq_protos.shards import AtSite
-from fedq_protos.tasks import Evaluate, Predict, Task, Train
+from fedq_protos.tasks import PREDICTIONS_UPLOAD, Evaluate, Predict, Task, Train
 from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer.pytorch import inference
 from fedq_worker.trainer.pytorch.device_cache import DeviceCache, TaskContext

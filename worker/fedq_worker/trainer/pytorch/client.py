@@ -1,14 +1,12 @@
 """One client's round on a replica: what a strategy's local half is handed."""
 
 from collections.abc import Callable, Collection
-from functools import partial
 
 import torch
 
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, prefixed, under
-from fedq_common.updates.compression import approximate, with_error_feedback
-from fedq_common.updates.packing import pack_all
+from fedq_common.updates.transforms import transforms_of
 from fedq_protos.tasks import Assignment, Train
 from fedq_worker.trainer.pytorch.batch_schedule import BatchSchedule
 from fedq_worker.trainer.pytorch.device_cache import TaskContext
@@ -75,13 +73,8 @@ class LocalClient:
     def upload(self) -> Tensors:
         """Run the strategy's local half, then the job's compression. Buffers pass by both."""
         update = self._strategy.local_update(self)
-        if compression := self._work.compression:
-            if self._strategy.uploads == "weights":
-                update = update | {name: update[name] - start for name, start in self.start.items()}
-            residual = self._residual if compression.error_feedback else {}
-            update = with_error_feedback(partial(approximate, compression), update, residual)
-        if compression or self._strategy.compresses:
-            update = pack_all(update)
+        for transform in transforms_of(self._strategy, self._work.compression):
+            update = transform.encode(update, self.start.items(), self._residual)
         return update | self._now(self._context.weights.keys() - self.start)
 
     def state_to_keep(self) -> Tensors:

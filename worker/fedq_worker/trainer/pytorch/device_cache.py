@@ -19,7 +19,7 @@ from fedq_common.tensors import Spec, Tensors, under
 from fedq_common.training.losses import objective
 from fedq_protos.names import Blob
 from fedq_protos.shards import AtSite, Shard, Uploaded
-from fedq_protos.tasks import Task, Train
+from fedq_protos.tasks import Task
 from fedq_worker.trainer.datasets import DatasetCache
 from fedq_worker.trainer.privacy.coercion import cast_regardless
 from fedq_worker.trainer.pytorch.devices import free_bytes
@@ -190,7 +190,7 @@ class TaskContext:
         self.new_replica = partial(cache.replica, task, shard)
         self.weights = cache.weights(task)
         self.personal = cache.tensors(task.blueprint.personal)
-        self.shared = cache.tensors(task.work.shared if isinstance(task.work, Train) else None)
+        self.shared = cache.tensors(task.work.blobs().get("shared"))
         self.model.replica.check(self.weights | self.personal)
 
     def for_client(self, state: Blob | None) -> tuple[Tensors, Tensors]:

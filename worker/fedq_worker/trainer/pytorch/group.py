@@ -10,9 +10,9 @@ from fedq_common.data.batches import examples_in
 from fedq_common.seeds import derive_seed
 from fedq_common.strategies import strategy_named
 from fedq_common.tensors import Tensors
-from fedq_protos.reports import UPDATE_UPLOAD, ClientOutcome, TrainOutcome, Upload, state_upload
+from fedq_protos.reports import ClientOutcome, TrainOutcome, Upload
 from fedq_protos.shards import AtSite
-from fedq_protos.tasks import Assignment, Train
+from fedq_protos.tasks import UPDATE_UPLOAD, Assignment, Train, state_upload
 from fedq_worker.trainer.pytorch.client import LocalClient
 from fedq_worker.trainer.pytorch.device_cache import TaskContext
 from fedq_worker.trainer.pytorch.dp_sgd.client import DpSgdClient
