@@ -19,12 +19,27 @@ from fedq_protos.settings import unknown
 # Sites upgrade these at their own pace. Their builders are checked by the tensors they produce.
 _LIBRARIES = {"torch", "torchvision", "transformers"}
 
+_WAY_OUT = "define it in a module of its own, such as losses.py, and import it from there"
+
 _sources_at_import: dict[str, str] = {}
 _parsing = threading.Lock()  # Python 3.11's ast.parse fails when two threads are in it.
 
 
 class Unavailable(InvalidInput):
     """This process lacks the code, or has another version of it."""
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """As `module:function`, by which another process would find this very one."""
+    module, path = getattr(function, "__module__", ""), getattr(function, "__qualname__", "")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, part, None)
+    if found is not function:
+        raise InvalidInput(
+            f"workers import a function by its name, and {function!r:.80} has none; {_WAY_OUT}"
+        )
+    return f"{module}:{path}"
 
 
 def identify(name: str) -> Code:
@@ -74,6 +89,10 @@ def _sources(name: str) -> dict[str, str]:
     top = module.partition(".")[0]
     if top in _LIBRARIES:
         return {}
+    if top == "__main__":
+        raise Unavailable(
+            f"{name} is defined in a script or a notebook, which workers cannot import; {_WAY_OUT}"
+        )
     importlib.invalidate_caches()
     try:
         spec = find_spec(module)

@@ -73,6 +73,15 @@ class ModelSpec(Message):
     output: str | int | None = None
     casting: InputSpec
     arithmetic: Arithmetic = added(Arithmetic())
+    # Frozen tensors that training writes to, such as a moving average. They travel as buffers.
+    changing_frozen: list[str] = added([])
+    # Under DP-SGD: each call changes the model, in a way that does not depend on the records.
+    updates_itself: bool = added(False)
+    # A worker without this ability would train the model wrongly, and not notice.
+    needs_model_state: bool = added(False)
+
+    def needs(self) -> list[str]:
+        return self.arithmetic.needs() + ["model_state"] * self.needs_model_state
 
     def blobs(self) -> list[Blob]:
         return [*self.form.blobs(), *filter(None, [self.frozen, self.personal])]

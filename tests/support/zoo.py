@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+import traceback
 from collections import OrderedDict
 from pathlib import Path
 
@@ -162,6 +163,14 @@ def output_as_loss(output, target):
     return output.mean()
 
 
+def in_rehearsal():
+    """For a model that must get past the rehearsal, to show what becomes of its fault later."""
+    return any(
+        ".rehearsal." in frame.f_globals.get("__name__", "")
+        for frame, _ in traceback.walk_stack(None)
+    )
+
+
 class Puppet(nn.Module):
     """Obeys files in `stage`. The first feature of every example is its client's number.
 
@@ -175,7 +184,7 @@ class Puppet(nn.Module):
         self.net = noisy()
 
     def forward(self, x):
-        if self.training:
+        if self.training and not in_rehearsal():
             x = self.obey(int(x[0, 0]), x)
         return self.net(x)
 

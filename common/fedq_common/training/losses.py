@@ -96,7 +96,7 @@ class Objective:
         if not isinstance(self.rule, _BuiltIn):
             chosen = output if self.entry is None else scores_in(output, self.entry)
             return self.rule(chosen, *(batch[name] for name in (TARGET, WEIGHT) if name in batch))
-        pair = self.rule.pair(scores_in(output, self.entry), batch[TARGET])
+        pair = self._pair(self.rule, output, batch)
         weights, labels = batch.get(WEIGHT), pair[1]
         if weights is None and labels.is_floating_point():
             return self.rule.function(*pair)
@@ -112,21 +112,34 @@ class Objective:
     def terms(self, output: Any, batch: Tensors) -> Tensor | int:
         """How much this batch's loss counts in the mean over several batches."""
         if isinstance(self.rule, _BuiltIn) and not batch[TARGET].is_floating_point():
-            return _labelled(self.rule.pair(scores_in(output, self.entry), batch[TARGET])[1])
+            return _labelled(self._pair(self.rule, output, batch)[1])
         return len(batch[TARGET])
 
     def hits(self, output: Any, batch: Tensors) -> Tensor | None:
         """1, 0 or NaN (ignored) for each prediction. None where accuracy means nothing."""
         targets = batch[TARGET]
         if isinstance(self.rule, _BuiltIn):
-            return self.rule.hits(*self.rule.pair(scores_in(output, self.entry), targets))
+            return self.rule.hits(*self._pair(self.rule, output, batch))
         try:
             scores = scores_in(output, self.entry)
         except InvalidInput:  # The user's own loss takes any output.
             return None
         classifies = scores.ndim == 2 and scores.shape[1] > 1
         labelled = targets.ndim == 1 and not targets.is_floating_point()
-        return _class_hits(scores, targets) if classifies and labelled else None
+        if not (classifies and labelled):
+            return None
+        # The loss has taken a label that is no class, so it ignores those.
+        is_class = (targets >= 0) & (targets < scores.shape[1])
+        return _class_hits(scores, targets.where(is_class, IGNORED_LABEL))
+
+    def _pair(self, rule: _BuiltIn, output: Any, batch: Tensors) -> Pair:
+        targets = batch[TARGET]
+        return rule.pair(with_batch_axis(scores_in(output, self.entry), len(targets)), targets)
+
+
+def with_batch_axis(scores: Tensor, rows: int) -> Tensor:
+    """A model that ends in squeeze() drops the axis of a batch of one."""
+    return scores[None] if rows == 1 and scores.shape[:1] != (1,) else scores
 
 
 def _labelled(labels: Tensor) -> Tensor:

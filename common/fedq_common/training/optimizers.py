@@ -17,6 +17,18 @@ def make_optimizer(named: Named, parameters: Tensors, **more: Any) -> torch.opti
     return optimizer
 
 
+def densify_gradients(optimizer: torch.optim.Optimizer) -> None:
+    """Torch takes a sparse gradient only in SGD with no weight decay and no dense momentum."""
+    (group,) = optimizer.param_groups
+    takes_sparse = isinstance(optimizer, torch.optim.SGD)
+    takes_sparse &= not (group["weight_decay"] or group.get("fused"))
+    for parameter in group["params"]:
+        if parameter.grad is not None and parameter.grad.is_sparse:
+            state = optimizer.state.get(parameter, {}).values()
+            if not takes_sparse or not all(each.is_sparse for each in state):
+                parameter.grad = parameter.grad.to_dense()
+
+
 def state_of(optimizer: torch.optim.Optimizer, parameters: Tensors) -> Tensors:
     return {
         f"{name}/{key}": value

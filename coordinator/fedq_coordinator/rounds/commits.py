@@ -17,7 +17,7 @@ from fedq_coordinator.state.store import StoredRun
 
 
 def next_head(run: StoredRun, strategy: Strategy, updates: RoundUpdates, workers: int) -> Head:
-    server = ServerRound(run, sum(each.examples for each in updates.checked_updates))
+    server = ServerRound.after(run, sum(each.examples for each in updates.checked_updates))
     weights, patch = save_new_weights(run, strategy, updates.checked_updates, server)
     group_size = 1
     if not why_not_summed(strategy, run.plan.job):

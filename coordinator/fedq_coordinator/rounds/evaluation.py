@@ -94,6 +94,8 @@ async def _score(
     task = tasks.inference_task(run, dispatcher.inbox, Evaluate, shard, client, split, noise)
     result = await dispatcher.perform(task)
     if isinstance(outcome := result.outcome, EvaluateOutcome):
+        if not run.plan.has_accuracy:  # A worker goes by shapes alone.
+            outcome = outcome.model_copy(update={"accuracy": None})
         return _Score(shard.site, share * shard.rows, outcome)
     await in_thread(dispatcher.spool.discard, result)
     why = outcome if isinstance(outcome, Failed) else Failed(reason="it returned no scores")

@@ -139,7 +139,7 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
         needs=[
             work.kind,
             *(ability for ability, used in optional.items() if used),
-            *run.plan.blueprint.arithmetic.needs(),
+            *run.plan.blueprint.needs(),
         ],
         seed=job.seed,
         threads=job.train.threads,

@@ -47,22 +47,33 @@ class Checkpoint(NamedTuple):
 
 
 def aimed_at(
-    checkpoint: Checkpoint, call: StartInference, shards: list[Shard], delta: float | None
+    checkpoint: Checkpoint,
+    callers: Plan,
+    call: StartInference,
+    shards: list[Shard],
+    delta: float | None,
 ) -> Checkpoint:
-    """`delta` is the data's own, at which its ledger counts."""
+    """The loss is the caller's, whichever trained the model. `delta` is the data's own."""
     plan, head, job = checkpoint.plan, checkpoint.head, checkpoint.plan.job
     sites = sorted({shard.site for shard in shards})
     if plan.blueprint.personal and not set(sites) <= set(plan.sites):
         raise InvalidInput("the model's personal layers are kept only where it was trained")
     job = job.model_copy(
         update={
-            "train": job.train.model_copy(update={"batch_size": [call.batch_size]}),
+            "train": job.train.model_copy(
+                update={"batch_size": [call.batch_size], "loss": callers.job.train.loss}
+            ),
             "round": job.round.model_copy(update={"stall_timeout": call.stall_timeout}),
         }
     )
-    blueprint = _scoring(plan.blueprint, call.metric)
+    blueprint, has_accuracy = _scoring(plan.blueprint, callers, call.metric)
     plan = plan.model_copy(
-        update={"job": job, "blueprint": blueprint, "held_out": {"test": shards}}
+        update={
+            "job": job,
+            "blueprint": blueprint,
+            "has_accuracy": has_accuracy,
+            "held_out": {"test": shards},
+        }
     )
     return Checkpoint(
         checkpoint.run,
@@ -87,18 +98,22 @@ def _noise(
     )
 
 
-def _scoring(blueprint: ModelSpec, metric: str | None) -> ModelSpec:
-    own = blueprint.loss if isinstance(blueprint.loss, str) else blueprint.loss.name
-    if metric in (None, own) or (metric == "accuracy" and own != "l2"):
-        return blueprint
+def _scoring(trained: ModelSpec, callers: Plan, metric: str | None) -> tuple[ModelSpec, bool]:
+    """And whether that has an accuracy."""
+    asked, own = callers.blueprint, callers.job.train.loss
+    shape = asked.casting.output_shape
+    casting = trained.casting.model_copy(update={"output_shape": shape})
+    blueprint = trained.model_copy(
+        update={"loss": asked.loss, "output": asked.output, "casting": casting}
+    )
+    if metric in (None, own) or (metric == "accuracy" and callers.has_accuracy):
+        return blueprint, callers.has_accuracy
     if metric not in (*LOSSES, "accuracy"):
         raise InvalidInput(unknown("metric", metric or "", {*LOSSES, "accuracy", own}))
-    shape = blueprint.casting.output_shape
     if shape is None or (metric not in ("l2", "bce") and shape in ([], [1])):
         raise InvalidInput(f"{metric} does not suit a model whose output has the shape {shape}")
-    return blueprint.model_copy(
-        update={"loss": "cross_entropy" if metric == "accuracy" else metric}
-    )
+    loss = "cross_entropy" if metric == "accuracy" else metric
+    return blueprint.model_copy(update={"loss": loss}), loss != "l2"
 
 
 def sites_of(run: StoredRun) -> list[str]:

@@ -174,7 +174,7 @@ class Launches:
         plans.check_sites((shard.site for shard in shards), self._sites.private)
         if stored and call.kind == "predict":
             await self._exports.allow_records(caller, stored.origins, "predict on")
-        about = call, shards, stored.info.privacy_delta if stored else None
+        about = untrained.plan, call, shards, stored.info.privacy_delta if stored else None
         if not (model and model.info.run):
             yield await in_thread(inference.aimed_at, untrained, *about), its_files
             return

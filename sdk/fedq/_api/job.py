@@ -1,6 +1,6 @@
 """A learner's arguments as a job."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from fedq._api import optimizers
 from fedq._planning.planner import require_installed
 from fedq._toml import explain
+from fedq_common.code import name_of
 from fedq_common.errors import InvalidInput
 from fedq_common.strategies import BUILT_IN, ENTRY_POINTS
 from fedq_common.strategies.base import Strategy
@@ -22,7 +23,7 @@ _UNSENT = "unsent"
 
 def job_for(
     data: DataSettings,
-    loss: str,
+    loss: str | Callable[..., Any],
     batch_size: int,
     optimizer: optimizers.Optimizer,
     strategy: Strategy | str | Table | None,
@@ -38,7 +39,11 @@ def job_for(
         raise InvalidInput(
             f"optimizer must be a fedq.SGD, fedq.Adam or fedq.AdamW, not {optimizer!r:.80}"
         )
-    train = {"loss": loss, "batch_size": batch_size, "optimizer": optimizers.as_table(optimizer)}
+    train = {
+        "loss": name_of(loss) if callable(loss) else loss,
+        "batch_size": batch_size,
+        "optimizer": optimizers.as_table(optimizer),
+    }
     given["train"] = train | given.get("train", {})
     whole = {
         **given,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -16,12 +17,13 @@ from fedq._api.optimizers import Adam, Optimizer
 from fedq._api.planning import RemotePlanning, naming_model, package_of
 from fedq._api.privacy import DEFAULT_MAX_GRAD_NORM, Defaults
 from fedq._api.references import Reference, reference_to, stored
+from fedq._api.rehearsing import Rehearsals
 from fedq._api.run import Metric, Record, Run, check_waiting, get_status, metric_of
 from fedq._api.service_client import made
 from fedq._api.transfer import files_in, transferring
+from fedq._planning.prepared import PreparedPlan
 from fedq_common.errors import FedqError, InvalidInput, Unreachable
 from fedq_common.files import scratch_folder
-from fedq_common.privacy.objections import model_objection
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import load_tensors
 from fedq_coordinator.service.plans import Start
@@ -52,7 +54,7 @@ class RemoteLearner:
         connection: "Connection",
         model: nn.Module | Reference | str,
         remote_dataset: Remote,
-        loss: str,
+        loss: str | Callable[..., Tensor],
         max_batch_size: int,
         optimizer: Optimizer | None = None,
         device: str = "auto",
@@ -113,15 +115,16 @@ class RemoteLearner:
             blobs = BlobFolder(scratch / "blobs")
             plan = partial(planning.plan, job, uploads=uploads, blobs=blobs)
             if isinstance(model, nn.Module):
-                self._module, start = model, plan(model)
+                self._module, (start, prepared) = model, plan(model)
                 name = type(model).__name__ if model_name is None else model_name
                 parcel = package_of(start)
                 info = models.keep(self._service, parcel, blobs, name, model_description, progress)
             elif model_name is not None or model_description:
                 raise InvalidInput("a stored model has its name and description already")
             else:
-                info, start = self._adopt(stored(model, "model"), plan, blobs, trusted)
+                info, start, prepared = self._adopt(stored(model, "model"), plan, blobs, trusted)
         self.model_ref = reference_to(info)
+        self._rehearsals = Rehearsals(prepared)
         self._launcher = Launcher(
             planning,
             job,
@@ -154,8 +157,6 @@ class RemoteLearner:
         empty list at once, and `self.run` can follow the run.
         """
         privacy = self._privacy.for_fit(eps, max_grad_norm, metric_eps)
-        if privacy and (reason := model_objection(self._module)):
-            raise InvalidInput(reason)
         check_waiting(timeout, poll_delay)
         if (callbacks := list(callbacks)) and not wait:
             raise InvalidInput("with wait=False, give the callbacks to `run.wait`")
@@ -172,6 +173,8 @@ class RemoteLearner:
             stall_timeout=launcher.stall_timeout(timeout),
             privacy=privacy,
         )
+        if batch_size or not resume:  # Or else its batches are those of a fit that has worked.
+            launcher = replace(launcher, start=self._rehearsals.before_fit(launcher.start, pace))
         if resume:
             info = launcher.resume(pace, any_optimizer=self._keeps_stored_optimizer)
         else:
@@ -214,7 +217,9 @@ class RemoteLearner:
             test_dataset = self.remote_dataset
             if not test_dataset.sites and (linked := self._linked_test_set()):
                 test_dataset = linked.identifier
-        scoring = {"metric": metric, **self._privacy.for_test(metric_eps)}
+        noise = self._privacy.for_test(metric_eps)
+        self._rehearsals.before_test(metric, is_noised=any(noise.values()))
+        scoring = {"metric": metric, **noise}
         run = self._infer("test", test_dataset, batch_size, scoring, timeout, poll_delay)
         self.log.append(score := self._connection.get_metric(run))
         return score
@@ -276,19 +281,23 @@ class RemoteLearner:
         return uploads
 
     def _adopt(
-        self, model: str, plan: Callable[..., Start], blobs: BlobFolder, trusted: bool
-    ) -> tuple[calls.ModelInfo, Start]:
+        self,
+        model: str,
+        plan: Callable[..., tuple[Start, PreparedPlan]],
+        blobs: BlobFolder,
+        trusted: bool,
+    ) -> tuple[calls.ModelInfo, Start, PreparedPlan]:
         service, info = self._service, models.describe(self._service, model)
         trusted = trusted or info.owner == self._connection.user
         self._module, parcel = models.rebuild(
             service, info, blobs.folder, trusted=trusted, progress=self._progress
         )
-        start = plan(self._module, parcel=parcel)
+        start, prepared = plan(self._module, parcel=parcel)
         new = list(set(package_of(start).blobs()) - set(parcel.blobs()))
         with transferring(service) as moving:
             moving.upload(files_in(blobs.folder, new))
             service.call(moving.made(calls.AddToModel, model=model, blobs=new), calls.Done)
-        return info, start
+        return info, start, prepared
 
     def _infer(
         self,

@@ -12,6 +12,7 @@ from fedq._api.surveys import UNNAMED_RUN, ask_sites
 from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._planning.data import from_uploads, site_shards
 from fedq._planning.planner import ModelSource, Planner, profiles_in
+from fedq._planning.prepared import PreparedPlan
 from fedq_common.data.splits import common_scale
 from fedq_common.errors import InvalidInput
 from fedq_coordinator.admission import survey
@@ -39,17 +40,18 @@ class RemotePlanning(NamedTuple):
         uploads: Mapping[str, DatasetInfo],
         blobs: BlobFolder,
         parcel: ModelPackage | None = None,
-    ) -> Start:
+    ) -> tuple[Start, PreparedPlan]:
         """`uploads` is by split, and empty for private sites. `parcel` is what `module` came in."""
         graph = parcel if parcel and isinstance(parcel.form, GraphForm) else None
         on_a_gpu = any(t.device.type != "cpu" for t in chain(module.parameters(), module.buffers()))
         with keeping_random_state(), borrowed(module) if on_a_gpu else nullcontext(module) as lent:
             data = from_uploads(uploads) if uploads else None
             planner = Planner(job, ModelSource(lent, graph=graph), data)
-            plan, head = planner.plan(self.answers(planner, job), is_final=False).save(blobs, {})
+            prepared = planner.plan(self.answers(planner, job), is_final=False)
+            plan, head = prepared.save(blobs, {})
         if uploads:  # The service knows their shards.
             plan = plan.model_copy(update={"clients": {}, "held_out": {}})
-        return Start(plan=plan, head=head)
+        return Start(plan=plan, head=head), prepared
 
     def answers(self, planner: Planner, job: Job) -> dict[str, SurveyOutcome]:
         question = planner.question(UNNAMED_RUN, pool_trusts=self.pool_trusts)

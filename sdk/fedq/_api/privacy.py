@@ -1,5 +1,6 @@
 """BastionLab's privacy arguments as a job's [privacy] table."""
 
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +41,12 @@ class Defaults:
         if max_grad_norm is not None:
             table["max_grad_norm"] = max_grad_norm
         if not (table := {key: value for key, value in table.items() if value is not None}):
+            if self.max_grad_norm != DEFAULT_MAX_GRAD_NORM:
+                warnings.warn(
+                    "the learner's max_grad_norm clips each record in a fit with eps; this fit "
+                    "has no eps, so no gradient is clipped",
+                    stacklevel=3,
+                )
             return None
         if not table.keys() & {"epsilon", "noise_multiplier"}:
             raise InvalidInput(f"{' and '.join(table)} can only be honoured in a fit with eps")

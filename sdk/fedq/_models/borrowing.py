@@ -2,21 +2,19 @@
 
 import copy
 import io
-import random
 import warnings
-from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedq_common.errors import users_code
 from fedq_common.forms.code_form import load_script
 from fedq_common.models import keeping_globals
-
-_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+from fedq_common.shared_memory import copy_together, sharing_groups
+from fedq_common.snapshots import Snapshot
 
 
 @contextmanager
@@ -36,8 +34,9 @@ def borrowed(model: nn.Module) -> Iterator[nn.Module]:
         yield load_script(io.BytesIO(saved_script(model)))
         return
     with ExitStack() as undo:
-        for parameter in model.parameters():
-            _lend(parameter, undo)
+        snapshot = Snapshot({"": model}, without_values=None)
+        undo.callback(snapshot.restore)
+        _lend([held.live for held in snapshot.tensors if held.live.is_leaf], undo)
         undo.enter_context(rewinding(model))
         _drop_caches(model, undo)
         yield model
@@ -46,22 +45,20 @@ def borrowed(model: nn.Module) -> Iterator[nn.Module]:
 @contextmanager
 def rewinding(model: nn.Module) -> Iterator[None]:
     """Puts back modes, attributes and buffers: all but the values of parameters."""
-    with ExitStack() as undo:
-        tensors = set(model.buffers())
-        for module in model.modules():
-            undo.callback(setattr, module, "training", module.training)
-            attributes = vars(module)
-            for holder in (attributes, *attributes.values()):
-                if isinstance(holder, dict | list | set | deque):
-                    undo.callback(_refill, holder, copy.copy(holder))
-            for name, value in attributes.items():
-                if isinstance(value, _GENERATORS):
-                    attributes[name] = copy.deepcopy(value)
-                elif type(value) is Tensor and value.is_leaf:
-                    tensors.add(value)
-        for tensor in tensors:
-            _lend(tensor, undo)
+    parameters = [each for each in model.parameters() if not nn.parameter.is_lazy(each)]
+    snapshot = Snapshot({"": model}, without_values=parameters)
+    try:
         yield
+    finally:
+        snapshot.restore()
+
+
+def copy_of(model: nn.Module) -> nn.Module:
+    # Torch refuses to copy a computed tensor, such as the weight under weight_norm.
+    held = (each.live for each in Snapshot({"": model}, without_values=None).tensors)
+    computed = {id(each): each.detach().clone() for each in held if not each.is_leaf}
+    with users_code("cannot copy the model to try it"):
+        return copy.deepcopy(model, computed)
 
 
 def saved_script(model: nn.Module) -> bytes:
@@ -71,16 +68,15 @@ def saved_script(model: nn.Module) -> bytes:
     return file.getvalue()
 
 
-def _lend(tensor: Tensor, undo: ExitStack) -> None:
-    undo.callback(setattr, tensor, "grad", tensor.grad)
-    undo.callback(setattr, tensor, "data", tensor.data)
-    tensor.grad = None
-    tensor.data = tensor.data.to("cpu", copy=True)
-
-
-def _refill(holder: Any, contents: Any) -> None:
-    holder.clear()
-    (holder.update if isinstance(holder, dict | set) else holder.extend)(contents)
+def _lend(tensors: list[Tensor], undo: ExitStack) -> None:
+    copies: dict[Tensor, Tensor] = {}
+    for group in sharing_groups(tensors):
+        copies.update(zip(group, copy_together(group, "cpu"), strict=True))
+    for tensor in tensors:
+        undo.callback(setattr, tensor, "grad", tensor.grad)
+        undo.callback(setattr, tensor, "data", tensor.data)
+        tensor.grad = None
+        tensor.data = copies[tensor] if tensor in copies else tensor.data.to("cpu", copy=True)
 
 
 def _drop_caches(model: nn.Module, undo: ExitStack) -> None:

@@ -12,7 +12,7 @@ from torch import nn
 from fedq._models.arithmetic import check_graph
 from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._models.capturing import capture
-from fedq._models.obstacles import obstacles, parameter_hooks
+from fedq._models.obstacles import copying_obstacles, obstacles
 from fedq._models.pickling import hollow_pickle, hollow_script
 from fedq._models.recipes import library_recipes
 from fedq._models.round_trip import ModelFails, RoundTrip, Unshippable, described
@@ -56,8 +56,12 @@ def choose_form(
     seed: int,
     only: FormName | None = None,
     arithmetic: Arithmetic = _PLAIN,
+    rehearse: Callable[[PackedModel], None] = lambda packed: None,
 ) -> PackedModel:
-    """With no `sites`, the workers trust the job. `example` has a batch of two rows or more."""
+    """With no `sites`, the workers trust the job. `example` has a batch of two rows or more.
+
+    `rehearse` has the last word, and raises Unshippable if another form might do better.
+    """
     parts_of(model)  # Refuses a state dict that could not follow any form.
     trip = RoundTrip(model, _on_the_cpu(example), seed)
     reasons = []
@@ -80,6 +84,11 @@ def choose_form(
                 raise
             except Exception as error:
                 reasons.append(f"- as {label}: {described(error)}")
+                continue
+            try:
+                rehearse(packed)
+            except Unshippable as error:
+                reasons.append(f"- as {label}: {error}")
             else:
                 return packed
     raise InvalidInput("\n".join(["the model cannot be sent to the workers:", *reasons, _WAY_OUT]))
@@ -132,7 +141,7 @@ def _as_graph(trip: RoundTrip) -> PackedModel:
 
 
 def _as_code(original: nn.Module) -> PackedModel:
-    for obstacle in parameter_hooks(original):
+    for obstacle in copying_obstacles(original):
         raise Unshippable(obstacle)
     with borrowed(original) as model:
         if isinstance(model, torch.jit.ScriptModule):

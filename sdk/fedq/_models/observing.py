@@ -1,16 +1,13 @@
 """What a model does in a trial, in a form small enough to keep and compare."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedq._models.borrowing import rewinding
 from fedq._models.trials import Trial, leaves, run
-from fedq_common.models import seed_globals
+from fedq_common.models import seed_globals, tolerating_one_value
 
 _SAMPLE = 2**14
 _TOLERANCE = 1e-4
@@ -49,7 +46,7 @@ def observe(model: nn.Module, trial: Trial) -> list[Observation]:
         for seed, training in enumerate(trial.modes):
             model.train(training)
             seed_globals(seed)
-            with _tolerating_one_value(model):
+            with tolerating_one_value(model):
                 output = run(model, trial.call)
                 _backward(output)
             seen = observe_output(output)
@@ -101,17 +98,3 @@ def _backward(output: Any) -> None:
     ]
     if ends:
         torch.autograd.backward(ends, slopes)
-
-
-@contextmanager
-def _tolerating_one_value(model: nn.Module) -> Iterator[None]:
-    """As on a worker, BatchNorm uses its running statistics on one value per channel."""
-
-    def choose_mode(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-        layer.train(inputs[0].numel() > inputs[0].shape[1])
-
-    with ExitStack() as undo:
-        for layer in model.modules():
-            if isinstance(layer, _BatchNorm) and layer.training:
-                undo.enter_context(layer.register_forward_pre_hook(choose_mode))
-        yield

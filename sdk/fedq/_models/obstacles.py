@@ -12,6 +12,8 @@ from torch.overrides import TorchFunctionMode
 from fedq._models.borrowing import rewinding
 from fedq._models.trials import leaves, run
 from fedq_common.data.columns import Call
+from fedq_common.shared_memory import overlapping
+from fedq_common.snapshots import Snapshot
 
 _HOOK_ADVICE = "for a gradient that differs from the value, combine x and x.detach()"
 
@@ -20,17 +22,25 @@ def obstacles(model: nn.Module, example: Call) -> Iterator[str]:
     for name, module in model.named_modules():
         if module._backward_hooks or module._backward_pre_hooks:
             yield f"a graph would lose the backward hook on {name or 'the model'}; {_HOOK_ADVICE}"
-    yield from parameter_hooks(model)
+    yield from copying_obstacles(model)
     for training in (True, False):
         with rewinding(model):
             yield from _obstacles_in_calls(model.train(training), example)
 
 
-def parameter_hooks(model: nn.Module) -> Iterator[str]:
+def copying_obstacles(model: nn.Module) -> Iterator[str]:
     """A pickle loses these too."""
     for name, parameter in model.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             yield f"it would lose the backward hook on {name}; register that in a factory"
+    held = Snapshot({"": model}, without_values=None).tensors
+    names = {each.live: each.name for each in held if each.live.is_leaf}
+    for first, second in overlapping(names):
+        if first.requires_grad or second.requires_grad:
+            yield (
+                f"{names[first]} and {names[second]} share their memory, and would no longer be "
+                "tied; use one parameter in both places, as in linear(x, weight.t())"
+            )
 
 
 def _obstacles_in_calls(model: nn.Module, example: Call) -> Iterator[str]:
@@ -45,10 +55,10 @@ def _obstacles_in_calls(model: nn.Module, example: Call) -> Iterator[str]:
     if _python_generators(model) != generators:
         yield "a graph would repeat one draw from random or NumPy; draw with torch.rand"
     # Between the first call and the second, since it is harmless to note a size.
-    before = _numbers(model)
+    snapshot = Snapshot({"self": model}, without_values=None)
     run(model, example)
-    for name, value in _numbers(model).items():
-        if before.get(name) != value:
+    for name, _, value in snapshot.changes():
+        if isinstance(value, int | float | np.number):
             yield f"a graph would freeze {name}, which each call changes; keep it in a buffer"
 
 
@@ -85,12 +95,6 @@ def _python_generators(model: nn.Module) -> list[Any]:
         elif isinstance(value, np.random.RandomState):
             states.append(repr(value.get_state()))
     return states
-
-
-def _numbers(model: nn.Module) -> dict[str, str]:
-    return {
-        name: repr(v) for name, v in _attributes(model) if isinstance(v, int | float | np.number)
-    }
 
 
 def _attributes(model: nn.Module) -> Iterator[tuple[str, Any]]:

@@ -7,19 +7,18 @@ from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedq._models.borrowing import borrowed
+from fedq._models.borrowing import borrowed, rewinding
 from fedq._models.observing import Observation, first_difference, observe, observe_output
 from fedq._models.trials import Stretch, Trial, run, stretches_of, trials_for
 from fedq_common.data.columns import Call
 from fedq_common.errors import InvalidInput, one_line, users_line
 from fedq_common.forms.graph_form import WrongShape
 from fedq_common.forms.loading import load_model
-from fedq_common.models import seed_globals
+from fedq_common.models import has_lazy_layers, materialise, seed_globals
 from fedq_common.tensors import Spec, mismatches
 from fedq_protos.forms import Form
 from fedq_protos.names import Blob
@@ -40,6 +39,17 @@ def described(error: Exception) -> str:
     text = str(error) if isinstance(error, Unshippable | InvalidInput) else one_line(error)
     place = users_line(error)
     return text.partition("\n")[0] + (f" ({place})" if place else "")
+
+
+def load_form(form: Form, contents: Mapping[Blob, bytes], seed: int, example: Call) -> nn.Module:
+    """As a worker does, but for the values in its state dict."""
+    with TemporaryDirectory() as folder:
+        for blob, content in contents.items():
+            Path(folder, blob.sha256).write_bytes(content)
+        model = load_model(form, lambda blob: Path(folder, blob.sha256), seed)
+    if has_lazy_layers(model):
+        materialise(model, lambda: run(model, example))
+    return model
 
 
 class RoundTrip:
@@ -71,7 +81,7 @@ class RoundTrip:
 
     def shipped(self, form: Form, contents: Mapping[Blob, bytes]) -> nn.Module:
         """As a worker would have it."""
-        shipped = self._load(form, contents)
+        shipped = load_form(form, contents, self._seed, self.example)
         self._take_weights(shipped)
         return shipped
 
@@ -102,9 +112,7 @@ class RoundTrip:
             raise Unshippable(f"the factory builds another model: {difference}")
 
     def _output_of_rebuilt(self, form: Form) -> Observation:
-        rebuilt = self._load(form, {})
-        before = _unsaved_state(rebuilt)
-        self._output_of(rebuilt)  # Gives lazy layers their shapes.
+        rebuilt = load_form(form, {}, self._seed, self.example)
         self._take_weights(rebuilt)
         ours, theirs = _layers(self.model), _layers(rebuilt)
         for name in ours | theirs:
@@ -113,24 +121,14 @@ class RoundTrip:
                     f"the factory builds another model: its layer {name!r} is "
                     f"{theirs.get(name, 'missing')}, not {ours.get(name, 'missing')}"
                 )
-        # What a call changes, such as a count of calls, is no edit.
-        originals = _unsaved_state(self.model)
-        for (module, name), value in _unsaved_state(rebuilt).items():
-            if (module, name) in originals and not _same(value, before.get((module, name))):
-                setattr(rebuilt.get_submodule(module), name, originals[module, name])
-        return self._output_of(rebuilt)
+        with rewinding(rebuilt):  # It may have layers in common with the original.
+            return self._output_of(rebuilt)
 
     @torch.no_grad()
     def _output_of(self, model: nn.Module) -> Observation:
         seed_globals(self._seed)
         seen = observe_output(run(model.eval(), self.example))
         return {name: value for name, value in seen.items() if not isinstance(value, str)}
-
-    def _load(self, form: Form, contents: Mapping[Blob, bytes]) -> nn.Module:
-        with TemporaryDirectory() as folder:
-            for blob, content in contents.items():
-                Path(folder, blob.sha256).write_bytes(content)
-            return load_model(form, lambda blob: Path(folder, blob.sha256), self._seed)
 
     @torch.no_grad()
     def _take_weights(self, shipped: nn.Module) -> None:
@@ -164,21 +162,3 @@ def _layers(model: nn.Module) -> dict[str, str]:
         else type(layer).__name__
         for name, layer in model.named_modules()
     }
-
-
-def _unsaved_state(model: nn.Module) -> dict[tuple[str, str], Any]:
-    state: dict[tuple[str, str], Any] = {}
-    for path, module in model.named_modules():
-        for name, value in vars(module).items():
-            if type(value) in (int, float, bool):
-                state[path, name] = value
-        for name in module._non_persistent_buffers_set:
-            if (buffer := module._buffers.get(name)) is not None:
-                state[path, name] = buffer.to("cpu", copy=True)
-    return state
-
-
-def _same(value: Any, other: Any) -> bool:
-    if isinstance(value, Tensor):
-        return isinstance(other, Tensor) and torch.equal(value, other)
-    return bool(value == other)

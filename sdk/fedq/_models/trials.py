@@ -62,9 +62,7 @@ def trials_for(example: Call, stretches: list[Stretch]) -> list[Trial]:
         Trial("at batch size 1", with_rows(example, 1), (False,)),
         Trial(f"at batch size {other}", with_rows(example, other), (True, False)),
         *(
-            Trial(
-                f"at another length of axis {s.axis}", _stretched(example, s), (True, False), True
-            )
+            Trial(f"at another length of axis {s.axis}", stretched(example, s), (True, False), True)
             for s in stretches
         ),
     ]
@@ -85,7 +83,7 @@ def stretches_of(model: nn.Module, example: Call) -> list[Stretch]:
     def is_taken(stretch: Stretch) -> bool:
         with rewinding(model), torch.no_grad():
             try:
-                run(model.eval(), _stretched(example, stretch))
+                run(model.eval(), stretched(example, stretch))
             except Exception:
                 return False
         return True
@@ -99,7 +97,7 @@ def stretches_of(model: nn.Module, example: Call) -> list[Stretch]:
     return found
 
 
-def _stretched(call: Call, stretch: Stretch) -> Call:
+def stretched(call: Call, stretch: Stretch) -> Call:
     tensors = tensors_of(call)
     for index in stretch.inputs:
         length = tensors[index].shape[stretch.axis]

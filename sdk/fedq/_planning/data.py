@@ -11,7 +11,7 @@ from fedq_common.data.layout import agree
 from fedq_common.data.splits import DatasetSplits, ShardData, common_scale
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, users_code
-from fedq_common.tensors import Tensors, dtype_named
+from fedq_common.tensors import Tensors, dtype_name, dtype_named
 from fedq_protos.data import Layout
 from fedq_protos.job import DataSettings
 from fedq_protos.names import Blob
@@ -28,6 +28,9 @@ class Sample(NamedTuple):
 
     source: str
     columns: Tensors
+
+    def without_first_row(self) -> "Sample":
+        return Sample(self.source, {name: each[1:] for name, each in self.columns.items()})
 
 
 @dataclass(frozen=True)
@@ -133,9 +136,17 @@ def site_shards(
     ]
 
 
-def made_up_sample(source: str, columns: Mapping[str, Column]) -> Sample:
+def made_up_like(sample: Sample, seed: int = 0) -> Sample:
+    columns = {
+        name: Column(dtype=dtype_name(each.dtype), shape=list(each.shape[1:]))
+        for name, each in sample.columns.items()
+    }
+    return made_up_sample(sample.source, columns, seed)
+
+
+def made_up_sample(source: str, columns: Mapping[str, Column], seed: int = 0) -> Sample:
     """Values that suit nearly any model: fractions, or 0 and 1 as tokens and masks."""
-    generator, made = torch.Generator().manual_seed(0), {}
+    generator, made = torch.Generator().manual_seed(seed), {}
     for name, column in columns.items():
         dtype = dtype_named(column.dtype)
         values = torch.rand(_SAMPLE_ROWS, *column.shape, generator=generator)

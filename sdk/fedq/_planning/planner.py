@@ -4,8 +4,9 @@ It first checks all that it can by itself, then has a question for the sites, an
 answers. Whether the plan may run is for admission to say.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,7 +19,8 @@ from fedq._planning.data import DataSummary, from_sites, from_splits
 from fedq._planning.model_files import load_weights, model_of
 from fedq._planning.personal_layers import personal_names
 from fedq._planning.prepared import PreparedPlan, loss_of
-from fedq._planning.signature import ModelSignature, infer_signature, infer_signature_on_a_copy
+from fedq._planning.rehearsal.rehearsal import Findings, Rehearsal
+from fedq._planning.signature import ModelSignature, infer_signature
 from fedq._toml import explain
 from fedq_common.data.splits import open_splits
 from fedq_common.errors import InvalidInput
@@ -77,17 +79,32 @@ class Planner:
         data, signature, personal = self._examined or self._examine(
             from_sites(self._job.data, profiles_in(answers))
         )
-        packed = self._packed(signature, {site: its.terms for site, its in answers.items()})
-        refuse(problems_of(Facts(self._job, form=packed.form)))
-        parts = parts_of(self._model.module)
-        return PreparedPlan(self._job, data, parts, personal, signature, packed)
+        job, module = self._job, self._model.module
+        on_original = Rehearsal(module, None, data, signature, personal, loss_of(job))
+        rehearsal, findings = on_original, Findings()
+
+        def rehearse(packed: PackedModel) -> None:
+            nonlocal rehearsal, findings
+            refuse(problems_of(Facts(job, form=packed.form)))
+            rehearsal = on_original if self._model.graph else replace(on_original, packed=packed)
+            try:
+                findings = rehearsal.run_or_blame_form(job)
+            except InvalidInput:
+                if is_final:  # A learner may only be tested, or be fitted with other batches.
+                    raise
+
+        policies = {site: its.terms for site, its in answers.items()}
+        packed = self._packed(signature, policies, rehearse)
+        if is_final:
+            findings.warn()
+        return PreparedPlan(job, packed, rehearsal, findings)
 
     def _examine(self, data: DataSummary) -> _Examined:
         job = self._job = _for_clients(self._job, len(data.clients))
         module, graph = self._model.module, self._model.graph
-        infer = infer_signature_on_a_copy if job.privacy else infer_signature
-        signature = infer(
-            module, data, loss_of(job), job.model.output, graph.casting if graph else None
+        known, is_private = graph.casting if graph else None, bool(job.privacy)
+        signature = infer_signature(
+            module, data, loss_of(job), job.model.output, known, is_private=is_private
         )
         if job.model.weights:
             load_weights(module, Path(job.model.weights))
@@ -105,13 +122,17 @@ class Planner:
         return _Examined(data, signature, personal)
 
     def _packed(
-        self, signature: ModelSignature, policies: Mapping[str, PolicyReport]
+        self,
+        signature: ModelSignature,
+        policies: Mapping[str, PolicyReport],
+        rehearse: Callable[[PackedModel], None],
     ) -> PackedModel:
         """`policies` has that of each site whose workers do not simply trust the job."""
         job, (module, factory, graph) = self._job, self._model
         refuse(self._policy_problems(policies))
         if graph:
-            return PackedModel(graph.form, {})
+            rehearse(packed := PackedModel(graph.form, {}))
+            return packed
         return choose_form(
             module,
             signature.example,
@@ -120,6 +141,7 @@ class Planner:
             seed=job.seed,
             only=job.model.form,
             arithmetic=job.train.arithmetic,
+            rehearse=rehearse,
         )
 
     def _policy_problems(self, policies: Mapping[str, PolicyReport]) -> Problems:

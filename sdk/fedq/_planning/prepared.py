@@ -7,12 +7,11 @@ from pathlib import Path
 import torch
 
 from fedq._models.choice import PackedModel
-from fedq._planning.data import DataSummary
-from fedq._planning.signature import ModelSignature
+from fedq._planning.rehearsal.rehearsal import Findings, Rehearsal
 from fedq_common import code
 from fedq_common.data.splits import ShardData
 from fedq_common.data.table import Table
-from fedq_common.models import Parts
+from fedq_common.models import parts_of
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_coordinator.state.plan import Head, Plan
 from fedq_protos.job import LOSSES, Job
@@ -30,16 +29,15 @@ class PreparedPlan:
     """Checked and in memory. Nothing is written until `save`, and admission adds the noise."""
 
     job: Job
-    summary: DataSummary
-    parts: Parts
-    personal: set[str]
-    signature: ModelSignature
     packed: PackedModel
+    rehearsal: Rehearsal
+    findings: Findings
 
     def save(self, blobs: BlobFolder, sources: dict[str, str]) -> tuple[Plan, Head]:
-        job, parts, summary = self.job, self.parts, self.summary
+        job, summary, signature = self.job, self.rehearsal.summary, self.rehearsal.signature
+        parts = parts_of(self.rehearsal.original).with_changing(self.findings.changing_frozen)
         shared = parts.parameters | parts.buffers
-        personal = {name: shared.pop(name) for name in self.personal}
+        personal = {name: shared.pop(name) for name in self.rehearsal.personal}
         for content in self.packed.contents.values():
             blobs.add(partial(Path.write_bytes, data=content))
         blueprint = ModelSpec(
@@ -48,9 +46,9 @@ class PreparedPlan:
             personal=blobs.save(personal) if personal else None,
             loss=loss_of(job),
             output=job.model.output,
-            casting=self.signature.casting,
+            casting=signature.casting,
             arithmetic=job.train.arithmetic,
-        )
+        ).model_copy(update=self.findings.blueprint_fields())
         plan = Plan(
             job=job,
             sources=sources,
@@ -58,7 +56,7 @@ class PreparedPlan:
             layout=summary.layout,
             parameters=[name for name in parts.parameters if name in shared],
             aliases=parts.aliases,
-            has_accuracy=self.signature.has_accuracy,
+            has_accuracy=signature.has_accuracy,
             clients={id: self._shard(each, "train", blobs) for id, each in summary.clients.items()},
             held_out={
                 split: [self._shard(each, split, blobs) for each in its]

@@ -1,24 +1,25 @@
 """Finding out, before any training, whether the model, the data and the loss go together."""
 
-import copy
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice, product
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fedq._planning.data import DataSummary, Sample, made_up_sample
+from fedq._models.borrowing import borrowed, copy_of, keeping_random_state
+from fedq._models.observing import Sketch
+from fedq._planning.data import DataSummary, Sample, made_up_like
+from fedq._planning.meaning import Meaning, ScoreKind, misplaced_classes
 from fedq_common.data.casting import CLASS_AXES, cast, cast_inputs, cast_targets
 from fedq_common.data.columns import TARGET, Call, call_for, input_columns
 from fedq_common.data.splits import blaming
 from fedq_common.errors import InvalidInput, user_error, users_code
-from fedq_common.models import materialise
+from fedq_common.models import grown, has_lazy_layers, materialise, shapes_of
 from fedq_common.tensors import Tensors, dtype_name, slices
 from fedq_common.training.losses import Objective, objective, scores_in
 from fedq_protos.names import Code
-from fedq_protos.surveys import Column
 from fedq_protos.tasks import CallStyle, InputSpec
 
 _MAX_TRIALS = 32
@@ -29,6 +30,8 @@ class ModelSignature(NamedTuple):
     casting: InputSpec
     example: Call
     has_accuracy: bool
+    # None if the output has no tensor to score.
+    scores: ScoreKind | None
 
 
 @torch.no_grad()
@@ -38,61 +41,72 @@ def infer_signature(
     loss: Code | str,
     entry: str | int | None,
     known: InputSpec | None = None,
+    *,
+    is_private: bool = False,
 ) -> ModelSignature:
-    """Also gives lazy layers their shapes. `known` is how a stored graph takes its inputs."""
+    """The model gains only what a first call makes, such as the weights of lazy layers.
+
+    `known` is how a stored graph takes its inputs.
+    """
+    shapes, first = shapes_of(model), summary.samples[0]
+    # This model is shipped, so with private records not even what cannot be undone may stay in it.
+    is_copied = is_private or has_lazy_layers(model)
+    with keeping_random_state(), borrowed(copy_of(model) if is_copied else model) as stand_in:
+        signature = _signature_of(stand_in.eval(), summary, loss, entry, known)
+        made = {name: Sketch.of(each) for name, each in grown(stand_in, shapes).items()}
+    casting = signature.casting
+    if made:
+        other = (made_up_like(first, seed=1) if is_private else first).without_first_row()
+        materialise(model, lambda: _output(model, other, casting))
+        _require_same_start(made, grown(model, shapes))
+    if not is_private:
+        return signature
+    inputs = cast_inputs(made_up_like(first).columns, casting)
+    return signature._replace(example=call_for(inputs, casting.call))
+
+
+def _require_same_start(made: Mapping[str, Sketch], again: Tensors) -> None:
+    for name, sketch in made.items():
+        if name not in again or not sketch.is_like(Sketch.of(again[name])):
+            raise InvalidInput(
+                f"the model makes or resizes {name} from the batches that it sees, so no two "
+                "clients would agree on it. Give it its final shape when the model is built, or "
+                "register it with persistent=False to have it reset for each client"
+            )
+
+
+def _signature_of(
+    model: nn.Module,
+    summary: DataSummary,
+    loss: Code | str,
+    entry: str | int | None,
+    known: InputSpec | None,
+) -> ModelSignature:
     with users_code("cannot make the loss"):
         scoring = objective(loss, entry)
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        casting = (
-            known.model_copy(update={"divide_by": summary.divide_by})
-            if known
-            else _choose_casting(model, summary)
-        )
-        for sample in reversed(summary.samples):
-            output = _output(model, sample, casting)
-            shape = _output_shape(output, loss, entry)
-            casting = casting.model_copy(update={"output_shape": shape})
-            if isinstance(loss, str):
-                _check_output(scores_in(output, entry), sample.columns[TARGET], loss, summary)
-            with blaming(sample.source):
-                batch = cast(sample.columns, casting, loss)
-            has_accuracy = _check_loss(scoring, output, batch, sample.source)
-    finally:
-        for module, training in modes.items():
-            module.training = training
+    casting = (
+        known.model_copy(update={"divide_by": summary.divide_by})
+        if known
+        else _choose_casting(model, summary)
+    )
+    for sample in reversed(summary.samples):
+        output = _output(model, sample, casting)
+        shape = _output_shape(output, loss, entry)
+        casting = casting.model_copy(update={"output_shape": shape})
+        if isinstance(loss, str):
+            _check_output(scores_in(output, entry), sample.columns[TARGET], loss, summary)
+        with blaming(sample.source):
+            batch = cast(sample.columns, casting, loss)
+        _check_loss(scoring, output, batch, sample.source)
+    example = call_for(batch, casting.call)
+    meaning = Meaning(model, example, scoring, output, batch)
+    kind = None if shape is None else meaning.check(loss)
     for table in summary.tables:
         labels = table.columns[TARGET]
         with blaming(table.source):
             for part in slices(table.rows, max(1, _CHECKED_LABELS // labels[0].size)):
                 cast_targets(torch.tensor(labels[part]), casting, loss)
-    return ModelSignature(casting, call_for(batch, casting.call), has_accuracy)
-
-
-@torch.no_grad()
-def infer_signature_on_a_copy(
-    model: nn.Module,
-    summary: DataSummary,
-    loss: Code | str,
-    entry: str | int | None,
-    known: InputSpec | None = None,
-) -> ModelSignature:
-    """Only a copy meets the records. A model may keep what it sees, and this one is shipped."""
-    with users_code("cannot copy the model to try it on private data"):
-        stand_in = copy.deepcopy(model)
-    signature, real = infer_signature(stand_in, summary, loss, entry, known), summary.samples[0]
-    columns = {
-        name: Column(dtype=dtype_name(each.dtype), shape=list(each.shape[1:]))
-        for name, each in real.columns.items()
-    }
-    made_up = made_up_sample(real.source, columns)
-    modes = {module: module.training for module in model.modules()}
-    materialise(model, lambda: _output(model, made_up, signature.casting))
-    for module, training in modes.items():
-        module.training = training
-    inputs = cast_inputs(made_up.columns, signature.casting)
-    return signature._replace(example=call_for(inputs, signature.casting.call))
+    return ModelSignature(casting, example, meaning.has_accuracy(loss), kind)
 
 
 def _choose_casting(model: nn.Module, summary: DataSummary) -> InputSpec:
@@ -171,30 +185,18 @@ def _check_output(scores: Tensor, y: Tensor, loss: str, summary: DataSummary) ->
         )
     if named > classes:
         raise InvalidInput(f"the model has {classes} outputs, but the data has {named} classes")
-    classes_last = scores.ndim > 2 and scores.shape[1:-1] == y.shape[1:] != scores.shape[2:]
-    if classes_last and loss != "next_token":
-        raise InvalidInput(
-            f"the model's output has shape {tuple(scores.shape[1:])} for each example, but {loss} "
-            'needs the classes first; return output.transpose(1, -1), or use loss = "next_token" '
-            "for a language model"
-        )
-    if loss == "nll" and scores.float().logsumexp(1).abs().max() > 0.05:
-        raise InvalidInput(
-            "nll needs log-probabilities, and cannot converge on the raw scores that this model "
-            'returns; use loss = "cross_entropy", or end the model with log_softmax'
-        )
+    if loss != "next_token" and scores.shape[1:-1] == y.shape[1:] != scores.shape[2:]:
+        raise misplaced_classes(scores, loss)
 
 
-def _check_loss(scoring: Objective, output: Any, batch: Tensors, source: str) -> bool:
-    """Whether this model and loss have an accuracy."""
+def _check_loss(scoring: Objective, output: Any, batch: Tensors, source: str) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "Using a target size")  # Torch would broadcast.
-            loss, hits = scoring.loss(output, batch), scoring.hits(output, batch)
+            loss, _ = scoring.loss(output, batch), scoring.hits(output, batch)
     except InvalidInput as error:
         raise InvalidInput(f"the model does not fit {source}: {error}") from error
     except Exception as error:
         raise user_error(f"the loss does not fit the model's output and {source}", error) from error
     if not isinstance(loss, Tensor) or loss.numel() != 1:
         raise InvalidInput("the loss must return a tensor of one value, the mean over the batch")
-    return hits is not None

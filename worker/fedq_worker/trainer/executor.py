@@ -27,7 +27,7 @@ HANDLERS: dict[str, Callable[[TorchBackend, Task], Outcome]] = {
     "evaluate": TorchBackend.evaluate,
     "predict": TorchBackend.predict,
 }
-_FEATURES = ("compression", "personal", "shared", "privacy", "bf16", "channels_last")
+_FEATURES = ("compression", "personal", "shared", "privacy", "bf16", "channels_last", "model_state")
 ABILITIES = frozenset({*HANDLERS, "survey", *_FEATURES})
 
 

@@ -1,18 +1,36 @@
 """One client's round on a replica: what a strategy's local half is handed."""
 
 from collections.abc import Callable, Collection
+from typing import Protocol
 
 import torch
 
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, prefixed, under
 from fedq_common.updates.transforms import transforms_of
+from fedq_protos.names import Blob
+from fedq_protos.shards import Shard
 from fedq_protos.tasks import Assignment, Train
 from fedq_worker.trainer.pytorch.batch_schedule import BatchSchedule
-from fedq_worker.trainer.pytorch.device_cache import TaskContext
+from fedq_worker.trainer.pytorch.feeds import Feed
 from fedq_worker.trainer.pytorch.lanes import Lane
 from fedq_worker.trainer.pytorch.replica import Replica
 from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule
+
+
+class ClientContext(Protocol):
+    """What all the clients of one task have in common."""
+
+    seed: int
+    weights: Tensors
+    personal: Tensors
+    shared: Tensors
+    is_limited: bool
+    updates_itself: bool
+    feed: Callable[[Shard], Feed]
+
+    def for_client(self, state: Blob | None) -> tuple[Tensors, Tensors]:
+        """All that it has kept, and what its replica must hold: the weights and its own layers."""
 
 
 class LocalClient:
@@ -20,7 +38,7 @@ class LocalClient:
 
     def __init__(
         self,
-        context: TaskContext,
+        context: ClientContext,
         work: Train,
         strategy: Strategy,
         assignment: Assignment,
@@ -99,7 +117,8 @@ class LocalClient:
         self._step_through(stepper)
         self.loss_sum = stepper.loss_sum.clone()
         if work.keep_optimizer_state:
-            self._optimizer_state = {k: v.clone() for k, v in stepper.optimizer_state().items()}
+            kept = stepper.optimizer_state()
+            self._optimizer_state = {k: v.to_dense().clone() for k, v in kept.items()}
         return stepper
 
     def _stepper(self, rule: StepRule) -> Stepper:

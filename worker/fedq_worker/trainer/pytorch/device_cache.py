@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from fedq_common.data.casting import cast
 from fedq_common.data.columns import call_for
 from fedq_common.forms.loading import load_model
-from fedq_common.models import converted, materialise
+from fedq_common.models import converted, has_lazy_layers, materialise, parts_of
 from fedq_common.tensors import Spec, Tensors, under
 from fedq_common.training.losses import objective
 from fedq_protos.names import Blob
@@ -156,10 +156,16 @@ class DeviceCache:
             module(*args, **kwargs)
 
         module = converted(load_model(blueprint.form, self._setup.path, task.seed), self._device)
-        materialise(module, run_once)
+        if has_lazy_layers(module):
+            materialise(module, run_once)
         scoring = objective(blueprint.loss, blueprint.output)
         replica = Replica(
-            module, scoring, self._device, blueprint.casting.call, blueprint.arithmetic
+            module,
+            scoring,
+            self._device,
+            blueprint.casting.call,
+            blueprint.arithmetic,
+            lambda model: parts_of(model).with_changing(blueprint.changing_frozen),
         )
         replica.load_frozen(
             load_file(self._setup.path(blueprint.frozen)) if blueprint.frozen else {}
@@ -178,11 +184,12 @@ class DeviceCache:
 
 
 class TaskContext:
-    """What all the clients of one task have in common, on the device."""
+    """A task's `ClientContext`, on the device."""
 
     def __init__(self, cache: DeviceCache, task: Task, shard: Shard) -> None:
         self._cache = cache
         self.seed = task.seed
+        self.updates_itself = task.blueprint.updates_itself
         self.is_limited = cache.is_limited(task, shard)
         self.streams = cache.streams
         self.feed = cache.feeds(task)
@@ -194,7 +201,6 @@ class TaskContext:
         self.model.replica.check(self.weights | self.personal)
 
     def for_client(self, state: Blob | None) -> tuple[Tensors, Tensors]:
-        """All that it has kept, and what its replica must hold: the weights and its own layers."""
         if not state:
             return {}, self.weights | self.personal
         kept = self._cache.tensors(state)

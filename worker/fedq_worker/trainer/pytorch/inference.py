@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedq_common.tensors import Tensors
-from fedq_common.training.losses import scores_in
+from fedq_common.training.losses import scores_in, with_batch_axis
 from fedq_protos.reports import EvaluateOutcome
 from fedq_worker.trainer.pytorch.replica import Replica
 
@@ -39,9 +39,7 @@ def predict(replica: Replica, batches: Iterable[Tensors]) -> Iterator[Tensor]:
             scores = scores_in(replica.output(batch), replica.objective.entry).cpu()
         if replica.arithmetic.precision == "bf16" and scores.dtype == torch.bfloat16:
             scores = scores.float()
-        # A model that ends in squeeze() drops the axis of a batch of one.
-        is_alone = all(len(column) == 1 for column in batch.values())
-        yield scores[None] if is_alone and scores.shape[:1] != (1,) else scores
+        yield with_batch_axis(scores, len(next(iter(batch.values()))))
 
 
 def write_table(

@@ -1,29 +1,32 @@
 """The user's model on a device, reused from one client to the next with nothing carried over."""
 
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import structlog
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedq_common.code import Unavailable
 from fedq_common.data.columns import TARGET, call_for, input_columns
-from fedq_common.models import converted, parts_of, seed_globals
+from fedq_common.models import Parts, converted, parts_of, seed_globals, tolerating_one_value
 from fedq_common.snapshots import Snapshot
 from fedq_common.tensors import Spec, Tensors, mismatches
 from fedq_common.training.losses import Objective
 from fedq_common.training.precision import autocasting, lay_out_input, lay_out_model
 from fedq_protos.tasks import Arithmetic, CallStyle
 from fedq_worker.trainer.pytorch.devices import seed_device
+from fedq_worker.trainer.pytorch.frozen import FrozenWeights, copy_tensors
 
 _PLAIN = Arithmetic()
 
 
 class Replica:
     """Owns one copy of the model and the loss. `load` makes it as if it had never been used."""
+
+    # For remarks on how the model runs. A rehearsal keeps them to itself.
+    log = structlog.get_logger()
 
     def __init__(
         self,
@@ -32,6 +35,7 @@ class Replica:
         device: torch.device,
         call: CallStyle = "positional",
         arithmetic: Arithmetic = _PLAIN,
+        parts: Callable[[nn.Module], Parts] = parts_of,
     ) -> None:
         self.call = call
         self.arithmetic = arithmetic
@@ -40,7 +44,7 @@ class Replica:
         if isinstance(objective.rule, nn.Module):  # It may hold class weights.
             converted(objective.rule, device)
         self.device = device
-        self._parts = parts_of(self.model)
+        self._parts = parts(self.model)
         self.parameters, self.frozen = self._parts.parameters, self._parts.frozen
         # Whatever a step may read or change is reached from these.
         self.holders: dict[str, object] = {"": self.model, "loss": objective.rule}
@@ -50,8 +54,8 @@ class Replica:
         self._modules = list(self.model.modules())
         self._buffer_homes = _homes(self.model, self._parts.buffers)
         self._has_plain_modes = all(map(_has_plain_mode, self._modules))
-        loaded = [*self.tensors().values(), *self.frozen.values()]
-        self._as_built = Snapshot(self.holders, without_values=loaded)
+        self._frozen_weights = FrozenWeights({}, {})
+        self._as_built = self.snapshot()
 
     @property
     def nbytes(self) -> int:
@@ -59,16 +63,20 @@ class Replica:
         fixed = [*self._parts.frozen.values(), *self._parts.buffers.values()]
         return sum(t.nbytes for t in fixed) + 4 * sum(t.nbytes for t in self.parameters.values())
 
-    def buffers(self) -> Tensors:
+    def live_buffers(self) -> Tensors:
         # Looked up afresh, since a forward pass may assign a new tensor to a buffer.
         if self._buffer_homes is not None:
-            return {name: home[key].detach() for name, home, key in self._buffer_homes}
-        live = self.model.state_dict()
+            return {name: home[key] for name, home, key in self._buffer_homes}
+        live = self.model.state_dict(keep_vars=True)
         return {name: live[name] for name in self._parts.buffers}
 
     def tensors(self) -> Tensors:
         """All that a client may change."""
-        return self.parameters | self.buffers()
+        return self.parameters | {name: t.detach() for name, t in self.live_buffers().items()}
+
+    def snapshot(self) -> Snapshot:
+        """Of all but the values in the state dict."""
+        return Snapshot(self.holders, without_values=self.model.state_dict(keep_vars=True).values())
 
     def shares_tensors_with(self, other: "Replica") -> bool:
         ours, theirs = ({t.data_ptr() for t in its.tensors().values()} for its in (self, other))
@@ -87,16 +95,21 @@ class Replica:
 
     def load_frozen(self, tensors: Tensors) -> None:
         _require_alike(tensors, self._parts.frozen)
-        _copy(tensors, into=self._parts.frozen)
+        self._frozen_weights = FrozenWeights(self._parts.frozen, tensors)
 
     def check(self, weights: Tensors) -> None:
         """Whether `load` can take these."""
         _require_alike(weights, self.tensors())
 
+    def forget_unsaved(self) -> None:
+        """Put back all that is not in the state dict."""
+        self._as_built.restore()
+
     def load(self, weights: Tensors) -> None:
         """Make this the model as the factory built it, but for these parameters and buffers."""
-        self._as_built.restore()
-        _copy(weights, into=self.tensors())
+        self.forget_unsaved()
+        self._frozen_weights.restore()
+        copy_tensors(weights, into=self.tensors())
 
     def seed(self, seed: int) -> None:
         seed_globals(seed)
@@ -114,24 +127,8 @@ class Replica:
 
     def loss(self, batch: Tensors) -> Tensor:
         is_alone = len(batch[TARGET]) == 1
-        with self._tolerating_one_example() if is_alone else nullcontext(), self.autocasting():
+        with tolerating_one_value(self.model) if is_alone else nullcontext(), self.autocasting():
             return self.objective.loss(self.output(batch), batch)
-
-    @contextmanager
-    def _tolerating_one_example(self) -> Iterator[None]:
-        """BatchNorm raises on one value per channel, as a short last batch can give it. Such a
-        layer normalises that batch with its running statistics instead.
-        """
-
-        def choose_mode(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            layer.train(inputs[0].numel() > inputs[0].shape[1])
-
-        with ExitStack() as undo:
-            for layer in self.model.modules():
-                if isinstance(layer, _BatchNorm) and layer.training:
-                    undo.enter_context(layer.register_forward_pre_hook(choose_mode))
-                    undo.callback(layer.train)
-            yield
 
 
 def _has_plain_mode(module: nn.Module) -> bool:
@@ -145,7 +142,8 @@ def _homes(model: nn.Module, buffers: Tensors) -> list[tuple[str, Any, str]] | N
     modules, homes = dict(model.named_modules()), []
     for name, buffer in buffers.items():
         path, _, key = name.rpartition(".")
-        home = modules[path]._buffers if path in modules else None
+        kind = "_parameters" if isinstance(buffer, nn.Parameter) else "_buffers"
+        home = getattr(modules.get(path), kind, None)
         if not isinstance(home, dict) or home.get(key) is not buffer:
             return None
         homes.append((name, home, key))
@@ -156,13 +154,3 @@ def _require_alike(sent: Tensors, built: Tensors) -> None:
     specs = ({name: Spec.of(t) for name, t in each.items()} for each in (sent, built))
     for problem in mismatches(*specs).values():
         raise Unavailable(f"the factory builds another model on this worker: {problem}")
-
-
-@torch.no_grad()
-def _copy(source: Tensors, into: Tensors) -> None:
-    # A GPU copies a list in one launch only if all of it has one dtype and one layout.
-    kinds = defaultdict[object, list[str]](list)
-    for name, tensor in into.items():
-        kinds[tensor.dtype, tensor.is_contiguous()].append(name)
-    for names in kinds.values():
-        torch._foreach_copy_([into[name] for name in names], [source[name] for name in names])

@@ -125,4 +125,5 @@ class Stepper:
             if weight.grad is not None:  # As in torch, a step leaves an unused parameter alone.
                 weight.grad = self.rule.strategy.gradient_term(weight, anchor) + weight.grad
         if self.rule.descends:
+            optimizers.densify_gradients(self._optimizer)
             self._optimizer.step()

@@ -21,8 +21,7 @@ from fedq_protos.reports import EvaluateOutcome
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import Assignment, Train
 from fedq_worker.trainer.privacy.redaction import Refused
-from fedq_worker.trainer.pytorch.client import LocalClient
-from fedq_worker.trainer.pytorch.device_cache import TaskContext
+from fedq_worker.trainer.pytorch.client import ClientContext, LocalClient
 from fedq_worker.trainer.pytorch.dp_sgd.gradients import NoisedGradients, piece_size
 from fedq_worker.trainer.pytorch.dp_sgd.per_record import PerRecordModel
 from fedq_worker.trainer.pytorch.dp_sgd.scores import noised_scores
@@ -39,12 +38,11 @@ def require_working_model(replica: Replica, feed: Feed, pulse: Callable[[], None
 
     Made-up records tell the two apart. Only their shapes come from the data.
     """
-    (first,) = _read(feed, [np.zeros(1, np.intp)])
-    inputs, errors = input_columns(first), []
+    errors = []
     replica.enter_train_mode()
     for value in (1, 0):
-        record = {k: torch.full_like(v, value if k in inputs else 0) for k, v in first.items()}
         try:
+            record = _made_up_record(feed, value)
             list(PerRecordModel(replica, pulse, tolerant=False).gradients(record))
             return
         except Exception as error:
@@ -54,6 +52,12 @@ def require_working_model(replica: Replica, feed: Feed, pulse: Callable[[], None
         "the model or its loss fails here even on made-up records, so it would "
         "learn from noise alone; the worker's log says how"
     )
+
+
+def _made_up_record(feed: Feed, value: int) -> Tensors:
+    (first,) = _read(feed, [np.zeros(1, np.intp)])
+    inputs = input_columns(first)
+    return {k: torch.full_like(v, value if k in inputs else 0) for k, v in first.items()}
 
 
 def _secret_seed() -> int:
@@ -72,9 +76,20 @@ def _read(feed: Feed, pieces: list[Rows]) -> Iterator[Tensors]:
 
 class DpSgdStepper(Stepper):
     def __init__(
-        self, replica: Replica, rule: StepRule, pulse: Callable[[], None], *, tolerant: bool
+        self,
+        replica: Replica,
+        rule: StepRule,
+        pulse: Callable[[], None],
+        *,
+        tolerant: bool,
+        made_up: Tensors | None = None,
     ) -> None:
+        """With `made_up`, the model runs on that in each step, and keeps what this changes.
+
+        So spectral norm or a count of steps moves on, as no real record may make it.
+        """
         super().__init__(replica, rule, fused=False)
+        self._made_up = made_up
         self._gradients = NoisedGradients(replica, pulse, tolerant=tolerant)
 
     def noised_step(self, batch: Iterable[Tensors], expected: float, privacy: StepNoise) -> None:
@@ -82,13 +97,16 @@ class DpSgdStepper(Stepper):
         mean = self._gradients.noised_mean(
             batch, expected=expected, max_grad_norm=privacy.max_grad_norm, noise=privacy.noise
         )
+        if self._made_up:
+            with torch.no_grad():
+                self.replica.loss({name: each.clone() for name, each in self._made_up.items()})
         for name, parameter in self.replica.parameters.items():
             parameter.grad = mean[name]
         self._use_gradients()
 
 
 def score_with_noise(
-    context: TaskContext,
+    context: ClientContext,
     replica: Replica,
     shard: Shard,
     privacy: ScoreNoise,
@@ -105,7 +123,7 @@ def score_with_noise(
 class DpSgdClient(LocalClient):
     def __init__(
         self,
-        context: TaskContext,
+        context: ClientContext,
         work: Train,
         strategy: Strategy,
         assignment: Assignment,
@@ -141,7 +159,12 @@ class DpSgdClient(LocalClient):
                 "but only once is accounted for"
             )
         self._has_stepped = True
-        return DpSgdStepper(self._replica, rule, self._pulse, tolerant=self._context.is_limited)
+        context, made_up = self._context, None
+        if context.updates_itself:
+            made_up = _made_up_record(context.feed(self._assignment.shard), 1)
+        return DpSgdStepper(
+            self._replica, rule, self._pulse, tolerant=context.is_limited, made_up=made_up
+        )
 
     def _step_through(self, stepper: Stepper) -> None:
         assert isinstance(stepper, DpSgdStepper)

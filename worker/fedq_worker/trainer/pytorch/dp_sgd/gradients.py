@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
-import structlog
 import torch
 from torch import Tensor
 from torch.linalg import vector_norm
@@ -16,8 +15,6 @@ from fedq_worker.trainer.pytorch.devices import free_bytes
 from fedq_worker.trainer.pytorch.dp_sgd.layerwise import Gradients, Layerwise, Outer
 from fedq_worker.trainer.pytorch.dp_sgd.per_record import PerRecordModel
 from fedq_worker.trainer.pytorch.replica import Replica
-
-log = structlog.get_logger()
 
 _CPU_BYTES = 2**28
 
@@ -64,7 +61,9 @@ class NoisedGradients:
             try:
                 found = self._layerwise.gradients(piece)
             except Exception as error:  # If the fault is the model's, it will show again below.
-                log.debug("no shortcut to the records' gradients", reason=one_line(error))
+                self._replica.log.debug(
+                    "no shortcut to the records' gradients", reason=one_line(error)
+                )
                 self._layerwise = None
             else:
                 yield found

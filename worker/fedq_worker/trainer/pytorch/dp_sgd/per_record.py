@@ -7,8 +7,8 @@ from typing import Any
 
 import structlog
 import torch
-from torch import Tensor, nn
-from torch.func import functional_call, grad, vmap
+from torch import Tensor
+from torch.func import grad, vmap
 
 from fedq_common.data.columns import TARGET, call_for
 from fedq_common.errors import one_line
@@ -31,8 +31,8 @@ class PerRecordModel:
 
     def __init__(self, replica: Replica, pulse: Callable[[], None], *, tolerant: bool) -> None:
         self._replica, self._pulse, self._tolerant = replica, pulse, tolerant
-        model = replica.model
-        self._originals: Tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        self._originals = replica.parameters | replica.frozen | replica.live_buffers()
+        self._places: list[tuple[Any, Any, str]] = []
         self._copies: Tensors = {}
         self._versions: dict[str, int] = {}
         self._at_once = sys.maxsize  # Until memory runs out, or vmap cannot follow the model.
@@ -73,13 +73,17 @@ class PerRecordModel:
     def _output(self, trained: Tensors, record: Tensors) -> Any:
         inputs = {name: column.clone() for name, column in record.items()}
         args, kwargs = call_for(inputs, self._replica.call)
-        return functional_call(self._replica.model, self._copies | trained, args, kwargs)
+        tensors = self._copies | trained
+        for holder, key, name in self._places:  # `_isolated` puts the originals back.
+            holder[key] = tensors[name]
+        return self._replica.model(*args, **kwargs)
 
     def _each(
         self, batch: Tensors, together: Callable[[Tensors], Any], alone: Callable[[Tensors], Any]
     ) -> Iterator[Any]:
         records = {name: column.unsqueeze(1) for name, column in batch.items()}
         row, rows = 0, len(batch[TARGET])
+        self._take_snapshot()
         while row < rows and self._at_once > 1:
             self._pulse()
             part = slice(row, min(row + self._at_once, rows))
@@ -89,7 +93,9 @@ class PerRecordModel:
             except torch.OutOfMemoryError:
                 self._at_once = (part.stop - row) // 2
             except Exception as error:
-                log.info("taking one record at a time, which is slower", reason=one_line(error))
+                self._replica.log.info(
+                    "taking one record at a time, which is slower", reason=one_line(error)
+                )
                 self._at_once = 1
             else:
                 row = part.stop
@@ -97,6 +103,16 @@ class PerRecordModel:
         for index in range(row, rows):
             self._pulse()
             yield from self._alone({name: each[index] for name, each in records.items()}, alone)
+
+    def _take_snapshot(self) -> None:
+        """Anew for each batch, since the model may have updated itself after a step."""
+        self._originals |= self._replica.live_buffers()
+        self._snapshot = self._replica.snapshot()
+        self._originals |= self._snapshot.views
+        names = {tensor: name for name, tensor in self._originals.items()}
+        self._places = [
+            (holder, key, names[tensor]) for holder, key, tensor in self._snapshot.places_of(names)
+        ]
 
     def _alone(self, record: Tensors, run: Callable[[Tensors], Any]) -> list[Any]:
         try:
@@ -117,12 +133,8 @@ class PerRecordModel:
                 self._copies[name] = original.detach().clone()
                 # Frozen weights can be far larger than a gradient, so theirs last until written
                 # to. Not under a limit, since a write through `.data` leaves the version as it is.
-                is_frozen = isinstance(original, nn.Parameter) and not original.requires_grad
-                if is_frozen and not self._tolerant:
+                if name in self._replica.frozen and not self._tolerant:
                     self._versions[name] = self._copies[name]._version
-        attributes = [(vars(layer), dict(vars(layer))) for layer in self._replica.model.modules()]
-        for live, before in attributes:  # Those that are neither parameters nor buffers.
-            live.update({k: v.detach().clone() for k, v in before.items() if isinstance(v, Tensor)})
         # Or `torch.empty` could show one record what another has left in memory.
         switches: Any = torch.utils.deterministic
         fills = switches.fill_uninitialized_memory
@@ -131,6 +143,4 @@ class PerRecordModel:
             yield
         finally:
             switches.fill_uninitialized_memory = fills
-            for live, before in attributes:
-                live.clear()
-                live.update(before)
+            self._snapshot.restore()

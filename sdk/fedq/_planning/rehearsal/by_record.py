@@ -1,0 +1,171 @@
+"""Whether DP-SGD, which runs each record alone, would descend the loss that the user wrote."""
+
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fedq._planning.rehearsal.examples import repeated
+from fedq._planning.rehearsal.model_copy import ModelCopy, agree, listed
+from fedq._planning.rehearsal.state import ModelState
+from fedq_common.data.columns import TARGET, input_columns
+from fedq_common.errors import InvalidInput
+from fedq_common.tensors import Tensors
+from fedq_worker.trainer.pytorch.dp_sgd.gradients import NoisedGradients
+
+_ALONE = "with privacy each record is run alone"
+_NO_CLIPPING = 1e30
+
+
+def updates_itself(state: ModelState) -> bool:
+    """Whether workers must run the model on a made-up record in each step, to move its state on."""
+    from_records = state.from_records()
+    moves = bool(state.effects.saved.keys() - from_records or state.leftovers)
+    if state.remembers_records() or (from_records and moves):
+        raise InvalidInput(
+            f"the model cannot be made private: it keeps something of each batch in "
+            f"{listed(from_records or state.effects.unsaved)}, which no noise would protect"
+        )
+    return moves
+
+
+class ByRecord:
+    def __init__(self, copy: ModelCopy, loss: str, *, trains: bool) -> None:
+        self._copy, self._loss, self._trains = copy, loss, trains
+        dtypes = (each.dtype for each in copy.parts.parameters.values() if each.is_floating_point())
+        self._tolerance = max([1e-3, *(16 * torch.finfo(dtype).eps for dtype in set(dtypes))])
+
+    def check(self, batches: Iterable[Tensors]) -> None:
+        """On the first of these that the loss can tell anything from."""
+        batch = next(filter(None, map(self._usable, batches)), None)
+        if batch is None:
+            return
+        if self._mixes_rows(batch):
+            raise InvalidInput(
+                "the model cannot be made private: its output for one record depends on the "
+                f"other records of the batch, but {_ALONE}"
+            )
+        modes = [True, False] if self._trains else []
+        training = next((each for each in modes if self._is_steady(batch, each)), None)
+        differing = None if training is None else self._differing(batch, training)
+        if differing == []:
+            return
+        if self._loss_compares_rows(batch):
+            raise InvalidInput(
+                f"the loss {self._loss} cannot be made private: {_ALONE}, and the batch's loss "
+                "is not the mean of its records' own. That is so for a loss that compares "
+                "records, or that divides by a sum over the batch, as class weights do; compute "
+                'it for each record (reduction="none") and return the mean'
+            )
+        if differing:
+            raise InvalidInput(
+                f"the model cannot be made private: {_ALONE}, and the gradient of "
+                f"{listed(differing)} is then not that of the batch"
+            )
+
+    def _begin(self, training: bool) -> None:
+        self._copy.reset()
+        if not training:
+            self._copy.replica.enter_eval_mode()
+
+    def _loss_of(self, batch: Tensors, training: bool, seed: int = 0) -> float:
+        self._begin(training)
+        with torch.set_grad_enabled(training):
+            return self._copy.loss(batch, seed=seed).item()
+
+    def _usable(self, batch: Tensors) -> Tensors | None:
+        """Without records that have no loss at all, as those with an ignored label."""
+        with suppress(Exception):
+            if loss := self._loss_of(batch, self._trains):
+                rows = range(len(batch[TARGET]))
+                alone = [self._loss_of(repeated(batch, 1, row), self._trains) for row in rows]
+                kept = [row for row in rows if math.isfinite(alone[row])]
+                kept = kept if len(kept) > 1 else list(rows)
+                return {k: v[kept] for k, v in batch.items()} if math.isfinite(loss) else None
+        return None
+
+    def _is_steady(self, batch: Tensors, training: bool) -> bool:
+        """Dropout would draw other masks for a record alone."""
+        self._begin(training)
+        self._copy.replica.seed(0)
+        before = torch.get_rng_state()
+        first = self._loss_of(batch, training)
+        return before.equal(torch.get_rng_state()) and first == self._loss_of(batch, training, 1)
+
+    def _output(self, batch: Tensors, training: bool) -> Any:
+        self._begin(training)
+        self._copy.replica.seed(0)
+        with torch.set_grad_enabled(training):
+            output = self._copy.replica.output({k: each.clone() for k, each in batch.items()})
+        return tree_map_only(Tensor, Tensor.detach, output)
+
+    def _by_row(self, batch: Tensors) -> list[bool]:
+        """For each tensor of the output, whether its first axis runs over the records."""
+        rows = len(batch[TARGET])
+        ours, more = (
+            _tensors(self._output(repeated(batch, n), self._trains)) for n in (rows, rows + 1)
+        )
+        pairs = zip(ours, more, strict=True)
+        return [(a.shape[:1], b.shape[:1]) == ((rows,), (rows + 1,)) for a, b in pairs]
+
+    def _mixes_rows(self, batch: Tensors) -> bool:
+        """With the same random draws, so that it holds under dropout too."""
+        rows = len(batch[TARGET])
+        alike = {name: batch[name][[0] * rows] for name in input_columns(batch)}
+        ours, again, theirs = (
+            _tensors(self._output(each, self._trains)) for each in (batch, batch, batch | alike)
+        )
+        return any(
+            is_by_row and a.equal(b) and a.shape == c.shape and not self._is_close(a[0], c[0])
+            for is_by_row, a, b, c in zip(self._by_row(batch), ours, again, theirs, strict=True)
+        )
+
+    def _differing(self, batch: Tensors, training: bool) -> list[str]:
+        """The parameters whose gradient is neither the mean nor the sum of the records' own."""
+        replica, rows = self._copy.replica, len(batch[TARGET])
+        self._begin(training)
+        mean = NoisedGradients(replica, lambda: None, tolerant=False).noised_mean(
+            [batch], expected=rows, max_grad_norm=_NO_CLIPPING, noise=0
+        )
+        self._begin(training)
+        self._copy.backward(batch)
+        whole = {
+            name: torch.zeros_like(each) if each.grad is None else each.grad.to_dense()
+            for name, each in replica.parameters.items()
+        }
+        floor = math.hypot(*(each.float().norm().item() for each in whole.values())) / 100
+        by_scale = (
+            [name for name in whole if not self._is_close(whole[name], scale * mean[name], floor)]
+            for scale in (1, rows)
+        )
+        return min(by_scale, key=len)
+
+    def _loss_compares_rows(self, batch: Tensors) -> bool:
+        """On one output of the model, cut into its rows."""
+        if not all(self._by_row(batch)):
+            return False
+        output, rows = self._output(batch, self._trains), len(batch[TARGET])
+
+        def loss(part: slice, seed: int = 0) -> float:
+            self._copy.replica.seed(seed)
+            its_output = tree_map_only(Tensor, lambda each: each[part].clone(), output)
+            its_batch = {name: each[part].clone() for name, each in batch.items()}
+            return self._copy.replica.objective.loss(its_output, its_batch).item()
+
+        whole, total = loss(slice(None)), sum(loss(slice(row, row + 1)) for row in range(rows))
+        is_random = whole != loss(slice(None), seed=1)
+        return not (
+            is_random or any(agree(whole, total / n, self._tolerance / 10) for n in (1, rows))
+        )
+
+    def _is_close(self, expected: Tensor, found: Tensor, floor: float = 0) -> bool:
+        gap = (expected.double() - found.double()).norm()
+        return not gap > self._tolerance * (expected.double().norm() + floor) + 1e-7
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]

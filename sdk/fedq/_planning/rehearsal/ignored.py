@@ -1,0 +1,68 @@
+"""What the user has set on a model, and training would pass over or undo."""
+
+from collections.abc import Iterator
+
+from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
+from torch.nn.modules.dropout import _DropoutNd
+
+from fedq._models.borrowing import borrowed
+from fedq._planning.rehearsal.model_copy import listed
+from fedq_common.snapshots import Snapshot
+from fedq_common.training.losses import Objective
+
+_LIGHTNING_HOOKS = ("training_step", "configure_optimizers")
+
+
+def ignored_settings(model: nn.Module, objective: Objective) -> Iterator[str]:
+    if names := _switched_to_training(model):
+        yield (
+            f"{listed(names)} is in eval mode, but workers call train() on the whole model, so "
+            "its statistics will move or its dropout will act; to keep it in eval mode, override "
+            "the model's train() to call eval() on it"
+        )
+    if hooks := [name for name in _LIGHTNING_HOOKS if _defines(model, name)]:
+        yield (
+            f"the model's {' and '.join(hooks)} will not be used: fedq calls forward, with the "
+            "loss and the optimizer that the job names"
+        )
+    known = set(model.parameters())
+    held = Snapshot({"": model, "loss": objective.rule}, without_values=None).tensors
+    strays = [
+        each.name
+        for each in held
+        if isinstance(each.live, nn.Parameter) and each.requires_grad and each.live not in known
+    ]
+    if strays:
+        yield (
+            f"{listed(strays)} will not be trained or saved, since it is not among the model's "
+            "parameters; make it a part of the model, in an nn.ModuleList if there are several"
+        )
+
+
+def _defines(model: nn.Module, method: str) -> bool:
+    owner = next((each for each in type(model).__mro__ if method in vars(each)), None)
+    return owner is not None and "lightning" not in owner.__module__.partition(".")[0]
+
+
+def _switched_to_training(model: nn.Module) -> list[str]:
+    # transformers hands out every pretrained model in eval mode, so there it is nobody's choice.
+    pretrained = {
+        layer
+        for part in model.modules()
+        if type(part).__module__.startswith("transformers.")
+        for layer in part.modules()
+    }
+    chosen = {}
+    for name, layer in model.named_modules():
+        has_statistics = isinstance(layer, _NormBase) and layer.track_running_stats
+        is_frozen = any(not each.requires_grad for each in layer.parameters(recurse=False))
+        stands_out = model.training and layer not in pretrained
+        acts = has_statistics or (isinstance(layer, _DropoutNd) and layer.p > 0)
+        if not layer.training and ((acts and stands_out) or (has_statistics and is_frozen)):
+            chosen[name] = layer
+    if not chosen:
+        return []
+    with borrowed(model):
+        model.train()
+        return [name for name, layer in chosen.items() if layer.training]

@@ -1,0 +1,156 @@
+"""What a training step changes besides the weights, and what must become of that."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from fedq._planning.rehearsal.model_copy import ModelCopy, agree, listed
+from fedq._planning.rehearsal.outside import OutsideState
+from fedq_common.errors import InvalidInput
+from fedq_common.tensors import Tensors
+from fedq_worker.trainer.pytorch.frozen import checksums
+
+
+class Effects(NamedTuple):
+    loss: float
+    # The tensors of the state dict that were written to, with their new checksums.
+    saved: dict[str, int]
+    # All else that changed, with its new value if it was replaced.
+    unsaved: dict[str, object]
+
+
+def effects_of(copy: ModelCopy, batch: Tensors) -> Effects:
+    before, snapshot = _checksums(copy), copy.replica.snapshot()
+    loss = copy.backward(batch)
+    after = _checksums(copy)
+    unsaved = dict.fromkeys(snapshot.written()) | {c.name: c.after for c in snapshot.changes()}
+    return Effects(
+        loss,
+        {k: v for k, v in after.items() if v != before.get(k) and k not in copy.parts.aliases},
+        {name: value for name, value in unsaved.items() if name not in after},
+    )
+
+
+def _checksums(copy: ModelCopy) -> dict[str, int]:
+    state = copy.model.state_dict()
+    return dict(zip(state, checksums(state).tolist(), strict=True))
+
+
+class ModelState:
+    """Found by steps on two batches, `first` and `second`, which differ."""
+
+    def __init__(self, copy: ModelCopy, first: Tensors, second: Tensors) -> None:
+        self._copy, self._first, self._second = copy, first, second
+        self._begin()
+        self.effects = effects_of(copy, first)
+        self._is_repeatable = self._check_repeatable()
+        self.changing_frozen = sorted(self.effects.saved.keys() & copy.parts.frozen)
+        self.leftovers = self._leftovers()
+
+    def _begin(self) -> None:
+        self._copy.reset()
+        with torch.no_grad():  # As after some steps, or an average of the weights would not move.
+            for parameter in self._copy.parts.parameters.values():
+                parameter.mul_(0.98).add_(1e-4)
+
+    def _check_repeatable(self) -> bool:
+        self._begin()
+        if agree(self._copy.backward(self._first), self.effects.loss):
+            return True
+        outside = OutsideState(self._copy.replica)
+        self._copy.backward(self._second)
+        if names := outside.changed():
+            raise InvalidInput(
+                f"each training step changes {listed(names)}, which cannot be reset and would "
+                "pass from one client to the next; keep it in a plain attribute of the model, "
+                "or in a buffer"
+            )
+        return False
+
+    def _losses_after(self, batch: Tensors | None, *, with_saved: bool) -> list[float]:
+        """In eval and in train mode, after a step on this batch."""
+        copy = self._copy
+        self._begin()
+        if batch:
+            live = copy.model.state_dict()
+            before = {name: live[name].clone() for name in self.effects.saved if not with_saved}
+            copy.backward(batch)
+            live = copy.model.state_dict()
+            for name, value in before.items():
+                live[name].copy_(value)
+        losses = []
+        for training in (False, True):
+            copy.model.train(training)
+            try:
+                with torch.set_grad_enabled(training):
+                    losses.append(copy.loss(self._second).item())
+            except Exception:  # The rounds and the scoring show whether that matters.
+                losses.append(torch.nan)
+        return losses
+
+    def _leftovers(self) -> dict[str, object]:
+        """The unsaved state, if it has any effect on a later batch."""
+        unsaved = self.effects.unsaved
+        if not (unsaved and self._is_repeatable):
+            return {}
+        self._require_saved_flags()
+        fresh, later = (self._losses_after(each, with_saved=False) for each in (None, self._first))
+        return {} if all(map(agree, fresh, later)) else unsaved
+
+    def _require_saved_flags(self) -> None:
+        """Were only the flag reset, each round would set up anew what earlier ones have learnt."""
+        if not self.effects.saved:
+            return
+        self._begin()
+        self._copy.backward(self._first)
+        later = effects_of(self._copy, self._second)
+        flags = self.effects.unsaved.keys() - later.unsaved
+        if flags and (once := self.effects.saved.keys() - later.saved):
+            self._copy.replica.forget_unsaved()
+            self._copy.replica.enter_train_mode()
+            if again := once & effects_of(self._copy, self._second).saved.keys():
+                raise InvalidInput(
+                    f"the model sets {listed(again)} from its first batch and notes that in "
+                    f"{listed(flags)}, which is not saved, so every round would set it again; "
+                    "keep the note in a buffer"
+                )
+
+    def must_be_reset(self) -> bool:
+        """Whether there is more to reset than plain numbers, as every release of fedq does."""
+        if any(not isinstance(each, int | float) for each in self.leftovers.values()):
+            return True
+        self._copy.reset()
+        frozen = self._copy.parts.frozen
+        before = frozen and checksums(frozen).tolist()
+        self._copy.model.eval()
+        return bool(self.changing_frozen or (frozen and checksums(frozen).tolist() != before))
+
+    def from_records(self) -> set[str]:
+        """The saved tensors whose new values depend on the batch."""
+        if not (ours := self.effects.saved):
+            return set()
+        self._begin()
+        theirs = effects_of(self._copy, self._second).saved
+        return {name for name in ours | theirs if ours.get(name) != theirs.get(name)}
+
+    def remembers_records(self) -> bool:
+        if not (self._is_repeatable and (self.effects.saved or self.effects.unsaved)):
+            return False
+        first, second = (
+            self._losses_after(b, with_saved=True) for b in (self._first, self._second)
+        )
+        return not all(map(agree, first, second))
+
+    def warnings(self) -> Iterator[str]:
+        if not self._is_repeatable:
+            yield (
+                "two equal training steps gave different losses, so this job will not give the "
+                "same bits twice; draw random numbers with torch, random or np.random"
+            )
+        if self.leftovers:
+            yield (
+                f"training changes {listed(self.leftovers)}, which is not in the state dict, so "
+                "each client starts every round with it as the model was built; keep it in a "
+                "buffer to have it carried over and averaged"
+            )
