@@ -16,6 +16,7 @@ _FIRST_FIELDS: dict[type[BaseModel], str] = {
     names.Blob: "sha256 size",
     names.Code: "name digest",
     forms.RecipeForm: "kind factory args",
+    forms.Likeness: "versions weights numbers tables defaults",
     forms.GraphForm: "kind program operators",
     forms.CodeForm: "kind format module python",
     data.ReadOptions: "label sample_weight features classes shape divide_by decimal",

@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import PositiveFloat, PositiveInt
 
 from fedq_protos.settings import Settings
-from fedq_protos.wire import Message
+from fedq_protos.wire import Message, added
 
 # The split that has no labels.
 PREDICT = "predict"
@@ -30,3 +30,6 @@ class Layout(Message):
     features: list[str] | None = None
     # Text labels, in the order of their indices.
     classes: list[str] | None = None
+    # Only in a site's profile: the number that its torch datasets give each class, by a hash of
+    # the class's name.
+    numbering: dict[str, int] = added({})

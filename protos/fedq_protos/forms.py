@@ -6,9 +6,24 @@ from pydantic import AfterValidator, Field, JsonValue
 
 from fedq_protos.names import Blob, Code, importable
 from fedq_protos.settings import Settings
-from fedq_protos.wire import Message
+from fedq_protos.wire import Message, added
 
 FormName = Literal["recipe", "graph", "code"]
+
+
+class Likeness(Message):
+    """What a model is like apart from its weights' values. A `*` in a name stands for a number."""
+
+    # Of the libraries that its layers come from.
+    versions: dict[str, str]
+    # Hashes of how they are named, tied and frozen.
+    weights: dict[str, str]
+    # The layers' plain attributes.
+    numbers: dict[str, list[float]]
+    # Two means of each buffer that the state dict leaves out.
+    tables: dict[str, Annotated[list[float], Field(min_length=2, max_length=2)]]
+    # The keys of a transformers recipe's config that have their default values.
+    defaults: list[str] = Field(default_factory=list)
 
 
 class RecipeForm(Message):
@@ -17,6 +32,13 @@ class RecipeForm(Message):
     kind: Literal["recipe"] = "recipe"
     factory: Code
     args: dict[str, JsonValue]
+    # Of the job's own model, for a worker that has other versions of the libraries.
+    likeness: Likeness | None = added(None)
+
+    def __eq__(self, other: object) -> bool:
+        """The likeness only checks what is built, so with or without it the recipe is the same."""
+        is_recipe = isinstance(other, RecipeForm)
+        return is_recipe and vars(self) | {"likeness": None} == vars(other) | {"likeness": None}
 
     def blobs(self) -> list[Blob]:
         return []

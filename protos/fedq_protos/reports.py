@@ -24,6 +24,8 @@ class Environment(Message):
     abilities: list[str]
     # The fastest way of training that its device has proved. All give the same bits.
     tier: str | None = added(None)
+    # The versions of those that recipes build with.
+    libraries: dict[str, str] = added({})
 
     def as_recorded(self) -> str:
         return self.model_dump_json(exclude={"tier"})

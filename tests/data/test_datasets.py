@@ -197,11 +197,31 @@ def test_images_become_what_to_tensor_makes_of_them(mode):
     torch.testing.assert_close(batch["x"][0], vision.transforms.ToTensor()(image), rtol=0, atol=0)
 
 
+def test_a_palettes_indices_are_classes_in_a_mask_and_never_brightness(tmp_path):
+    mask = Image.fromarray(np.array([[0, 1], [2, 255]], np.uint8))
+    mask.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0])
+
+    assert values(spill([(ONES, mask)], "test", tmp_path))["y"] == [[[0, 1], [2, 255]]]
+    with pytest.raises(InvalidInput, match=r"x in item 0 .* with a palette"):
+        spill([(mask, 0)], "test", tmp_path)
+
+
+def test_images_of_several_depths_or_frames_are_refused(tmp_path):
+    shallow, deep = (Image.fromarray(np.ones((2, 2), kind)) for kind in (np.uint8, np.uint16))
+    shallow.save(tmp_path / "stack.tiff", save_all=True, append_images=[shallow])
+
+    with pytest.raises(InvalidInput, match="16-bit or 32-bit image in some items"):
+        spill([(shallow, 0), (deep, 0)], "test", tmp_path)
+    with Image.open(tmp_path / "stack.tiff") as stack, pytest.raises(InvalidInput, match="frames"):
+        spill([(stack, 0)], "test", tmp_path)
+
+
 @pytest.mark.parametrize(
     ("item", "message"),
     [
         (ONES, "item 1 of the dataset is a Tensor that is neither"),
         ({"x": ONES, "y": 0}, 'nor a dict with the key "labels"'),
+        ((ONES, 2**63), "y in item 1 of the dataset has a number too large for int64"),
         ((ONES, "cat"), "y in item 1 of the dataset holds text"),
         ((ONES / 0, 0), "x in item 1 of the dataset has a NaN or an infinity"),
         ((torch.ones(3), 0), r"x has shape \(3,\) in item 1 .* resize or pad"),

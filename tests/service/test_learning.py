@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fedq
-from support import oracle, zoo
+from support import oracle, pets, zoo
 from support.learning import (
     IN_ORDER,
     QUIET,
@@ -317,3 +317,18 @@ def test_bad_arguments_are_named(embedded, store, settings, fit, message):
         embedded.RemoteLearner(store(embedded).ref, data, **QUIET | settings).fit(
             **{"nb_epochs": 1} | fit
         )
+
+
+def test_uploads_that_number_a_class_differently_are_refused(embedded, tmp_path):
+    whole, lacking = (pets.folder_of(tmp_path, names) for names in ("ant bee cow", "ant cow"))
+    train, test = embedded.RemoteDataset(whole).federate(2), embedded.RemoteDataset(lacking)
+    refused = partial(pytest.raises, fedq.InvalidInput, match="one class is . in .* but . in")
+
+    with refused():
+        embedded.RemoteLearner(pets.model(), train, validation_dataset=test, **QUIET).fit(1)
+    learner = embedded.RemoteLearner(pets.model(), train, **QUIET)
+    learner.fit(1)
+    learner.test(whole)
+    for data in (test, lacking):
+        with refused():
+            learner.test(data)

@@ -66,6 +66,20 @@ async def test_a_sites_own_factory_gives_its_dataset(tmp_path):
     assert (job.out / "best.safetensors").exists()
 
 
+@pytest.mark.processes
+async def test_sites_whose_factories_number_a_class_differently_are_refused(tmp_path):
+    def site(name, classes):
+        args = {"root": str(tmp_path), "train": [classes]}
+        return Site(
+            tmp_path, name, datasets={"pets": {"factory": "support.pets:splits", "args": args}}
+        )
+
+    job = SiteJob(tmp_path / "job", [site("north", "ant bee cow"), site("south", "ant cow")])
+
+    with pytest.raises(InvalidInput, match="one class is 2 in site north but 1 in site south"):
+        await job.run()
+
+
 async def test_new_records_without_labels_are_predicted_with_the_sites_own_layers(tmp_path):
     site = Site(tmp_path, "north")
     x, y = examples(7, seed=5)

@@ -1,24 +1,28 @@
 """Folders of images, with a sub-folder for each class."""
 
 from collections.abc import Iterator
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
-from PIL import Image, ImageOps
+import structlog
+from PIL import Image
 
 from fedq_common.data.arrays import Array, Spill
 from fedq_common.data.columns import INPUT, TARGET
 from fedq_common.data.labels import Classes, noted, tidy
+from fedq_common.data.pixels import FORMATS, MODES, Picture, Unfit, picture_in
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, one_line
 from fedq_protos.data import PREDICT, Layout, ReadOptions
 
-# Not all that Pillow knows: for some others it starts another program.
-_FORMATS = ("BMP", "GIF", "JPEG", "PNG", "PPM", "TIFF", "WEBP")
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
-_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r", "license", "readme"}
+log = structlog.get_logger()
+
+_CLUTTER = {"thumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+# Clutter too, unless one is a folder of images: documents have such classes.
+_PAPERS = {"license", "readme"}
 _NOTES = {".csv", ".json", ".md", ".txt", ".xml", ".yaml", ".yml"}
 
 
@@ -61,23 +65,33 @@ class ImageFolder:
     def read(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
         files = [list(_files_under(folder)) for folder in self.folders]
         y = np.repeat(self._indices(layout.classes or []), [len(each) for each in files])
-        x = self._stack(chain(*files), reading.shape, scratch)
+        x = self._stack(chain(*files), reading, scratch)
         return Table(str(self.path), {INPUT: x, TARGET: y}, 255.0)
 
     def read_inputs(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
-        x = self._stack(_files_under(self.path), reading.shape, scratch)
+        x = self._stack(_files_under(self.path), reading, scratch)
         return Table(str(self.path), {INPUT: x}, 255.0)
 
-    def _stack(self, files: Iterator[Path], shape: list[int] | None, scratch: Path) -> Array:
-        if shape is not None and (len(shape) != 3 or shape[0] not in _MODES):
+    def _stack(self, files: Iterator[Path], reading: ReadOptions, scratch: Path) -> Array:
+        shape = reading.shape
+        if shape is not None and (len(shape) != 3 or shape[0] not in MODES):
             raise InvalidInput(
                 f"{self.path}: for images, `shape` is [channels, height, width], "
                 f"with 1, 3 or 4 channels, not {shape}"
             )
         x = Spill(scratch)
         x.append(np.empty((0, *(shape or (3, 1, 1))), np.uint8))
+        depths, transparent, blank = set(), 0, 0
         for file in files:
-            pixels = self._pixels(file, x.rows, shape)
+            pixels, bits, loses_alpha, is_only_alpha = self._picture(file, x.rows, reading)
+            depths.add(bits)
+            transparent, blank = transparent + loses_alpha, blank + is_only_alpha
+            if reading.divide_by not in (None, 255) and len(depths) > 1:
+                cause = (
+                    f"is {bits}-bit, unlike those before it, so one `divide_by` cannot suit all; "
+                    "without that key, 8-bit and 16-bit images both run from 0 to 1"
+                )
+                raise self._complaint(file, x.rows, cause)
             if x.rows and pixels.shape != x.row_shape:
                 cause = (
                     "differs in size from those before it; "
@@ -85,6 +99,20 @@ class ImageFolder:
                 )
                 raise self._complaint(file, x.rows, cause)
             x.append(pixels[None])
+        if blank and blank == x.rows:
+            raise InvalidInput(
+                f"{self.path}: each image is of one colour and drawn in its transparency; "
+                "set `shape` = [4, height, width] to keep that"
+            )
+        if transparent:
+            log.warning(
+                "transparency is dropped; `shape` = [4, height, width] would keep it",
+                folder=str(self.path),
+            )
+        if _hides_images(self.path):
+            log.warning(
+                "images are skipped under names that start with a dot", folder=str(self.path)
+            )
         return x.finish()
 
     def _indices(self, classes: list[str]) -> Array:
@@ -93,47 +121,46 @@ class ImageFolder:
 
         return Classes(classes, complain).indices([folder.name for folder in self.folders])
 
-    def _pixels(self, file: Path, row: int, shape: list[int] | None) -> Array:
+    def _picture(self, file: Path, row: int, reading: ReadOptions) -> Picture:
         try:
-            with Image.open(file, formats=_FORMATS) as image:
-                # A camera's JPEG may carry a preview as a second frame.
-                if getattr(image, "n_frames", 1) > 1 and image.format != "MPO":
-                    raise self._complaint(file, row, "has several frames")
-                if image.mode in ("I", "F"):
-                    raise self._complaint(file, row, "has 32-bit pixels, whose range is unknown")
-                return _decoded(image, shape)
+            return picture_in(file, reading.shape, reading.divide_by)
+        except Unfit as error:
+            raise self._complaint(file, row, str(error)) from None
         except Image.DecompressionBombError:
             raise self._complaint(file, row, "has too many pixels") from None
         except (OSError, SyntaxError, ValueError, EOFError) as error:
-            cause = f"is unreadable, damaged, or none of {', '.join(_FORMATS)}"
+            cause = f"is unreadable, damaged, or none of {', '.join(FORMATS)}"
             raise noted(self._complaint(file, row, cause), one_line(error)) from None
 
     def _complaint(self, file: Path, row: int, cause: str) -> InvalidInput:
         return noted(InvalidInput(f"{self.path}: file {row + 1} by name {cause}"), str(file))
 
 
-def _decoded(image: Image.Image, shape: list[int] | None) -> Array:
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I;16"):  # Pillow's conversion would clip at 255.
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.mode == "P":  # Pillow warns when it drops a palette's transparency.
-        image = image.convert("RGBA")
-    image = image.convert(_MODES[shape[0] if shape else 3])
-    if shape:
-        image = image.resize((shape[2], shape[1]), Image.Resampling.BILINEAR)
-    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
-
-
+@cache
 def _suffixes() -> set[str]:
-    return {suffix for suffix, kind in Image.registered_extensions().items() if kind in _FORMATS}
+    return {suffix for suffix, kind in Image.registered_extensions().items() if kind in FORMATS}
 
 
 def _entries(folder: Path) -> list[Path]:
     return [
         entry
         for entry in sorted(folder.iterdir())
-        if not entry.name.startswith(".") and entry.name.lower() not in _CLUTTER
+        if not entry.name.startswith(".")
+        and entry.name.lower() not in _CLUTTER
+        and (entry.name.lower() not in _PAPERS or _holds_images(entry))
     ]
+
+
+def _holds_images(folder: Path) -> bool:
+    return folder.is_dir() and any(f.suffix.lower() in _suffixes() for f in folder.rglob("*"))
+
+
+def _hides_images(folder: Path) -> bool:
+    """Other than the copies that macOS and Jupyter leave."""
+    hidden = (entry for entry in folder.glob(".[!_]*") if entry.name != ".ipynb_checkpoints")
+    return any(
+        entry.suffix.lower() in _suffixes() or _holds_images(entry) for entry in hidden
+    ) or any(_hides_images(entry) for entry in _entries(folder) if entry.is_dir())
 
 
 def _files_under(folder: Path) -> Iterator[Path]:

@@ -18,6 +18,9 @@ _LABEL_KEYS = ("labels", "label")
 class Columns(dict[str, Array]):
     """An item or a batch, already as named arrays."""
 
+    # Those made from images that have more than 8 bits, and so were not scaled.
+    deep: frozenset[str] = frozenset()
+
 
 def columns_of(item: Any, row: int) -> Columns:
     if isinstance(item, Columns):
@@ -33,7 +36,13 @@ def columns_of(item: Any, row: int) -> Columns:
     if not (inputs := _inputs(item[0])):
         raise InvalidInput(f"{where} has no input")
     values = inputs | dict(zip((TARGET, WEIGHT), item[1:], strict=False))
-    columns = Columns({name: _array(value, f"{name} in {where}") for name, value in values.items()})
+    columns = Columns(
+        {
+            name: _array(value, f"{name} in {where}", is_label=name == TARGET)
+            for name, value in values.items()
+        }
+    )
+    columns.deep = frozenset(name for name, value in values.items() if _is_deep(value))
     if WEIGHT in columns:
         columns[WEIGHT] = _weight(columns[WEIGHT], where)
     return columns
@@ -43,6 +52,11 @@ def check_alike(first: Columns, other: Columns, row: int) -> None:
     if first.keys() != other.keys():
         raise InvalidInput(
             f"item {row} of the dataset has {', '.join(other)}, but others have {', '.join(first)}"
+        )
+    for name in first.deep ^ other.deep:
+        raise InvalidInput(
+            f"{name} is a 16-bit or 32-bit image in some items but not in others, as item {row} of "
+            "the dataset shows; only 8-bit ones are divided by 255, so scale all in a transform"
         )
     for name, value in other.items():
         if value.shape != first[name].shape:
@@ -67,15 +81,17 @@ def _inputs(x: Any) -> dict[str, Any]:
     return {INPUT: x}
 
 
-def _array(value: Any, name: str) -> Array:
+def _array(value: Any, name: str, *, is_label: bool) -> Array:
     if isinstance(value, Image.Image):
-        value = _pixels(value)
+        value = _pixels(value, name, is_label=is_label)
     elif isinstance(value, Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     try:
         array = np.asarray(value)
     except ValueError:
         raise InvalidInput(f"{name} has parts of different lengths") from None
+    if array.dtype.name == "uint64" and (array >= 2**63).any():
+        raise InvalidInput(f"{name} has a number too large for int64")
     # Always a copy, because a dataset may fill one buffer again for each item.
     array = array.astype(torch_dtype_for(array.dtype, name))
     if array.dtype.kind == "f" and not np.isfinite(array).all():
@@ -83,12 +99,27 @@ def _array(value: Any, name: str) -> Array:
     return array
 
 
-def _pixels(image: Image.Image) -> Array:
-    """As torchvision's ToTensor gives them."""
+def _is_deep(value: Any) -> bool:
+    return isinstance(value, Image.Image) and value.mode.startswith(("I", "F"))
+
+
+def _pixels(image: Image.Image, name: str, *, is_label: bool) -> Array:
+    """As torchvision's ToTensor gives them, but it takes a palette's indices for brightness."""
+    if getattr(image, "n_frames", 1) > 1 and image.format != "MPO" and not image.tell():
+        raise InvalidInput(f"{name} has several frames; stack them, or take one with .copy()")
+    if image.mode == "P" and not _is_grey(image):
+        if is_label:  # A segmentation mask, whose indices are its classes.
+            return np.asarray(image)
+        raise InvalidInput(f'{name} is an image with a palette; use its .convert("RGB")')
     pixels = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
     if pixels.dtype == bool:
         return pixels.astype(np.float32)
     return pixels / np.float32(255) if pixels.dtype == np.uint8 else pixels
+
+
+def _is_grey(image: Image.Image) -> bool:
+    """Whether each index is its own colour's brightness."""
+    return bool((np.asarray(image.convert("RGBA"))[..., :3] == np.asarray(image)[..., None]).all())
 
 
 def _weight(weight: Array, where: str) -> Array:

@@ -31,6 +31,11 @@ def tidy(text: str) -> str:
     return text.lower() if text.lower() in _TRUTHS else text
 
 
+def gist(label: str) -> str:
+    """The same for labels that a reader would take for one."""
+    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+
+
 def is_missing(text: str) -> bool:
     return tidy(text).lower() in _MISSING
 

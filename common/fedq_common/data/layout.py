@@ -1,15 +1,17 @@
 """One order of features and of classes for all sources, whatever each one's own."""
 
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 
+from fedq_common.data.labels import gist
+from fedq_common.data.numbering import common_numbering
 from fedq_common.errors import InvalidInput
 from fedq_protos.data import Layout, ReadOptions
 
 
 def agree(layouts: Mapping[str, Layout], reading: ReadOptions) -> Layout:
     """`layouts` is keyed by what messages should call each source."""
+    common_numbering({name: own.numbering for name, own in layouts.items()})
     return Layout(features=_features(layouts, reading), classes=_classes(layouts, reading))
 
 
@@ -49,8 +51,8 @@ def _classes(layouts: Mapping[str, Layout], reading: ReadOptions) -> list[str] |
             "write them alike, or list them all in `classes`"
         )
     holders = {label: source for source, own in named.items() for label in own}
-    spellings = Counter(map(_gist, holders))
-    if twins := sorted((c for c in holders if spellings[_gist(c)] > 1), key=_gist):
+    spellings = Counter(map(gist, holders))
+    if twins := sorted((c for c in holders if spellings[gist(c)] > 1), key=gist):
         one, other = (f"{label!r:.80} in {holders[label]}" for label in twins[:2])
         raise InvalidInput(
             f"the labels {one} and {other} look like one class; "
@@ -59,10 +61,6 @@ def _classes(layouts: Mapping[str, Layout], reading: ReadOptions) -> list[str] |
     # Classes that were found are sorted, so any other order is one that a site has listed.
     orders = (own for own in named.values() if own != sorted(own) and len(own) == len(holders))
     return next(orders, sorted(holders))
-
-
-def _gist(label: str) -> str:
-    return unicodedata.normalize("NFKC", label).casefold().rstrip(".")
 
 
 def _outside(names: list[str], others: list[str]) -> str:

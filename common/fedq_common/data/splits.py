@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from fedq_common import code
 from fedq_common.data import datasets, readers
 from fedq_common.data.columns import TARGET
 from fedq_common.data.layout import agree
+from fedq_common.data.numbering import Numbering, common_numbering, numbering_of
 from fedq_common.data.partitions import Rows, partition
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, users_code
@@ -64,6 +65,8 @@ class ShardData:
 class DatasetSplits:
     by_name: dict[str, list[ShardData]]
     layout: Layout
+    # Of a factory's datasets, which number their classes themselves.
+    numbering: Numbering = field(default_factory=dict)
 
     def parts(self) -> list[ShardData]:
         """Those that are not empty."""
@@ -98,8 +101,10 @@ def open_splits(
     source: Source, reading: ReadOptions, seed: int, scratch: Path, layout: Layout | None = None
 ) -> DatasetSplits:
     """Without a layout that was agreed with other sites, the source's files agree on one."""
+    numbering: Numbering = {}
     if source.factory:
         splits, layout = _from_factory(source, source.factory, seed), Layout()
+        numbering = _numbering(splits)
     else:
         splits, layout = _from_files(source, reading, scratch, layout)
     train = splits.get("train", [])
@@ -110,7 +115,7 @@ def open_splits(
             f"{source.factory} returns {len(train)} datasets, one client each; "
             "remove `clients` and `partition`"
         )
-    return DatasetSplits(splits, layout)
+    return DatasetSplits(splits, layout, numbering)
 
 
 def _from_files(
@@ -140,6 +145,16 @@ def _from_factory(source: Source, factory: str, seed: int) -> dict[str, list[Sha
         ]
         for split, parts in made.items()
     }
+
+
+def _numbering(splits: dict[str, list[ShardData]]) -> Numbering:
+    numberings = {}
+    for parts in splits.values():
+        for each in parts:
+            name = f"client {each.part} of {each.name}" if len(parts) > 1 else each.name
+            with users_code(f"cannot read the classes of {name}"):
+                numberings[name] = numbering_of(each.whole, name)
+    return common_numbering(numberings)
 
 
 def _divide(shard_data: ShardData, source: Source, clients: int, seed: int) -> list[ShardData]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from pydantic import TypeAdapter
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -31,12 +32,15 @@ _CODES = {
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 _DTYPES = {code: np.dtype(name) for name, code in _CODES.items()} | {"BF16": BFLOAT16}
 _LENGTH_BYTES = 8
+_NUMBERING = "numbering"
 
 
 class Table(NamedTuple):
     source: str
     columns: dict[str, Array]
     divide_by: float = 1.0
+    # The number of each class by name, if the examples came from a Dataset that says so.
+    numbering: dict[str, int] | None = None
 
     @property
     def rows(self) -> int:
@@ -53,7 +57,7 @@ class Table(NamedTuple):
         kinds = list(_CODES)
         columns = sorted(self.columns.items(), key=lambda c: (kinds.index(c[1].dtype.name), c[0]))
         with path.open("wb") as file:
-            file.write(_header(columns, count))
+            file.write(_header(columns, count, self.numbering))
             for _, column in columns:
                 for part in chunks(column, count):
                     file.write(column[part if rows is None else rows[part]].tobytes())
@@ -62,6 +66,15 @@ class Table(NamedTuple):
 def open_table(path: Path) -> Table:
     """A file that `Table.write` made."""
     return Table(str(path), map_safetensors(path))
+
+
+def numbering_in(path: Path) -> dict[str, int]:
+    """That of the table which was written there. Empty if it had none, or this is no table."""
+    try:
+        with safe_open(path, "numpy") as file:
+            return TypeAdapter(dict[str, int]).validate_json((file.metadata() or {})[_NUMBERING])
+    except (KeyError, SafetensorError, ValueError):
+        return {}
 
 
 def map_safetensors(path: Path) -> dict[str, Array]:
@@ -91,8 +104,11 @@ def _fresh(array: Array) -> Tensor:
     return tensor
 
 
-def _header(columns: list[tuple[str, Array]], rows: int) -> bytes:
-    entries, start = {}, 0
+def _header(columns: list[tuple[str, Array]], rows: int, numbering: dict[str, int] | None) -> bytes:
+    entries: dict[str, object] = {}
+    if numbering:
+        entries["__metadata__"] = {_NUMBERING: json.dumps(numbering)}
+    start = 0
     for name, column in columns:
         end = start + rows * column[:1].nbytes
         entries[name] = {

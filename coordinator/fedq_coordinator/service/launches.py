@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from fedq_common.concurrency import in_thread
+from fedq_common.data.numbering import common_numbering
+from fedq_common.data.table import numbering_in
 from fedq_common.errors import InUse, InvalidInput, NotAllowed
 from fedq_coordinator.admission.admit import admit
 from fedq_coordinator.admission.rules import Facts, problems_of, refuse
@@ -62,6 +64,7 @@ class Launches:
         start, files = await in_thread(self._receive, caller, call)
         plan, leg = plans.with_datasets(start.plan, self._datasets(call)), None
         plans.check_plan(plan, self._sites.private)
+        await self._compare_classes(caller, call.datasets.values())
         if call.pace:
             fresh = dict.fromkeys(plan.clients, ClientProgress())
             course, leg = fit_schedule.next_schedule(plan, 0, fresh, call.pace)
@@ -139,6 +142,9 @@ class Launches:
         start, files = await in_thread(self._receive, caller, call)
         own = [blob for shard in call.shards for blob in shard.blobs()]
         examples = await in_thread(self._files, caller, call, own)
+        if call.kind == "test":
+            trained = self._trained_on(self._model(caller, call))
+            await self._compare_classes(caller, [*trained, *call.datasets.values()], examples)
         untrained = Checkpoint(name, start.plan, start.head, {})
         async with self._aimed(caller, call, untrained, files) as (aimed, _):
             pass
@@ -161,6 +167,27 @@ class Launches:
             )
             await self._launch(caller, run.model_copy(update={"bill": bill}))
             return run.info
+
+    def _trained_on(self, model: ModelEntry | None) -> list[str]:
+        if not (model and model.info.run and model.info.run in self._catalog):
+            return []
+        datasets = self._catalog.get(RunEntry, model.info.run).info.datasets
+        return [each for each in datasets.values() if each in self._catalog]
+
+    async def _compare_classes(
+        self, caller: Caller, datasets: Iterable[str], examples: Files | None = None
+    ) -> None:
+        """Not those of a stranger's limited data, whose classes a refusal would give away."""
+        files = {
+            label(each.info): self._folders.item(each.info.identifier) / each.blob.sha256
+            for each in (self._catalog.get(DatasetEntry, name) for name in datasets)
+            if not each.info.privacy_limit or self._uploader(each) == caller.user
+        } | dict(zip(["the examples"], (examples or {}).values(), strict=False))
+        await in_thread(lambda: common_numbering({n: numbering_in(f) for n, f in files.items()}))
+
+    def _uploader(self, dataset: DatasetEntry) -> str:
+        whole = dataset.info.whole or dataset.info.identifier
+        return self._catalog.get(DatasetEntry, whole).info.owner
 
     @asynccontextmanager
     async def _aimed(

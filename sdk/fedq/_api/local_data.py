@@ -12,6 +12,7 @@ from torch.utils.data import Dataset, IterableDataset
 from fedq_common.data.arrays import numbers
 from fedq_common.data.columns import INPUT, TARGET, WEIGHT, input_columns
 from fedq_common.data.datasets import spill
+from fedq_common.data.numbering import hashed, numbering_of
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.tensors import load_tensors
@@ -59,7 +60,9 @@ def table_of(dataset: Examples, scratch: Path) -> Table:
             f"expected a torch Dataset of (inputs, label), not a {type(given).__name__}"
         )
     with users_code("cannot read the dataset"):
-        table = spill(given, "the dataset", scratch)
+        # The service compares it with the other datasets of a run. It has no use for the names.
+        numbering = hashed(numbering_of(given, "the dataset"))
+        table = spill(given, "the dataset", scratch)._replace(numbering=numbering)
     if not table.rows:
         raise InvalidInput("the dataset holds 0 examples")
     return table
@@ -75,7 +78,7 @@ def inputs_of(given: Inputs | Examples, scratch: Path) -> Table:
         named = {f"{INPUT}.{i}" if len(given) > 1 else INPUT: c for i, c in enumerate(given)}
     else:
         table = table_of(given, scratch)
-        return table._replace(columns={n: table.columns[n] for n in input_columns(table.columns)})
+        return Table(table.source, {n: table.columns[n] for n in input_columns(table.columns)})
     columns = {}
     for name, column in named.items():
         column = torch.as_tensor(column)

@@ -7,18 +7,21 @@ from typing import Any
 from torch import nn
 
 from fedq_common.forms import builders
-from fedq_common.forms.hugging_face import known_settings
+from fedq_common.forms.configs import known_settings, older_rope
+from fedq_common.forms.likeness import likeness_of
 from fedq_common.tensors import dtype_name
-from fedq_protos.forms import RecipeForm
+from fedq_protos.forms import Likeness, RecipeForm
 from fedq_protos.names import Code
 
 
 def library_recipes(model: nn.Module, factory: RecipeForm | None) -> list[RecipeForm]:
     """The job's own factory, then those that a site allows by default."""
-    recipes = [factory] if factory else []
-    for recipe in (factory and _without_downloads(factory), _from_config(model)):
+    likeness, recipes = likeness_of(model), []
+    for recipe in (factory, factory and _without_downloads(factory)):
         if recipe and recipe not in recipes:
-            recipes.append(recipe)
+            recipes.append(recipe.model_copy(update={"likeness": likeness}))
+    if (recipe := _from_config(model, likeness)) and recipe not in recipes:
+        recipes.append(recipe)
     return recipes
 
 
@@ -31,7 +34,7 @@ def _without_downloads(factory: RecipeForm) -> RecipeForm | None:
     return RecipeForm(factory=Code(name=name), args=args)
 
 
-def _from_config(model: nn.Module) -> RecipeForm | None:
+def _from_config(model: nn.Module, likeness: Likeness | None) -> RecipeForm | None:
     base: Any = model
     lora = None
     if (peft := sys.modules.get("peft")) and isinstance(model, peft.PeftModel):
@@ -49,6 +52,10 @@ def _from_config(model: nn.Module) -> RecipeForm | None:
     config.pop("transformers_version", None)
     if "use_cache" in config:
         config["use_cache"] = False
+    usual = type(base.config)().to_dict()
+    defaults = sorted(key for key, value in config.items() if value == usual[key])
+    # For the first release's workers, which drop the spelling that their transformers lacks.
+    config |= older_rope(config)
     trainable = [name for name, each in model.named_parameters() if each.requires_grad]
     args = {
         "architecture": type(base).__name__,
@@ -60,4 +67,5 @@ def _from_config(model: nn.Module) -> RecipeForm | None:
     }
     # peft keeps names in sets, and transformers numbers the keys of its labels.
     plain = json.loads(json.dumps(args, default=sorted))
-    return RecipeForm(factory=Code(name=builders.TRANSFORMERS), args=plain)
+    likeness = likeness and likeness.model_copy(update={"defaults": defaults})
+    return RecipeForm(factory=Code(name=builders.TRANSFORMERS), args=plain, likeness=likeness)

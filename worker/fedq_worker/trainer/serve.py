@@ -15,6 +15,7 @@ import torch
 
 from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput, one_line, users_traceback, with_notes
+from fedq_common.forms.likeness import installed_versions
 from fedq_common.logs import configure_logs
 from fedq_protos.reports import Environment, Failed, Outcome
 from fedq_protos.tasks import Task
@@ -133,6 +134,7 @@ def _ready(device: torch.device, tier: Tier) -> Ready:
         device=devices.describe(device),
         abilities=sorted(ABILITIES),
         tier=tier,
+        libraries=installed_versions(),
     )
     memory = devices.gpu_memory(device)
     return Ready(environment=environment, device=str(device), tier=tier, memory=memory)

@@ -1,8 +1,12 @@
 """Telling a coordinator what this site allows, and the sizes and types of a dataset."""
 
+from dataclasses import replace
 from functools import partial
+from itertools import islice
 
 from fedq_common.data.columns import input_columns
+from fedq_common.data.labels import MAX_CLASSES
+from fedq_common.data.numbering import hashed
 from fedq_common.data.splits import DatasetSplits
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.forms import loading, policy
@@ -32,7 +36,7 @@ def answer(
     opened = partial(datasets.open_dataset, *asked, predicting=predicting)
     dataset = setup.datasets.get(name)
     if not dataset or not (dataset.privacy_limit or survey.is_private):
-        return outcome(profile=_profile(opened()))
+        return outcome(profile=_with_numbering(opened()))
     if dataset.privacy_limit:
         budget.refuse(name, limits.reading_objection(survey.reading, survey.layout, dataset))
     with budget.redacting():
@@ -47,6 +51,13 @@ def answer(
         balance = budget.balance(name, splits) if dataset.privacy_limit else None
         over_budget = budget.why_unaffordable(survey, name, splits) if survey.planned else None
         return outcome(profile=_profile(splits), budget=balance, over_budget=over_budget)
+
+
+def _with_numbering(splits: DatasetSplits) -> Profile:
+    """Not with privacy, since a class that is found could reveal a record."""
+    numbering = hashed(dict(islice(splits.numbering.items(), MAX_CLASSES)))
+    layout = splits.layout.model_copy(update={"numbering": numbering})
+    return _profile(replace(splits, layout=layout))
 
 
 def _profile(splits: DatasetSplits) -> Profile:
