@@ -11,6 +11,7 @@ from torch.testing import assert_close
 
 from fedq._budget import budget
 from fedq._worker import load_site
+from fedq_common.data.columns import call_for
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.training.losses import objective
 from fedq_worker.trainer.pytorch.device_choice import choose_device
@@ -19,6 +20,7 @@ from fedq_worker.trainer.pytorch.dp_sgd.per_record import PerRecordModel
 from fedq_worker.trainer.pytorch.replica import Replica
 from support.privacy import NOISY, QUIET
 from support.sites import CLASSES, Site, SiteJob, write_table
+from support.zoo import in_rehearsal
 
 # A batch of all 24 records, so that with next to no noise two runs can be compared.
 ONE_STEP = {"rounds": 1, "train": {"batch_size": 24, "optimizer": {"name": "sgd", "lr": 1}}}
@@ -59,10 +61,12 @@ async def test_an_operator_that_is_not_deterministic_drops_no_record(
 
 
 async def test_a_model_that_fails_on_every_record_is_refused_at_no_cost(tmp_path, monkeypatch):
-    def failing(*_, **__):
-        raise RuntimeError("a library is missing here")
+    def failing(*args):
+        if not in_rehearsal():
+            raise RuntimeError("a library is missing here")
+        return call_for(*args)
 
-    monkeypatch.setattr("fedq_worker.trainer.pytorch.dp_sgd.per_record.functional_call", failing)
+    monkeypatch.setattr("fedq_worker.trainer.pytorch.dp_sgd.per_record.call_for", failing)
     site, job = job_at_site(tmp_path / "it", "support.zoo:Unpooling", NOISY, privacy_limit=8.0)
 
     with pytest.raises(RunFailed, match="fails here even on made-up records"):

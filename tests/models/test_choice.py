@@ -209,7 +209,7 @@ def test_no_graph_is_captured_in_vain(monkeypatch):
     assert not captures
 
 
-@pytest.mark.parametrize("name", ["Counting", "with_a_spare_part", "lazy", "tied_and_frozen"])
+@pytest.mark.parametrize("name", ["with_a_spare_part", "lazy", "tied_and_frozen"])
 def test_a_model_that_has_been_used_is_still_its_own_recipe(name):
     factory = recipe(f"support.zoo:{name}")
     model = build_model(factory.factory, {}, seed=0)

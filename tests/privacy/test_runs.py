@@ -43,7 +43,9 @@ async def test_empty_batches_are_noised_counted_and_never_redrawn(tmp_path, monk
     sizes, draw = [], client.poisson_sample
 
     def watched(*args):
-        sizes.append(len(sample := draw(*args)))
+        sample = draw(*args)
+        if not zoo.in_rehearsal():
+            sizes.append(len(sample))
         return sample
 
     monkeypatch.setattr(client, "poisson_sample", watched)
@@ -60,7 +62,7 @@ async def test_empty_batches_are_noised_counted_and_never_redrawn(tmp_path, monk
 
 
 async def test_the_sum_is_divided_by_the_expected_batch_and_not_the_real_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(client, "poisson_sample", lambda *_: np.arange(3))
+    monkeypatch.setattr(client, "poisson_sample", lambda rows, _: np.arange(rows)[:3])
     job = PulledJob(tmp_path, [[3, 4]], [20], privacy=QUIET)
 
     await job.change(train={"steps": 1, "batch_size": 10}).run()
@@ -215,15 +217,19 @@ async def test_settings_that_make_no_sense_are_refused(tmp_path, tables, message
         await Job(tmp_path, **tables).run()
 
 
-async def test_a_strategy_cannot_go_over_the_data_more_often_than_is_counted(tmp_path, monkeypatch):
+@pytest.mark.parametrize("error", [InvalidInput, RunFailed], ids=["rehearsal", "worker"])
+async def test_a_strategy_cannot_go_over_the_data_more_often_than_is_counted(
+    tmp_path, monkeypatch, error
+):
     class Twice(FedAvgW):
         def local_update(self, client):
-            client.sum_gradients()
+            if error is InvalidInput or not zoo.in_rehearsal():
+                client.sum_gradients()
             return super().local_update(client)
 
     monkeypatch.setitem(strategies.BUILT_IN, "twice", Twice)
 
-    with pytest.raises(RunFailed, match="the strategy twice goes over the data twice"):
+    with pytest.raises(error, match="the strategy twice goes over the data twice"):
         await Job(tmp_path, [20], privacy=NOISY, strategy={"name": "twice"}).run()
 
 

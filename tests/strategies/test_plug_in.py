@@ -31,6 +31,7 @@ async def test_the_recipe_in_the_docs_installs_and_trains(tmp_path, url, fleet):
 
 FAULTY = """
 from fedq.strategies import Strategy
+from support.zoo import in_rehearsal
 
 class Unfinished(Strategy):
     def local_update(self, client):
@@ -48,6 +49,18 @@ class Forgetful(Unfinished):
 class Reshaping(Forgetful):
     def local_update(self, client):
         return {name: value[:1] for name, value in client.change.items()}
+
+def later(faulty):
+    class Later(faulty):
+        def local_update(self, client):
+            return (Unfinished if in_rehearsal() else faulty).local_update(self, client)
+
+        def server_update(self, server, combined):
+            return combined if in_rehearsal() else super().server_update(server, combined)
+
+    return Later
+
+Raises, Forgets, Reshapes = map(later, [Raising, Forgetful, Reshaping])
 """
 
 
@@ -57,9 +70,12 @@ class Reshaping(Forgetful):
         ("Unfinished", InvalidInput, "must define server_update"),
         ("Missing", InvalidInput, "cannot load the strategy 'Missing': AttributeError"),
         ("__name__", InvalidInput, "not a subclass"),
-        ("Raising", RunFailed, r"(?s)in the strategy:.*faulty\.py.*ZeroDivisionError"),
-        ("Forgetful", RunFailed, r"new weights, tensor 'weights\.0' is missing"),
-        ("Reshaping", RunFailed, r"client 0: tensor 'weights\.0' has shape \(1,\), not \(2,\)"),
+        ("Raising", InvalidInput, r"strategy Raising fails: ZeroDivisionError.*faulty\.py"),
+        ("Forgetful", InvalidInput, r"new weights, tensor 'weights\.0' is missing"),
+        ("Reshaping", InvalidInput, r"upload, tensor 'weights\.0' has shape \(1,\), not"),
+        ("Raises", RunFailed, r"(?s)in the strategy:.*faulty\.py.*ZeroDivisionError"),
+        ("Forgets", RunFailed, r"new weights, tensor 'weights\.0' is missing"),
+        ("Reshapes", RunFailed, r"client 0: tensor 'weights\.0' has shape \(1,\), not \(2,\)"),
     ],
 )
 async def test_a_faulty_plug_in_is_explained(tmp_path, name, error, message):

@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 def start_from(job, model):
     """Make the job begin with this model's weights."""
-    state = {name: value.clone() for name, value in model.state_dict().items()}
+    state = {name: value.clone().contiguous() for name, value in model.state_dict().items()}
     save_file(state, job.folder / "start.safetensors")
     job.change(model={"weights": "start.safetensors"}, train={"shuffle": False})
     return model

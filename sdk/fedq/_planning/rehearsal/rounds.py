@@ -29,6 +29,7 @@ from fedq_protos.privacy import StepNoise
 from fedq_protos.reports import ClientOutcome
 from fedq_protos.shards import Shard, Uploaded
 from fedq_protos.tasks import Assignment, Named, Train
+from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer.pytorch.client import LocalClient
 from fedq_worker.trainer.pytorch.dp_sgd.client import DpSgdClient
 from fedq_worker.trainer.pytorch.feeds import Feed, Resident
@@ -185,7 +186,7 @@ class Rounds:
     def _blaming(self, what: Callable[[], str]) -> Iterator[None]:
         try:
             yield
-        except _Resized:
+        except (_Resized, Refused):
             raise
         except Exception as error:
             advice = "".join(f"; {each}" for sign, each in _ADVICE.items() if sign in str(error))

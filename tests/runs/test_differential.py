@@ -1,0 +1,50 @@
+"""Awkward models, composed at random, train as plain PyTorch trains them or are refused."""
+
+import pytest
+import torch
+
+from fedq_common.errors import InvalidInput
+from fedq_worker.trainer.pytorch.dp_sgd import gradients
+from support.awkward.cases import Case
+from support.awkward.layers import LAYERS
+from support.awkward.models import TASKS
+from support.awkward.plain import PlainRun
+from support.oracle import start_from
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+QUICK = range(2 * len(LAYERS))
+AT_LENGTH = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(len(QUICK), 3000)]
+
+
+@pytest.fixture(autouse=True)
+def _without_noise(monkeypatch):
+    monkeypatch.setattr(gradients, "noised", lambda value, deviation: value)
+
+
+def first_model(case):
+    model = case.model()
+    for name, layer in zip(case.layers, model.layers, strict=True):
+        if name == "lazy":
+            layer(torch.zeros(2, 6))
+    return model
+
+
+@pytest.mark.parametrize("seed", [*QUICK, *AT_LENGTH])
+async def test_a_drawn_job_matches_plain_pytorch(tmp_path, with_workers, record_property, seed):
+    print(case := Case.drawn(seed))
+    job = case.job(tmp_path)
+    start = start_from(job, first_model(case)).state_dict()
+
+    try:
+        await job.run(workers=case.workers)
+    except InvalidInput as refusal:
+        record_property("refusal", str(refusal))
+        if case.may_be_refused_with(str(refusal)) and not job.out.exists():
+            return
+        raise
+
+    plain = PlainRun(case, start)
+    torch.testing.assert_close(job.weights, plain.weights, rtol=1e-4, atol=2e-5)
+    assert job.history[-1]["test_loss"] == pytest.approx(plain.test_loss(), rel=1e-3, abs=1e-5)
+    assert ("test_accuracy" in job.history[-1]) == TASKS[case.task].has_accuracy
