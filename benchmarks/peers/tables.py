@@ -78,7 +78,7 @@ def _targets(figures: Figures, models: list[str]) -> str:
                     _verdict(reached) if all_ran or not reached else "not every peer ran",
                 ]
             )
-    return _table(["Times faster", "Than", "Measured", "Target", "ClaimReply"], rows)
+    return _table(["Times faster", "Than", "Measured", "Target", "Verdict"], rows)
 
 
 def _verdict(reached: bool) -> str:

@@ -14,7 +14,7 @@ from fedq_protos.data import Layout, ReadOptions
 class Source(Protocol):
     # For messages, as in "an image folder".
     kind: ClassVar[str]
-    # The keys of `Reading` that mean nothing to this format.
+    # The keys of `ReadOptions` that mean nothing to this format.
     foreign_keys: ClassVar[tuple[str, ...]]
 
     def files(self) -> list[Path]: ...

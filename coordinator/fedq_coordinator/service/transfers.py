@@ -1,6 +1,7 @@
 """Blobs on their way in and out, in folders that each belong to one user.
 
-A blob gets into one only from that user's own bytes or through `exits.py`, never by its hash alone.
+A blob gets into one only from that user's own bytes or through `exports.py`, never by its hash
+alone.
 """
 
 import os
