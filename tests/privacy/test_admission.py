@@ -1,6 +1,7 @@
 """`fedq run` and the Python API refuse the same jobs, before anything is spent or reserved."""
 
 import asyncio
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -14,7 +15,8 @@ from fedq_common.errors import InvalidInput, NotAllowed, OverBudget
 from support import zoo
 from support.jobs import Job
 from support.privacy import NOISY
-from support.sites import CLASSES, Site, SiteJob
+from support.sites import CLASSES, Site, SiteJob, write_table
+from support.thread_host import SiteWorkers
 
 pytestmark = pytest.mark.usefixtures("thread_host", "with_workers")
 
@@ -42,6 +44,11 @@ def connect(*sites, **options):
 def learner_at(fed, *sites, **options):
     data = fed.RemoteDataset("pets", sites=[site.name for site in sites])
     return fed.RemoteLearner(zoo.mlp(), data, **(LEARNER | options))
+
+
+@pytest.fixture
+def workers(monkeypatch):
+    return SiteWorkers(monkeypatch)
 
 
 @pytest.fixture(params=["fedq run", "fit"])
@@ -156,6 +163,54 @@ def test_a_refused_fit_or_test_keeps_the_model_and_the_budgets(tmp_path):
         assert learner.get_model()[0].weight.equal(trained)
         assert [budget(site.file) for site in sites] == before
         assert learner.test(metric_eps=0.1).value >= 0
+
+
+def drop_a_row(site, split):
+    x, y = getattr(site, split)
+    write_table(site.folder / f"{split}.csv", x[1:], y[1:])
+
+
+@pytest.mark.parametrize(("split", "rows"), [("train", 24), ("test", 12)])
+def test_rows_that_changed_after_the_learner_was_made(tmp_path, split, rows):
+    sites = [site_of(tmp_path, name, limit=50.0, scored=True) for name in ("north", "south")]
+    with connect(*sites) as fed:
+        learner = learner_at(fed, *sites)
+        drop_a_row(sites[1], split)
+
+        with pytest.raises(InvalidInput, match=f"south has {rows - 1} {split} .* had {rows} "):
+            learner.fit(1, metric_eps=1.0)
+
+    assert all(map(is_untouched, sites))
+
+
+def test_a_fit_that_can_do_without_a_changed_site_goes_on(tmp_path):
+    sites = [site_of(tmp_path, name, limit=50.0) for name in ("north", "south")]
+    with connect(*sites) as fed:
+        learner = learner_at(fed, *sites, round={"min_clients": 1})
+        drop_a_row(sites[1], "train")
+
+        assert learner.fit(1)[-1]["clients"] == ["north"]
+
+
+@pytest.mark.parametrize("listed", [[*CLASSES, "fox"], CLASSES[::-1]], ids=["more", "the same"])
+def test_classes_that_a_learner_found_must_be_those_that_the_site_lists(tmp_path, workers, listed):
+    site = site_of(tmp_path, "north")
+    with connect(site) as fed:
+        learner = learner_at(fed, site)
+        site.pets["classes"] = listed
+        workers.restart(site.change())
+
+        with pytest.raises(InvalidInput, match="new learner") if "fox" in listed else nullcontext():
+            learner.fit(1)
+
+    assert is_untouched(site) == ("fox" in listed)
+
+
+def test_sites_may_list_different_classes(tmp_path):
+    sites = Site(tmp_path, "north", lacks=2), Site(tmp_path, "south", lacks=0)
+    sites[0].pets["classes"], sites[1].pets["classes"] = CLASSES[:2], CLASSES[1:]
+    with connect(*(site.change() for site in sites)) as fed:
+        assert learner_at(fed, *sites).fit(1)
 
 
 def test_a_stored_graph_has_an_accuracy_only_if_its_loss_has():

@@ -7,6 +7,7 @@ from itertools import chain
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import OverBudget
 from fedq_coordinator.admission import survey
+from fedq_coordinator.admission.changes import changed_classes, changed_rows
 from fedq_coordinator.admission.rules import Facts, limited_sites, problems_of, refuse
 from fedq_coordinator.admission.survey import AskSites
 from fedq_coordinator.state.plan import Plan
@@ -41,7 +42,11 @@ async def admit(
         for site, its in answers.items()
         if its.over_budget
     )
-    refuse(chain(problems_of(facts), costs))
+    profiles = {site: its.profile for site, its in answers.items() if its.profile}
+    changes = list(changed_rows(plan, profiles, trains=facts.trains))
+    if facts.trains and not resuming:  # Only then do the sites say which classes they list.
+        changes += changed_classes(plan, profiles)
+    refuse(chain(problems_of(facts), changes, costs))
     return plan
 
 
