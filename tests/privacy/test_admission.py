@@ -143,6 +143,18 @@ async def test_a_resumed_run_waits_for_an_absent_site_only_until_its_deadline(
     assert job.history[-1]["clients"] == ["north"]
 
 
+async def test_resuming_does_not_open_the_examples_to_predict_on(tmp_path):
+    site = site_of(tmp_path, "north")
+    site.pets |= {"classes": CLASSES, "predict": "new.csv"}
+    (site.folder / "new.csv").write_text("half,written")
+    privacy = NOISY | {"unit": "client"}
+    job = await SiteJob(tmp_path / "job", [site.change()], privacy=privacy, rounds=1).run()
+
+    await job.run("rounds=2")
+
+    assert len(job.history) == 2
+
+
 def test_a_refused_fit_or_test_keeps_the_model_and_the_budgets(tmp_path):
     sites = [
         site_of(tmp_path, name, limit, scored=True) for name, limit in (("a", 50.0), ("b", 5.0))

@@ -32,7 +32,7 @@ def answer(
     if not (name := survey.dataset):
         return outcome(profile=None)
     asked = name, survey.reading, survey.seed, survey.layout
-    predicting = survey.layout is not None and not survey.planned
+    predicting = survey.layout is not None and not survey.is_private
     opened = partial(datasets.open_dataset, *asked, predicting=predicting)
     dataset = setup.datasets.get(name)
     if not dataset or not (dataset.privacy_limit or survey.is_private):
