@@ -155,6 +155,23 @@ async def test_resuming_does_not_open_the_examples_to_predict_on(tmp_path):
     assert len(job.history) == 2
 
 
+@pytest.mark.parametrize("clients", [1, 2])
+def test_a_site_without_test_data_pays_for_a_score_on_its_training_data(tmp_path, clients):
+    site = site_of(tmp_path, "north", limit=3.0)
+    site.pets["clients"] = clients
+    with connect(site.change()) as fed:
+        learner = learner_at(fed, site)
+        with pytest.raises(OverBudget, match="north cannot afford"):
+            learner.test(metric_eps=9.0)
+        assert is_untouched(site)
+
+        assert learner.test(metric_eps=1.0).value >= 0
+
+    entries = [file.read_text() for file in site.state.glob("privacy/ledgers/*/*")]
+    assert entries and all('"train"' in each and '"test"' not in each for each in entries)
+    assert "reserved" not in budget(site.file)
+
+
 def test_a_refused_fit_or_test_keeps_the_model_and_the_budgets(tmp_path):
     sites = [
         site_of(tmp_path, name, limit, scored=True) for name, limit in (("a", 50.0), ("b", 5.0))

@@ -144,8 +144,9 @@ def _so_far(run: StoredRun, next_round: Mapping[str, int] | None) -> _Amount:
 
 
 def _planned(plan: Plan, site: str, amount: _Amount) -> list[PlannedRelease]:
+    """By the site's own splits: a test scores `train` where there is no `test`."""
     return _past(plan).planned.get(site, []) + [
-        each.model_copy(update={"part": shard.source.part})
+        each.model_copy(update={"split": shard.source.split, "part": shard.source.part})
         for shard, each in _releases(plan, amount)
         if isinstance(shard.source, AtSite) and shard.site == site
     ]
