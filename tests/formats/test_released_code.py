@@ -72,3 +72,18 @@ async def test_old_and_new_processes_work_together(tmp_path, url, fleet, release
     assert mixed.bits == (await pooled("alone").run()).bits
     assert [("test_loss" in each, each["epsilon"] > 0) for each in private.history] == [(1, 1)] * 2
     assert "reserved" not in budget(site.file)
+
+
+async def test_an_old_service_gets_no_job_that_a_limit_rules_out(tmp_path, url, fleet, released):
+    site = Site(tmp_path, "north")
+    site.pets |= {"classes": CLASSES, "privacy_limit": 50.0}
+    job = SiteJob(tmp_path / "job", [site.change()], privacy=NOISY)
+    options = "--state", tmp_path / "state", "--site=north"
+    fleet.start("coordinator", *options, FEDQ_BROKER=url, **released)
+    fleet.worker(url, f"--config={site.file}")
+
+    submit = fleet.start("submit", job.file, FEDQ_BROKER=url)
+
+    assert await submit.status() == 2
+    assert "its scores must be noised" in submit.stderr
+    assert not list(site.state.glob("privacy/ledgers/*/*"))

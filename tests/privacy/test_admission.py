@@ -1,5 +1,12 @@
 """`fedq run` and the Python API refuse the same jobs, before anything is spent or reserved."""
 
+from fedq._run.job_file import load_job
+import os
+from fedq._api import launching
+from fedq._api.submit import submit_job
+from fedq_coordinator.admission import survey
+from fedq_coordinator.service import service
+from support.cluster import wait_for
 import asyncio
 from contextlib import nullcontext
 
@@ -168,7 +175,8 @@ def test_a_site_without_test_data_pays_for_a_score_on_its_training_data(tmp_path
         assert learner.test(metric_eps=1.0).value >= 0
 
     entries = [file.read_text() for file in site.state.glob("privacy/ledgers/*/*")]
-    assert entries and all('"train"' in each and '"test"' not in each for each in entries)
+    assert entries
+    assert all('"train"' in each and '"test"' not in each for each in entries)
     assert "reserved" not in budget(site.file)
 
 
@@ -253,3 +261,63 @@ def test_a_stored_graph_has_an_accuracy_only_if_its_loss_has():
         (record,) = fed.RemoteLearner(stored, data, **settings).fit(1, metric_eps=2.0)
 
     assert [key for key in record if "test" in key] == ["test_loss", "test_loss_uncertainty"]
+
+
+def test_a_new_fit_waits_for_an_absent_site_only_until_its_deadline(tmp_path, workers):
+    sites = site_of(tmp_path, "north", limit=50.0), site_of(tmp_path, "south", limit=50.0)
+    with connect(*sites) as fed:
+        learner = learner_at(fed, *sites, round={"min_clients": 1, "deadline": 8})
+        workers.stop(sites[1])
+
+        assert learner.fit(1)[-1]["clients"] == ["north"]
+
+
+def test_a_fit_that_is_interrupted_while_a_site_is_away_never_starts(
+    tmp_path, workers, monkeypatch
+):
+    site, asked = site_of(tmp_path, "north", limit=50.0), []
+
+    async def ask_sites(*arguments, real=survey.ask_sites):
+        asked.append(await real(*arguments))
+        return asked[-1]
+
+    def interrupt(reason):
+        if reason:
+            raise KeyboardInterrupt
+
+    with connect(site) as fed:
+        learner = learner_at(fed, site)
+        workers.stop(site)
+        monkeypatch.setattr(survey, "ask_sites", ask_sites)
+        with monkeypatch.context() as impatient:
+            impatient.setattr(launching, "notice", lambda _: nullcontext(interrupt))
+            with pytest.raises(KeyboardInterrupt):
+                learner.fit(1)
+        workers.restart(site)
+        wait_for(lambda: asked)
+
+        learner.fit(1)
+
+        assert len(fed.get_runs()) == 1
+
+
+def test_an_upload_outlasts_a_long_wait_for_the_sites(tmp_path, monkeypatch):
+    site, made = site_of(tmp_path, "north", limit=50.0), []
+
+    def transfers(*arguments, real=service.Transfers):
+        made.append(real(*arguments))
+        return made[-1]
+
+    async def ask_sites(*arguments, real=survey.ask_sites):
+        for folder in (tmp_path / "service" / "transfers").iterdir():
+            os.utime(folder, (0, 0))
+        made[0].remove_abandoned()
+        return await real(*arguments)
+
+    monkeypatch.setattr(service, "Transfers", transfers)
+    monkeypatch.setattr(survey, "ask_sites", ask_sites)
+    job = SiteJob(tmp_path / "job", [site], privacy=NOISY, rounds=1)
+    with connect(site, state=tmp_path / "service") as fed:
+        started = submit_job(fed._service, load_job(job.file, []), job.file, None, progress=False)
+
+        assert started.state == "running"

@@ -19,8 +19,8 @@ from fedq_common.models import keeping_globals
 Numbering = dict[str, int]
 
 _WAY_OUT = (
-    "number them alike, as with an ImageFolder's `find_classes` or a `target_transform`, or name the "
-    "folders as `train` and `test` in a job. If only the names differ, set `class_to_idx` to {}"
+    "number them alike, as with an ImageFolder's `find_classes` or a `target_transform`, or name "
+    "the folders as `train` and `test` in a job. If only the names differ, set `class_to_idx` to {}"
 )
 
 

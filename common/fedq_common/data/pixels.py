@@ -121,7 +121,8 @@ def _deep_values(file: Path, image: Image.Image) -> Array:
         is_grey = again.tile[0][3] == "LA;16B"  # Its four bytes can pass for four channels.
         again.tile = [_with_mode(tile, "RGBA" if is_grey else None) for tile in again.tile]
         low = np.asarray(ImageOps.exif_transpose(again))
-    return np.asarray(image).astype(np.uint16) << 8 | (low[..., [1, 1, 1, 3]] if is_grey else low)
+    high: Array = np.asarray(image).astype(np.uint16) << 8
+    return np.bitwise_or(high, low[..., [1, 1, 1, 3]] if is_grey else low, out=high)
 
 
 def _with_mode(tile: Any, mode: str | None) -> Any:

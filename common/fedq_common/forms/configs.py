@@ -41,11 +41,12 @@ def settings_from(config_class: Any, config: dict[str, Any], defaults: Collectio
     given = known_settings(config_class, config | old_rope)
     respelled = {"rope_parameters", *old_rope} if "rope_theta" in given else set()
     if "rope_parameters" in config_class().to_dict():
-        respelled = _OLD_ROPE_KEYS & config.keys()
+        respelled = config.keys() & _OLD_ROPE_KEYS
         if "rope_parameters" not in config:
             given |= {key: config[key] for key in respelled}
     settings = config_class.from_dict(dict(given))
-    harmless = {*respelled, *defaults, *_NOTES.split(), *transformers.GenerationConfig().to_dict()}
+    generation: Any = transformers.GenerationConfig
+    harmless = {*respelled, *defaults, *_NOTES.split(), *generation().to_dict()}
     for key in sorted(config.keys() - given.keys() - harmless):
         if config[key] not in (None, _NEUTRAL.get(key), getattr(settings, key, None)):
             raise Unavailable(

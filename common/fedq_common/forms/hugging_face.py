@@ -60,7 +60,7 @@ def build(
 def _with_lora(model: Any, lora: dict[str, Any]) -> Any:
     import peft
 
-    known = {key: value for key, value in lora.items() if key in peft.LoraConfig().to_dict()}
+    known = {key: value for key, value in lora.items() if key in vars(peft.LoraConfig())}
     for key in sorted(key for key in lora.keys() - known.keys() if lora[key]):
         raise Unavailable(f"peft {peft.__version__} lacks the LoRA setting {key!r}")
     return peft.get_peft_model(model, peft.LoraConfig(**known))

@@ -27,14 +27,14 @@ async def admit(
 ) -> Plan:
     """The plan with its noise, or all the reasons why it cannot run. Nothing is spent either way.
 
-    A site of an earlier release does not say what it can afford, and nor does one that a resumed
-    run may do without until its deadline. Each still enforces its own limit.
+    A site of an earlier release does not say what it can afford, and nor does one that is still
+    silent at the rounds' deadline. Each still enforces its own limit.
     """
     refuse(problems_of(facts))
     plan = await in_thread(calibrate, plan) if calibrate else plan
     if not plan.privacy or not (questions := _questions(run, plan, facts.trains, resuming)):
         return plan
-    answers = await ask(questions, plan.job.round.deadline if resuming else None)
+    answers = await ask(questions, plan.job.round.deadline)
     dataset = next(iter(questions.values())).dataset or ""
     facts = replace(facts, limited=limited_sites(dataset, answers, trains=facts.trains))
     costs = (

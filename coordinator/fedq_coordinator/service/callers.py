@@ -1,7 +1,8 @@
 """Who is asking."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+import asyncio
+from dataclasses import dataclass, field
 
 from fedq_common.errors import NotAllowed
 from fedq_protos.service import Info
@@ -16,6 +17,8 @@ class Caller:
     obstacle: Callable[[], str | None] = lambda: None
     # It would wait for a worker for ever, so it is given up once the caller has left.
     awaits_sites: bool = False
+    # Set while one of its tries is unanswered. Between them, it may have left.
+    is_listening: asyncio.Event = field(default_factory=asyncio.Event)
 
     def owns(self, info: Info) -> bool:
         return self.is_admin or info.owner == self.user

@@ -222,7 +222,10 @@ class Launches:
         facts = Facts.of(plan, trains=not isinstance(asked, StartInference))
         facts = await in_thread(self._budgets.facts_about, self._datasets(asked), facts)
         ask = partial(self._sites.ask, caller)
-        return await admit(run, plan, facts, ask, calibrate, resuming=isinstance(asked, RunInfo))
+        if isinstance(asked, RunInfo):
+            return await admit(run, plan, facts, ask, calibrate, resuming=True)
+        with self._transfers.keeping(caller, asked):
+            return await admit(run, plan, facts, ask, calibrate)
 
     def _billed(self, plan: Plan, datasets: Datasets, *, trains: bool = True) -> tuple[Plan, Bill]:
         """With the catalog's lock. An upload may have got a limit during the admission."""

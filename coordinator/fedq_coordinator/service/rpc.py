@@ -88,7 +88,9 @@ class RpcServer:
             self._work[key] = _Work(caller, handling)
         work = self._work[key]
         work.asked_at = time.monotonic()
+        work.caller.is_listening.set()
         await asyncio.wait([work.answer], timeout=_PENDING_SECONDS)
+        work.caller.is_listening.clear()
         if not work.answer.done() or work.answer.cancelled():
             return encode(Pending(waiting=work.caller.obstacle()))
         if self._work.get(key) is work:

@@ -61,6 +61,7 @@ class Sites:
         async with self._dispatcher(list(questions)) as dispatcher:
             caller.obstacle, caller.awaits_sites = dispatcher.progress.obstacle, True
             answers = await survey.ask_sites(dispatcher, questions, deadline)
+        await caller.is_listening.wait()  # Nothing may start for one who has stopped waiting.
         caller.obstacle, caller.awaits_sites = lambda: None, False
         return answers
 

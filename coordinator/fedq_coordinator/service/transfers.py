@@ -8,7 +8,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedq_common.concurrency import in_thread
@@ -30,9 +30,21 @@ class Transfers:
 
     def __init__(self, catalog: Catalog, folders: Folders) -> None:
         self._catalog, self._folders = catalog, folders
+        self._in_use: list[Path] = []
 
     def folder(self, caller: Caller, call: Transfer) -> Path:
         return self._folders.transfer(caller.user, call.transfer)
+
+    @contextmanager
+    def keeping(self, caller: Caller, call: Transfer) -> Iterator[None]:
+        """For a call that may wait for longer than an untouched folder lasts."""
+        self._in_use.append(folder := self.folder(caller, call))
+        try:
+            yield
+        finally:
+            self._in_use.remove(folder)
+            with suppress(FileNotFoundError):
+                os.utime(folder)
 
     async def offer(self, caller: Caller, call: Offer) -> Files:
         return await in_thread(self._offer, self.folder(caller, call), caller.user, call.blobs)
@@ -98,7 +110,7 @@ class Transfers:
         return Done()
 
     def remove_abandoned(self) -> None:
-        for folder in self._folders.transfers.iterdir():
+        for folder in set(self._folders.transfers.iterdir()).difference(self._in_use):
             with suppress(FileNotFoundError):
                 if time.time() - folder.stat().st_mtime > ABANDONED_SECONDS:
                     shutil.rmtree(folder, ignore_errors=True)

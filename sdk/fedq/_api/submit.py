@@ -1,5 +1,7 @@
 """`fedq submit`: all that `fedq run` does before round one, and then the service takes over."""
 
+from dataclasses import replace
+from fedq_coordinator.admission.rules import Facts, limited_sites, problems_of, refuse
 import sys
 from pathlib import Path
 
@@ -30,6 +32,9 @@ def submit_job(
         answers = RemotePlanning(service, welcome.pool_trusts, True).answers(planner, job)
         prepared = planner.plan(answers, is_final=True)
         plan, head = prepared.save(blobs := BlobFolder(scratch / "blobs"), hashes)
+        # A service of the first release would leave this to each site, after others had spent.
+        limited = limited_sites(job.data.dataset or "", answers, trains=True)
+        refuse(problems_of(replace(Facts.of(plan), limited=limited)))
         return launch(
             service,
             StartTraining,

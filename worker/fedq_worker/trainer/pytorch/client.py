@@ -1,5 +1,7 @@
 """One client's round on a replica: what a strategy's local half is handed."""
 
+from itertools import compress
+from fedq_worker.trainer.privacy.redaction import Refused
 from collections.abc import Callable, Collection
 from typing import Protocol
 
@@ -50,7 +52,7 @@ class LocalClient:
         kept, self._first = context.for_client(assignment.state)
         self.received = list(kept.values())
         self._optimizer_state, self._residual = under("optimizer", kept), under("residual", kept)
-        self._is_loaded = False
+        self._is_loaded = self._has_descended = False
         self.id, self.steps = assignment.client, assignment.steps
         self.start = {k: v for k, v in context.weights.items() if k in lane.replica.parameters}
         self.state = under("strategy", kept)
@@ -91,6 +93,8 @@ class LocalClient:
     def upload(self) -> Tensors:
         """Run the strategy's local half, then the job's compression. Buffers pass by both."""
         update = self._strategy.local_update(self)
+        if self._strategy.uploads == "gradients" and not self._has_descended:
+            self._require_unchanged_weights()
         for transform in transforms_of(self._strategy, self._work.compression):
             update = transform.encode(update, self.start.items(), self._residual)
         return update | self._now(self._context.weights.keys() - self.start)
@@ -102,6 +106,14 @@ class LocalClient:
             | prefixed("residual", self._residual)
             | prefixed("personal", self._now(self._context.personal))
         )
+
+    def _require_unchanged_weights(self) -> None:
+        moved = torch.stack([self.start[k].ne(weight).any() for k, weight in self.weights.items()])
+        for name in compress(self.start, moved.tolist()):
+            raise Refused(
+                f"the model writes to {name} in its forward pass, and that would be lost, since "
+                f"{self._work.strategy.name} sends only gradients; choose another strategy"
+            )
 
     def _now(self, names: Collection[str]) -> Tensors:
         live = self._replica.tensors() if names and self._is_loaded else self._first
@@ -115,6 +127,7 @@ class LocalClient:
         self._load()
         stepper.begin(work.lr, self._optimizer_state, anchors)
         self._step_through(stepper)
+        self._has_descended |= descends
         self.loss_sum = stepper.loss_sum.clone()
         if work.keep_optimizer_state:
             kept = stepper.optimizer_state()
