@@ -87,3 +87,14 @@ async def test_an_old_service_gets_no_job_that_a_limit_rules_out(tmp_path, url, 
     assert await submit.status() == 2
     assert "its scores must be noised" in submit.stderr
     assert not list(site.state.glob("privacy/ledgers/*/*"))
+
+
+async def test_an_old_worker_refuses_a_model_that_it_would_not_reset(tmp_path, url, fleet, released):
+    job = Job(tmp_path, model={"factory": "support.faulty:Remembering", "form": "recipe"})
+    fleet.worker(url, "--allow=support.faulty:Remembering", **released)
+
+    run = fleet.run(job, f"--broker={url}")
+
+    assert await run.status() != 0
+    assert "model_state" in run.stderr
+    assert not job.history
