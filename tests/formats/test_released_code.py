@@ -89,7 +89,7 @@ async def test_an_old_service_gets_no_job_that_a_limit_rules_out(tmp_path, url, 
     assert not list(site.state.glob("privacy/ledgers/*/*"))
 
 
-async def test_an_old_worker_refuses_a_model_that_it_would_not_reset(tmp_path, url, fleet, released):
+async def test_an_old_worker_refuses_what_it_would_not_reset(tmp_path, url, fleet, released):
     job = Job(tmp_path, model={"factory": "support.faulty:Remembering", "form": "recipe"})
     fleet.worker(url, "--allow=support.faulty:Remembering", **released)
 

@@ -1,13 +1,7 @@
 """`fedq run` and the Python API refuse the same jobs, before anything is spent or reserved."""
 
-from fedq._run.job_file import load_job
-import os
-from fedq._api import launching
-from fedq._api.submit import submit_job
-from fedq_coordinator.admission import survey
-from fedq_coordinator.service import service
-from support.cluster import wait_for
 import asyncio
+import os
 from contextlib import nullcontext
 
 import pytest
@@ -16,10 +10,16 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 import fedq
+from fedq._api import launching
+from fedq._api.submit import submit_job
 from fedq._budget import budget
 from fedq._run import local_cluster
+from fedq._run.job_file import load_job
 from fedq_common.errors import InvalidInput, NotAllowed, OverBudget
+from fedq_coordinator.admission import survey
+from fedq_coordinator.service import service
 from support import zoo
+from support.cluster import wait_for
 from support.jobs import Job
 from support.privacy import NOISY
 from support.sites import CLASSES, Site, SiteJob, write_table

@@ -68,11 +68,11 @@ async def test_a_loss_must_fit_by_meaning(tmp_path, refusal, model, args, loss, 
     assert words in await refusal(job)
 
 
-@pytest.mark.parametrize("rows", [3, 16])
+@pytest.mark.parametrize("rows", [4, 16])
 async def test_the_first_axis_must_be_the_examples_whatever_its_size(tmp_path, refusal, rows):
     message = await refusal(job_of(tmp_path, "TimeFirst", [rows]))
 
-    assert "shape" in message
+    assert "first axis does not run over the examples" in message
 
 
 @pytest.mark.parametrize(("loss", "expected"), [("sum_of_outputs", False), ("per_class", True)])

@@ -124,7 +124,7 @@ def ending_in(last, outputs=3):
 
 class TimeFirst(Base):
     def forward(self, x):
-        return super().forward(x[None].expand(3, -1, -1)).mean(2)
+        return super().forward(x[None].expand(4, -1, -1)).mean(2)
 
 
 def shared_layer():

@@ -122,7 +122,8 @@ def _deep_values(file: Path, image: Image.Image) -> Array:
         again.tile = [_with_mode(tile, "RGBA" if is_grey else None) for tile in again.tile]
         low = np.asarray(ImageOps.exif_transpose(again))
     high: Array = np.asarray(image).astype(np.uint16) << 8
-    return np.bitwise_or(high, low[..., [1, 1, 1, 3]] if is_grey else low, out=high)
+    high |= low[..., [1, 1, 1, 3]] if is_grey else low
+    return high
 
 
 def _with_mode(tile: Any, mode: str | None) -> Any:

@@ -1,7 +1,7 @@
 """Who is asking."""
 
-from collections.abc import Callable
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from fedq_common.errors import NotAllowed

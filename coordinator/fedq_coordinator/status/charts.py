@@ -17,7 +17,7 @@ _Point = tuple[int, float]
 _Stretch = list[_Point]
 
 
-class ServiceClient(NamedTuple):
+class Line(NamedTuple):
     key: str
     name: str
     latest: str
@@ -27,7 +27,7 @@ class ServiceClient(NamedTuple):
 
 class Chart(NamedTuple):
     title: str
-    lines: list[ServiceClient]
+    lines: list[Line]
     x_ticks: dict[float, str]
     y_ticks: dict[float, str]
 
@@ -47,12 +47,12 @@ def _chart(title: str, names: dict[str, str], history: History) -> Chart:
     across = round_axis(history[0]["round"], history[-1]["round"])
     up = value_axis(min(values), max(values), ceiling=1 if is_share else math.inf)
 
-    def line(key: str) -> ServiceClient:
+    def line(key: str) -> Line:
         parts = [[(_x(across, n), _y(up, value)) for n, value in part] for part in stretches[key]]
         # `h0` makes a dot of a stretch that has one point.
         path = "".join("M" + " ".join(f"{x},{y}" for x, y in part) + "h0" for part in parts)
         latest = next(figure(each, key) for each in reversed(history) if key in each)
-        return ServiceClient(key, names[key], latest, path, parts[-1][-1] if parts else None)
+        return Line(key, names[key], latest, path, parts[-1][-1] if parts else None)
 
     return Chart(
         title,

@@ -19,7 +19,7 @@ class _LeftOut(BaseModel):
     reason: str | None = None
 
 
-class _Connection(BaseModel):
+class _Round(BaseModel):
     """The keys that are shown. Others are dropped."""
 
     round: Annotated[int, Field(ge=0, lt=2**53)]
@@ -55,7 +55,7 @@ def read_history_file(path: Path) -> History:
     history: list[Round] = []
     for number, line in _lines(path):
         try:
-            record = _Connection.model_validate_json(line).model_dump(exclude_unset=True)
+            record = _Round.model_validate_json(line).model_dump(exclude_unset=True)
         except ValidationError as error:
             raise InvalidInput(f"{path}, line {number}: {_complaint(error)}") from None
         if history and record["round"] <= history[-1]["round"]:

@@ -1,8 +1,7 @@
 """`fedq submit`: all that `fedq run` does before round one, and then the service takes over."""
 
-from dataclasses import replace
-from fedq_coordinator.admission.rules import Facts, limited_sites, problems_of, refuse
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -14,6 +13,7 @@ from fedq._api.service_client import ServiceClient
 from fedq._planning.changes import sources
 from fedq._planning.planner import planner_of, require_installed
 from fedq_common.files import scratch_folder
+from fedq_coordinator.admission.rules import Facts, limited_sites, problems_of, refuse
 from fedq_coordinator.service.plans import Start
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.job import Job

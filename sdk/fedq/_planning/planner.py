@@ -28,6 +28,7 @@ from fedq_common.files import scratch_folder
 from fedq_common.forms.policy import refusal
 from fedq_common.models import Parts, parts_of
 from fedq_common.privacy.accounting import require_opacus
+from fedq_common.shared_memory import sharing_groups
 from fedq_common.strategies import strategy_named
 from fedq_coordinator.admission import survey
 from fedq_coordinator.admission.rules import Facts, Problems, limited_sites, problems_of, refuse
@@ -183,6 +184,14 @@ def _weights_problems(job: Job, parts: Parts) -> Problems:
     if not parts.parameters:
         model = job.model.factory or "the model"
         yield InvalidInput(f"{model} has nothing to train: no parameter requires a gradient")
+    if strategy_named(job.strategy).uploads == "gradients":
+        names = {each: name for name, each in parts.parameters.items()}
+        for first, second, *_ in sharing_groups(names):
+            yield InvalidInput(
+                f"{names[first]} and {names[second]} share their memory, but {job.strategy.name} "
+                "sends only gradients and would step each alone; tie them by assigning one "
+                "parameter to both layers, or choose another strategy"
+            )
     for name, value in (parts.parameters | parts.frozen).items():
         if not value.isfinite().all():
             yield InvalidInput(f"the initial tensor {name!r} holds NaN or infinity")

@@ -41,7 +41,7 @@ def tied():
     return nn.Sequential(first, nn.Tanh(), second)
 
 
-@layer("graph", "code")
+@layer("graph", "code", "fed_avg_g")
 def tied_by_memory():
     first, second = Square(), Square()
     second.weight = nn.Parameter(first.weight.data.t())

@@ -1,8 +1,7 @@
 """One client's round on a replica: what a strategy's local half is handed."""
 
-from itertools import compress
-from fedq_worker.trainer.privacy.redaction import Refused
 from collections.abc import Callable, Collection
+from itertools import compress
 from typing import Protocol
 
 import torch
@@ -13,6 +12,7 @@ from fedq_common.updates.transforms import transforms_of
 from fedq_protos.names import Blob
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import Assignment, Train
+from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer.pytorch.batch_schedule import BatchSchedule
 from fedq_worker.trainer.pytorch.feeds import Feed
 from fedq_worker.trainer.pytorch.lanes import Lane
