@@ -35,6 +35,7 @@ async def test_a_drawn_job_matches_plain_pytorch(tmp_path, with_workers, record_
     print(case := Case.drawn(seed))
     job = case.job(tmp_path)
     start = start_from(job, first_model(case)).state_dict()
+    job.change(train={"shuffle": bool(case.max_grad_norm)})
 
     try:
         await job.run(workers=case.workers)

@@ -106,7 +106,6 @@ class Case(NamedTuple):
             "optimizer": self.optimizer,
             "batch_size": self.batch_size,
             "epochs": self.epochs,
-            "shuffle": bool(self.max_grad_norm),
         }
         if self.strategy != "fed_avg_g":
             train["keep_optimizer_state"] = self.keeps_state

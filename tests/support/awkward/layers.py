@@ -48,7 +48,7 @@ def tied_by_memory():
     return nn.Sequential(first, nn.Tanh(), second)
 
 
-@layer()
+@layer("graph")
 class Listed(Square):
     def __init__(self):
         super().__init__()

@@ -1,7 +1,7 @@
 """Whether DP-SGD, which runs each record alone, would descend the loss that the user wrote."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -114,15 +114,19 @@ class ByRecord:
 
     def _mixes_rows(self, batch: Tensors) -> bool:
         """With the same random draws, so that it holds under dropout too."""
-        rows = len(batch[TARGET])
-        alike = {name: batch[name][[0] * rows] for name in input_columns(batch)}
-        ours, again, theirs = (
-            _tensors(self._output(each, self._trains)) for each in (batch, batch, batch | alike)
-        )
-        return any(
-            is_by_row and a.equal(b) and a.shape == c.shape and not self._is_close(a[0], c[0])
-            for is_by_row, a, b, c in zip(self._by_row(batch), ours, again, theirs, strict=True)
-        )
+        ours, again = (_tensors(self._output(batch, self._trains)) for _ in range(2))
+        by_row = self._by_row(batch)
+        for other in _with_other_neighbours(batch):
+            try:
+                theirs = _tensors(self._output(other, self._trains))
+            except Exception:  # A model may take only some values.
+                continue
+            if any(
+                is_by_row and a.equal(b) and a.shape == c.shape and not self._is_close(a[0], c[0])
+                for is_by_row, a, b, c in zip(by_row, ours, again, theirs, strict=True)
+            ):
+                return True
+        return False
 
     def _differing(self, batch: Tensors, training: bool) -> list[str]:
         """The parameters whose gradient is neither the mean nor the sum of the records' own."""
@@ -169,3 +173,11 @@ class ByRecord:
 
 def _tensors(output: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor)]
+
+
+def _with_other_neighbours(batch: Tensors) -> Iterator[Tensors]:
+    """The first row among copies of itself, and among rows of the opposite sign."""
+    inputs = {name: batch[name] for name in input_columns(batch)}
+    yield batch | {name: each[[0] * len(each)] for name, each in inputs.items()}
+    floats = {name: each for name, each in inputs.items() if each.is_floating_point()}
+    yield batch | {name: torch.cat([each[:1], -4 * each[1:]]) for name, each in floats.items()}

@@ -90,7 +90,8 @@ def listed(names: Iterable[str]) -> str:
 
 def _followed(parts: Parts, _: nn.Module) -> Parts:
     parameters = _smallest(parts.parameters) or {"": nn.Parameter(torch.zeros(1))}
-    return Parts(parameters, _smallest(parts.buffers), {}, {})
+    # Training may write to a frozen tensor, and workers then treat it as a buffer.
+    return Parts(parameters, _smallest(parts.buffers | parts.frozen), {}, {})
 
 
 def _smallest(tensors: Tensors) -> Tensors:
