@@ -141,3 +141,14 @@ def sum_of_outputs(output, y):
 
 def per_class(output, y):
     return functional.cross_entropy(output, y.long(), weight=torch.tensor([1.0, 2.0, 4.0]))
+
+
+class ComplexPulled(nn.Module):
+    """The input is minus the gradient of its one weight, as a real and an imaginary part."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(1, dtype=torch.complex64))
+
+    def forward(self, x):
+        return -x @ torch.view_as_real(self.weight)[0]

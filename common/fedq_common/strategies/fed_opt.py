@@ -52,4 +52,4 @@ class FedYogi(_FedOpt):
     beta2: BelowOne = 0.99
 
     def second_moment(self, v: Tensor, square: Tensor) -> Tensor:
-        return v - (1 - self.beta2) * square * (v - square).sign()
+        return v - (1 - self.beta2) * square * (v - square).sgn()

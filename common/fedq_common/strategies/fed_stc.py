@@ -28,4 +28,4 @@ class FedStc(Strategy):
         count = max(1, change.numel() - round(self.sparsity * change.numel()))
         kept = largest(change, count)
         magnitude = change[kept].abs().double().mean().to(change.dtype)
-        return magnitude * change.sign() * kept
+        return magnitude * change.sgn() * kept

@@ -21,7 +21,13 @@ class Median(FedAvgU):
         return (clients - 1) // 2
 
     def combine(self, updates: Updates) -> Tensor:
-        ordered = updates.stack().sort(0).values
+        values = updates.stack()
+        if values.is_complex():
+            return torch.view_as_complex(self._trimmed_mean(torch.view_as_real(values)))
+        return self._trimmed_mean(values)
+
+    def _trimmed_mean(self, values: Tensor) -> Tensor:
+        ordered = values.sort(0).values
         cut = self.trimmed(len(ordered))
         # Row by row, since the order of torch's own sum depends on the size of the slice.
         kept = ordered[cut : len(ordered) - cut].unbind()

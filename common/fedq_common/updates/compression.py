@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 
+import torch
 from torch import Tensor
 
 from fedq_common.tensors import Tensors
@@ -47,6 +48,12 @@ def int8_step(tensor: Tensor) -> float:
 def approximate(settings: Compression, tensor: Tensor) -> Tensor:
     if settings.top_k:
         tensor = tensor * largest(tensor, max(1, round(settings.top_k * tensor.numel())))
+    if tensor.is_complex():
+        return torch.view_as_complex(_rounded(settings, torch.view_as_real(tensor)))
+    return _rounded(settings, tensor)
+
+
+def _rounded(settings: Compression, tensor: Tensor) -> Tensor:
     if settings.dtype == "bf16":
         return tensor.bfloat16().to(tensor.dtype)
     if settings.dtype == "int8":

@@ -1,5 +1,7 @@
 """What a model does in a trial, in a form small enough to keep and compare."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +48,7 @@ def observe(model: nn.Module, trial: Trial) -> list[Observation]:
         for seed, training in enumerate(trial.modes):
             model.train(training)
             seed_globals(seed)
-            with tolerating_one_value(model):
+            with tolerating_one_value(model), nullcontext() if trial.has_gradients else _scoring():
                 output = run(model, trial.call)
                 _backward(output)
             seen = observe_output(output)
@@ -73,6 +75,18 @@ def first_difference(expected: Observation, found: Observation) -> str | None:
         if not (ours.is_like(theirs) if are_tensors else ours == theirs):
             return f"{name} differs"
     return None
+
+
+@contextmanager
+def _scoring() -> Iterator[None]:
+    """Without attention's fast path, which leaves other values at padded positions."""
+    was_enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(was_enabled)
 
 
 def _comparable(leaf: Any) -> Any:

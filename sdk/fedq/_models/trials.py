@@ -25,6 +25,7 @@ class Trial(NamedTuple):
     # The mode of each of a series of calls: True is train.
     modes: tuple[bool, ...]
     is_stretched: bool = False
+    has_gradients: bool = True
 
 
 def tensors_of(call: Call) -> list[Tensor]:
@@ -60,6 +61,7 @@ def trials_for(example: Call, stretches: list[Stretch]) -> list[Trial]:
         Trial("on the example batch", example, (True, True, False)),
         Trial("at batch size 1", with_rows(example, 1), (True,)),
         Trial("at batch size 1", with_rows(example, 1), (False,)),
+        Trial("without gradients", example, (False,), has_gradients=False),
         Trial(f"at batch size {other}", with_rows(example, other), (True, False)),
         *(
             Trial(f"at another length of axis {s.axis}", stretched(example, s), (True, False), True)

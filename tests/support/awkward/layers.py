@@ -228,7 +228,7 @@ class Clamping(Square):
         return super().forward(x)
 
 
-@layer(ALWAYS)
+@layer(ALWAYS, "privacy")
 class Growing(Square):
     def __init__(self):
         super().__init__()
@@ -352,7 +352,7 @@ def gradient_hook():
     return hooked
 
 
-@layer()
+@layer("graph")
 class InPlace(Square):
     def forward(self, x):
         return super().forward(x if x.requires_grad else x.mul_(2)).relu_()

@@ -70,7 +70,9 @@ class PlainRun:
 
     def _corrected(self, client, name, parameter, gradient):
         strategy = self.case.strategy
-        if gradient is None and (self.case.max_grad_norm or strategy in ("fed_prox", "scaffold")):
+        if gradient is None and not self.case.max_grad_norm:
+            return None
+        if gradient is None:
             gradient = torch.zeros_like(parameter)
         if strategy == "fed_prox":
             return gradient + STRATEGIES[strategy]["mu"] * (parameter.detach() - self.weights[name])

@@ -150,7 +150,7 @@ class ByRecord:
 
     def _loss_compares_rows(self, batch: Tensors) -> bool:
         """On one output of the model, cut into its rows."""
-        if not all(self._by_row(batch)):
+        if set(self._by_row(batch)) != {True}:
             return False
         output, rows = self._output(batch, self._trains), len(batch[TARGET])
 

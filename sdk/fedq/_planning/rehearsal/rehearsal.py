@@ -74,6 +74,8 @@ class Rehearsal:
             with users_code("training fails"):
                 state = ModelState(copy, repeated(batch, size, 1), repeated(batch, size, 2))
                 findings = self._findings(copy, job, state)
+            if findings.updates_itself:  # Workers will then take another path.
+                self._train(copy, job, updates_itself=True)
         ignored = ignored_settings(self.original, self._objective(job))
         return findings._replace(warnings=(*findings.warnings, *ignored))
 
@@ -143,14 +145,18 @@ class Rehearsal:
         plain, *varied = self._batches(made_up_like(self.summary.samples[0]))
         return [*varied, plain]
 
-    def _train(self, copy: ModelCopy, job: Job) -> tuple[Tensors, Pace]:
+    def _train(
+        self, copy: ModelCopy, job: Job, *, updates_itself: bool = False
+    ) -> tuple[Tensors, Pace]:
         """Returns the rows and the pace with which the first client has succeeded."""
         batches, passed = self._batches(self.summary.samples[0]), list[tuple[Tensors, Pace]]()
         rows = {client: shard.rows for client, shard in self.summary.clients.items()}
         with scratch_folder("fedq-rehearsal-") as scratch:
             for client, real in training_paces(job, rows).items():
                 rounds = Rounds(copy, job, self.personal, client, scratch)
-                attempt = partial(rounds.run, real=real, merges=not passed)
+                attempt = partial(
+                    rounds.run, real=real, merges=not passed, updates_itself=updates_itself
+                )
                 passed.append(_confirmed(attempt, batches, real))
         return passed[0]
 

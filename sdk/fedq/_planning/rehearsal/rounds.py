@@ -49,10 +49,12 @@ _ADVICE = {
 class _Context:
     """The workers' `ClientContext`, held in memory."""
 
-    is_limited = updates_itself = False
+    is_limited = False
 
-    def __init__(self, copy: ModelCopy, personal: Collection[str], examples: Tensors) -> None:
-        self.seed = 0
+    def __init__(
+        self, copy: ModelCopy, personal: Collection[str], examples: Tensors, updates_itself: bool
+    ) -> None:
+        self.seed, self.updates_itself = 0, updates_itself
         self.personal = {name: each for name, each in copy.start.items() if name in personal}
         self.weights = {name: each for name, each in copy.start.items() if name not in personal}
         self.shared: Tensors = {}
@@ -76,9 +78,11 @@ class Rounds:
         self._named = job.strategy if is_tried else Named(name="fed_avg_w")
         self._strategy = strategy_named(self._named)
 
-    def run(self, batch: Tensors, pace: Pace, real: Pace, *, merges: bool) -> None:
+    def run(
+        self, batch: Tensors, pace: Pace, real: Pace, *, merges: bool, updates_itself: bool
+    ) -> None:
         """Errors speak of the sizes in `real`, for which `pace` stands."""
-        context = _Context(self._copy, self._personal, repeated(batch, pace.rows))
+        context = _Context(self._copy, self._personal, repeated(batch, pace.rows), updates_itself)
         server_state: Tensors = {}
         for number in (1, 2) if merges else (1,):
             update = self._train(context, pace, real.sizes())
