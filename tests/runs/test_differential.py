@@ -5,16 +5,28 @@ import torch
 
 from fedq_common.errors import InvalidInput
 from fedq_worker.trainer.pytorch.dp_sgd import gradients
-from support.awkward.cases import Case
-from support.awkward.layers import LAYERS
+from support.awkward.cases import NO_CLIPPING, OPTIMIZERS, Case
 from support.awkward.models import TASKS
 from support.awkward.plain import PlainRun
+from support.awkward.registry import LAYERS
 from support.oracle import start_from
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 QUICK = range(2 * len(LAYERS))
 AT_LENGTH = [pytest.param(seed, marks=pytest.mark.slow) for seed in range(len(QUICK), 3000)]
+
+PLAIN = Case([], "logits", "recipe", "fed_avg_w", OPTIMIZERS[2], False, [3, 4, 6], None, 1)
+PRIVATE = PLAIN._replace(max_grad_norm=NO_CLIPPING)
+FOUND = [
+    PLAIN._replace(layers=["spectral_norm_by_hook"], form="graph"),
+    PLAIN._replace(layers=["spectral_norm_by_hook"], form="code"),
+    PLAIN._replace(layers=["InPlace", "plain", "InPlace"], form="graph"),
+    PRIVATE._replace(layers=["Freezing"]),
+    PRIVATE._replace(layers=["FadingGradient"]),
+    PRIVATE._replace(layers=["Clamping"], strategy="fed_avg_g"),
+    PRIVATE._replace(layers=["Centring"], task="record"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -32,8 +44,17 @@ def first_model(case):
 
 @pytest.mark.parametrize("seed", [*QUICK, *AT_LENGTH])
 async def test_a_drawn_job_matches_plain_pytorch(tmp_path, with_workers, record_property, seed):
-    print(case := Case.drawn(seed))
-    job = case.job(tmp_path)
+    await check(Case.drawn(seed), tmp_path, record_property)
+
+
+@pytest.mark.parametrize("case", FOUND, ids=lambda case: f"{case.layers[0]}-{case.form}")
+async def test_a_job_that_once_went_wrong(tmp_path, with_workers, record_property, case):
+    await check(case, tmp_path, record_property)
+
+
+async def check(case, folder, record_property):
+    print(case)
+    job = case.job(folder)
     start = start_from(job, first_model(case)).state_dict()
     job.change(train={"shuffle": bool(case.max_grad_norm)})
 

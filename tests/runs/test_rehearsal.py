@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 import fedq
 from fedq_common.errors import InvalidInput
 from support import faulty
-from support.awkward.layers import SetByFirstBatch, Teacher
+from support.awkward.stateful_layers import SetByFirstBatch, Teacher
 from support.jobs import Job, examples
 
 

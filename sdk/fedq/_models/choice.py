@@ -119,7 +119,7 @@ def _candidates(trip: RoundTrip, factory: RecipeForm | None) -> Iterator[_Candid
     if not recipes:
         yield _Candidate("recipe", "a recipe", _no_recipe)
     yield _Candidate("graph", "a graph", partial(_as_graph, trip))
-    yield _Candidate("code", "code", partial(_as_code, trip.model))
+    yield _Candidate("code", "code", partial(_as_code, trip.model, trip.example))
 
 
 def _no_recipe() -> PackedModel:
@@ -140,8 +140,8 @@ def _as_graph(trip: RoundTrip) -> PackedModel:
     return PackedModel(form, {form.program: content})
 
 
-def _as_code(original: nn.Module) -> PackedModel:
-    for obstacle in copying_obstacles(original):
+def _as_code(original: nn.Module, example: Call) -> PackedModel:
+    for obstacle in copying_obstacles(original, example):
         raise Unshippable(obstacle)
     with borrowed(original) as model:
         if isinstance(model, torch.jit.ScriptModule):

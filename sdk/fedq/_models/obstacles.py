@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
 
-from fedq._models.borrowing import rewinding
+from fedq._models.borrowing import borrowed, rewinding
 from fedq._models.trials import leaves, run
 from fedq_common.data.columns import Call
 from fedq_common.shared_memory import overlapping
@@ -22,25 +22,37 @@ def obstacles(model: nn.Module, example: Call) -> Iterator[str]:
     for name, module in model.named_modules():
         if module._backward_hooks or module._backward_pre_hooks:
             yield f"a graph would lose the backward hook on {name or 'the model'}; {_HOOK_ADVICE}"
-    yield from copying_obstacles(model)
+    yield from copying_obstacles(model, example)
     for training in (True, False):
         with rewinding(model):
             yield from _obstacles_in_calls(model.train(training), example)
 
 
-def copying_obstacles(model: nn.Module) -> Iterator[str]:
+def copying_obstacles(model: nn.Module, example: Call) -> Iterator[str]:
     """A pickle loses these too."""
     for name, parameter in model.named_parameters():
         if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
             yield f"it would lose the backward hook on {name}; register that in a factory"
     held = Snapshot({"": model}, without_values=None).tensors
     names = {each.live: each.name for each in held if each.live.is_leaf}
-    for first, second in overlapping(names):
-        if first.requires_grad or second.requires_grad:
+    pairs = [pair for pair in overlapping(names) if any(each.requires_grad for each in pair)]
+    replaced = _replaced_by_a_call(model, example) if pairs else set()
+    for first, second in pairs:
+        if replaced.isdisjoint([names[first], names[second]]):
             yield (
                 f"{names[first]} and {names[second]} share their memory, and would no longer be "
                 "tied; use one parameter in both places, as in linear(x, weight.t())"
             )
+
+
+def _replaced_by_a_call(original: nn.Module, example: Call) -> set[str]:
+    """Such as the weight under spectral_norm, which is a view only until then."""
+    with borrowed(original) as model:
+        snapshot = Snapshot({"": model}, without_values=None)
+        run(model, example)
+        return {change.name for change in snapshot.changes()} - dict(
+            model.named_parameters()
+        ).keys()
 
 
 def _obstacles_in_calls(model: nn.Module, example: Call) -> Iterator[str]:

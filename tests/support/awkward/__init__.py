@@ -1,1 +1,1 @@
-"""Awkward models composed at random, and the plain PyTorch that they are compared with."""
+from support.awkward import layers, stateful_layers  # noqa: F401  They fill the registry.

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from support.awkward.layers import ALWAYS, LAYERS
 from support.awkward.models import TASKS, Stack
+from support.awkward.registry import ALWAYS, LAYERS
 from support.jobs import Job, examples
 
 ROUNDS = 2

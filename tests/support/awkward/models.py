@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from support.awkward.layers import LAYERS
+from support.awkward.registry import LAYERS
 
 Pair = namedtuple("Pair", ["logits", "features"])
 

@@ -70,7 +70,7 @@ class PlainRun:
 
     def _corrected(self, client, name, parameter, gradient):
         strategy = self.case.strategy
-        if gradient is None and not self.case.max_grad_norm:
+        if gradient is None and not (self.case.max_grad_norm and parameter.requires_grad):
             return None
         if gradient is None:
             gradient = torch.zeros_like(parameter)

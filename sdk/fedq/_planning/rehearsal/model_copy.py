@@ -67,6 +67,10 @@ class ModelCopy:
         loss.backward()
         return loss.item()
 
+    def gradient_norm(self) -> float:
+        found = (each.grad for each in self.parts.parameters.values() if each.grad is not None)
+        return math.hypot(*(each.to_dense().norm().item() for each in found))
+
     @torch.no_grad()
     def _load_all(self) -> None:
         for name, tensor in self.model.state_dict().items():

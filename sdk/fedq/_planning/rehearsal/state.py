@@ -1,6 +1,8 @@
 """What a training step changes besides the weights, and what must become of that."""
 
+import math
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -68,8 +70,8 @@ class ModelState:
             )
         return False
 
-    def _losses_after(self, batch: Tensors | None, *, with_saved: bool) -> list[float]:
-        """In eval and in train mode, after a step on this batch."""
+    def _results_after(self, batch: Tensors | None, *, with_saved: bool) -> list[float]:
+        """The loss in eval and in train mode and the gradient, after a step on this batch."""
         copy = self._copy
         self._begin()
         if batch:
@@ -79,15 +81,14 @@ class ModelState:
             live = copy.model.state_dict()
             for name, value in before.items():
                 live[name].copy_(value)
-        losses = []
-        for training in (False, True):
-            copy.model.train(training)
-            try:
-                with torch.set_grad_enabled(training):
-                    losses.append(copy.loss(self._second).item())
-            except Exception:  # The rounds and the scoring show whether that matters.
-                losses.append(torch.nan)
-        return losses
+        results = [math.nan] * 3
+        with suppress(Exception), torch.no_grad():  # The scoring shows whether a failure matters.
+            copy.model.eval()
+            results[0] = copy.loss(self._second).item()
+        with suppress(Exception):
+            copy.model.train()
+            results[1:] = copy.backward(self._second), copy.gradient_norm()
+        return results
 
     def _leftovers(self) -> dict[str, object]:
         """The unsaved state, if it has any effect on a later batch."""
@@ -95,7 +96,7 @@ class ModelState:
         if not (unsaved and self._is_repeatable):
             return {}
         self._require_saved_flags()
-        fresh, later = (self._losses_after(each, with_saved=False) for each in (None, self._first))
+        fresh, later = (self._results_after(each, with_saved=False) for each in (None, self._first))
         return {} if all(map(agree, fresh, later)) else unsaved
 
     def _require_saved_flags(self) -> None:
@@ -138,7 +139,7 @@ class ModelState:
         if not (self._is_repeatable and (self.effects.saved or self.effects.unsaved)):
             return False
         first, second = (
-            self._losses_after(b, with_saved=True) for b in (self._first, self._second)
+            self._results_after(b, with_saved=True) for b in (self._first, self._second)
         )
         return not all(map(agree, first, second))
 

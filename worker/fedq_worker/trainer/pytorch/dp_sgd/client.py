@@ -101,7 +101,7 @@ class DpSgdStepper(Stepper):
             with torch.no_grad():
                 self.replica.loss({name: each.clone() for name, each in self._made_up.items()})
         for name, parameter in self.replica.parameters.items():
-            parameter.grad = mean[name]
+            parameter.grad = mean[name] if parameter.requires_grad else None
         self._use_gradients()
 
 

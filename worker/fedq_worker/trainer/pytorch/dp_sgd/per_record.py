@@ -45,7 +45,8 @@ class PerRecordModel:
             return self._replica.objective.loss(self._output(trained, record), record).reshape(())
 
         def trained() -> Tensors:
-            return {name: self._copies[name] for name in self._replica.parameters}
+            parameters = self._replica.parameters.items()
+            return {name: self._copies[name] for name, each in parameters if each.requires_grad}
 
         def together(records: Tensors) -> Tensors:
             each = vmap(grad(loss), in_dims=(None, 0), randomness="different")
@@ -56,9 +57,10 @@ class PerRecordModel:
         def alone(record: Tensors) -> Tensors:
             leaves = {name: each.detach().requires_grad_() for name, each in trained().items()}
             with torch.enable_grad():
-                found = torch.autograd.grad(
-                    loss(leaves, record), list(leaves.values()), materialize_grads=True
-                )
+                value = loss(leaves, record)
+            # The model may have frozen some just now.
+            leaves = {name: each for name, each in leaves.items() if each.requires_grad}
+            found = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
             return {name: each.to_dense()[None] for name, each in zip(leaves, found, strict=True)}
 
         return self._each(batch, together, alone)
