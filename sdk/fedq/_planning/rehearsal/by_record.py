@@ -30,7 +30,7 @@ def updates_itself(state: ModelState) -> bool:
             f"the model cannot be made private: it keeps something of each batch in "
             f"{listed(from_records or state.effects.unsaved)}, which no noise would protect"
         )
-    return moves
+    return moves or (not from_records and state.counts_calls())
 
 
 class ByRecord:

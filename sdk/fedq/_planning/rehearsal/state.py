@@ -127,6 +127,15 @@ class ModelState:
         self._copy.model.eval()
         return bool(self.changing_frozen or (frozen and checksums(frozen).tolist() != before))
 
+    def counts_calls(self) -> bool:
+        """A count may first matter after a thousand steps, as at the end of a warm-up."""
+        if not any(isinstance(each, int | float) for each in self.effects.unsaved.values()):
+            return False
+        self._begin()
+        self._copy.backward(self._first)
+        again = effects_of(self._copy, self._first).unsaved
+        return any(isinstance(each, int | float) for each in again.values())
+
     def from_records(self) -> set[str]:
         """The saved tensors whose new values depend on the batch."""
         if not (ours := self.effects.saved):
