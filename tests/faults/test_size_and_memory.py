@@ -9,7 +9,11 @@ from support.processes import until
 
 @pytest.mark.parametrize(
     ("megabytes", "pieces"),
-    [(83, 1), (550, 3), pytest.param(2200, 1, marks=[pytest.mark.slow, pytest.mark.timeout(1200)])],
+    [
+        (83, 3),
+        pytest.param(550, 3, marks=pytest.mark.slow),
+        pytest.param(2200, 1, marks=[pytest.mark.slow, pytest.mark.timeout(1200)]),
+    ],
 )
 async def test_a_large_model_crosses_a_default_broker_bit_for_bit(
     tmp_path, url, fleet, megabytes, pieces

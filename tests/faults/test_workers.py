@@ -40,7 +40,7 @@ async def test_a_worker_killed_while_training_is_replaced_without_any_timeout(tm
     await until(lambda: not any(map(is_running, trainers)))
 
 
-@pytest.mark.parametrize("limit", ["limit_down", "limit_up"])
+@pytest.mark.parametrize("limit", ["limit_up", pytest.param("limit_down", marks=pytest.mark.slow)])
 async def test_a_worker_killed_in_mid_transfer_leaves_no_trace(tmp_path, url, fleet, limit):
     job = BallastJob(tmp_path, megabytes=30)
     async with Proxy(url, **{limit: 10e6}) as proxy:

@@ -11,12 +11,13 @@ from support.marks import needs_fashion_mnist
 JOB = Path(__file__).parents[2] / "examples" / "fashion_mnist" / "job.toml"
 
 
+@pytest.mark.slow
 @needs_fashion_mnist
 @pytest.mark.parametrize(
     ("options", "accuracy"),
     [
         (["--workers=1", "--set=rounds=2", "--set=train={steps=60, optimizer.lr=0.05}"], 0.5),
-        pytest.param([], 0.82, marks=pytest.mark.slow),
+        ([], 0.82),
     ],
     ids=["shortened", "whole"],
 )

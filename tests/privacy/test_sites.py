@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from fedq._budget import budget
+from fedq._planning.rehearsal.rehearsal import Findings, Rehearsal
 from fedq._run.local_cluster import ClusterSettings
 from fedq._run.predict import predict_at_sites
 from fedq._worker import load_site
@@ -197,6 +198,7 @@ async def test_a_site_refuses_what_a_coordinator_should_not_have_asked(tmp_path)
 async def test_a_site_looks_for_batch_norm_itself(tmp_path, monkeypatch, form):
     for check in ("model_objection", "form_objection"):
         monkeypatch.setattr(f"fedq_coordinator.admission.rules.{check}", lambda _: None)
+    monkeypatch.setattr(Rehearsal, "run", lambda *_: Findings())
     site = limited(tmp_path)
 
     with pytest.raises(RunFailed, match="mixes the records of a batch"):

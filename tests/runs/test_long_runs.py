@@ -11,7 +11,7 @@ from support.jobs import Job, PulledJob
 def scripted(folder, losses, accuracies=None, **tables):
     """A job with these validation scores, whose one weight is the number of its round."""
     args = {"losses": losses, "accuracies": accuracies or [0.5] * len(losses)}
-    train = {"loss": "support.zoo:output_as_loss", "optimizer": {"name": "sgd", "lr": 1}}
+    train = {"loss": "support.curios:scripted_loss", "optimizer": {"name": "sgd", "lr": 1}}
     job = Job(folder, [1], train=train, data={"validation": "held.npz"}, rounds=len(losses))
     job.save("held.npz", np.tile(np.arange(0.05, 1, 0.1)[:, None], 6), np.zeros(10, int))
     return job.change(model={"factory": "support.curios:Scripted", "args": args}, **tables)

@@ -99,6 +99,7 @@ async def test_stc_uploads_a_hundredth_of_fed_avg_on_fashion_mnist(tmp_path):
     assert sparse.history[1]["test_loss"] < sparse.history[0]["test_loss"]
 
 
+@pytest.mark.slow
 @needs_fashion_mnist
 async def test_robust_rules_keep_their_accuracy_when_two_of_ten_send_noise(tmp_path, monkeypatch):
     async def accuracy(name):

@@ -5,7 +5,7 @@ from torch import nn
 
 
 class Scripted(nn.Module):
-    """Under `output_as_loss` and SGD at rate 1, its weight counts steps and picks its scores.
+    """Under `scripted_loss` and SGD at rate 1, its weight counts steps and picks its scores.
 
     It answers class 0 where an example's first feature is below the wanted accuracy.
     """
@@ -17,10 +17,16 @@ class Scripted(nn.Module):
 
     def forward(self, x):
         if self.training:
-            return -self.steps.expand(len(x))
+            return -self.steps.expand(len(x), 3)
         loss, accuracy = self.script[int(self.steps) - 1]
-        lead = torch.where(x[:, 0] < accuracy, 1.0, -1.0)
-        return torch.stack([loss + lead, loss - lead], 1)
+        lead = torch.where(x[:, 0] < accuracy, 0.125, -0.125)
+        return torch.stack([loss + lead, loss - lead, loss + 0 * lead], 1)
+
+
+def scripted_loss(output, target):
+    """The hinge makes it a classifier's loss, and is zero for leads as small as `Scripted` has."""
+    shortfall = output.max(1).values - output.gather(1, target[:, None])[:, 0]
+    return output.mean() + (shortfall - 0.5).relu().mean()
 
 
 def all_frozen():
