@@ -20,6 +20,7 @@ from unittest.mock import patch
 import numpy as np
 from torch import nn
 
+import fedq_coordinator.engine  # noqa: F401 (a run has imported it, and with it much of torch)
 from fedq._planning.planner import planner_of
 from fedq._planning.rehearsal.rehearsal import Findings, Rehearsal
 from fedq_protos.job import Job

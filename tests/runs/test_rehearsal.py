@@ -75,7 +75,10 @@ async def test_the_first_axis_must_be_the_examples_whatever_its_size(tmp_path, r
     assert "first axis does not run over the examples" in message
 
 
-@pytest.mark.parametrize(("loss", "expected"), [("sum_of_outputs", False), ("per_class", True)])
+@pytest.mark.parametrize(
+    ("loss", "expected"),
+    [("sum_of_outputs", False), ("pulling_apart", False), ("per_class", True), ("smoothed", True)],
+)
 async def test_only_a_loss_that_classifies_has_an_accuracy(tmp_path, with_workers, loss, expected):
     tables = {"train": {"loss": f"support.faulty:{loss}"}, "data": {"test": "test.npz"}}
     job = await job_of(tmp_path, "Base", **tables).run()
@@ -86,7 +89,9 @@ async def test_only_a_loss_that_classifies_has_an_accuracy(tmp_path, with_worker
 @pytest.mark.parametrize(
     ("model", "args", "words"),
     [
-        ("held_by_eval", {}, "0 is in eval mode, but workers call train"),
+        ("held_by_eval", {}, r"in eval mode \('0'\), but workers call train"),
+        ("WarmingUp", {"in_tensor": False}, "training changes step, which is not in the state"),
+        ("WarmingUp", {"in_tensor": True}, "training changes step, which is not in the state"),
         ("Stepped", {}, "training_step will not be used"),
         ("Unregistered", {}, "extras.* will not be trained or saved"),
         ("Remembering", {}, "training changes hidden, which is not in the state dict"),
@@ -98,10 +103,21 @@ async def test_what_training_passes_over_is_said(tmp_path, with_workers, model, 
         await job_of(tmp_path, model, args=args, rounds=1).run()
 
 
-@pytest.mark.parametrize("factory", ["mlp", "normed", "noisy"])
+async def test_an_output_that_fits_only_in_train_mode_trains(tmp_path, with_workers):
+    job = job_of(tmp_path, "SoftmaxInEval", train={"loss": "nll"})
+
+    with pytest.warns(UserWarning, match="in eval mode it returns probabilities"):
+        await job.run()
+
+    assert job.history[1]["train_loss"] < job.history[0]["train_loss"]
+
+
+@pytest.mark.parametrize(
+    "factory", ["zoo:mlp", "zoo:normed", "zoo:noisy", "faulty:HoldsItselfInEval"]
+)
 async def test_an_ordinary_model_gets_no_warning(tmp_path, with_workers, factory):
     with warnings.catch_warnings(record=True, action="always", category=UserWarning) as said:
-        await Job(tmp_path, factory=factory, rounds=1).run()
+        await Job(tmp_path, model={"factory": f"support.{factory}"}, rounds=1).run()
 
     assert [str(each.message) for each in said if each.category is UserWarning] == []
 

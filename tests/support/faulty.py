@@ -152,3 +152,77 @@ class ComplexPulled(nn.Module):
 
     def forward(self, x):
         return -x @ torch.view_as_real(self.weight)[0]
+
+
+def last_class_weighted(output, y):
+    weight = torch.ones(output.shape[1])
+    weight[-1] = 2
+    return functional.cross_entropy(output, y.long(), weight=weight)
+
+
+def weighted_by_record(output, y):
+    weight = torch.arange(1.0, 1 + output.shape[1])
+    return functional.cross_entropy(output, y.long(), weight=weight, reduction="none").mean()
+
+
+def smoothed(output, y):
+    weight = torch.tensor([1.0, 100.0, 1.0])
+    return functional.cross_entropy(output, y.long(), weight=weight, label_smoothing=0.1)
+
+
+def pulling_apart(output, y):
+    """For embeddings. It is NaN on a batch of one class."""
+    return -torch.cdist(output, output)[y[:, None] != y].mean()
+
+
+def many_classes():
+    return Base(11)
+
+
+def per_position():
+    return nn.Sequential(Base(6), nn.Unflatten(1, (3, 2)))
+
+
+class Routed(Base):
+    """Where a record's dropout mask lies among the draws depends on the other records."""
+
+    def forward(self, x):
+        output = torch.zeros(len(x), 3)
+        for chosen in (x[:, 0] < 0, x[:, 0] >= 0):
+            output[chosen] = super().forward(functional.dropout(x[chosen], 0.5, self.training))
+        return output
+
+
+class Balancing(Base):
+    def forward(self, x):
+        output = super().forward(x)
+        return output, output.softmax(1).mean(0).square().sum()
+
+
+def with_penalty(output, y):
+    return functional.cross_entropy(output[0], y.long()) + 10 * output[1]
+
+
+class WarmingUp(Base):
+    def __init__(self, in_tensor):
+        super().__init__()
+        self.step = torch.tensor(0) if in_tensor else 0
+
+    def forward(self, x):
+        self.step += self.training
+        return super().forward(x) * (2 if self.step > 1000 else 1)
+
+
+class SoftmaxInEval(Base):
+    def forward(self, x):
+        output = super().forward(x)
+        return output.log_softmax(1) if self.training else output.softmax(1)
+
+
+class HoldsItselfInEval(nn.Sequential):
+    def __init__(self):
+        super().__init__(*held_by_eval())
+
+    def forward(self, x):
+        self[0].eval()
+        return super().forward(x)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from fedq._models.borrowing import borrowed
 from fedq._models.trials import run, stretched, stretches_of, with_rows
 from fedq_common.data.casting import CLASS_AXES
 from fedq_common.data.columns import TARGET, Call
@@ -30,24 +31,31 @@ _TRIED_CLASSES = 8
 _FOR_LANGUAGE = ', or use loss = "next_token" for a language model'
 
 
+def _fits(kind: ScoreKind | None, loss: str) -> bool:
+    if loss == "nll":
+        return kind == "log-probabilities"
+    return kind != "probabilities" or loss not in ("bce", "cross_entropy", "next_token")
+
+
 def require_fit(kind: ScoreKind | None, loss: str) -> None:
-    if loss == "nll" and kind != "log-probabilities":
+    if _fits(kind, loss):
+        return
+    if loss == "nll":
         found = "probabilities" if kind == "probabilities" else "raw scores"
         raise InvalidInput(
             f"nll needs log-probabilities, and cannot converge on the {found} that this model "
             'returns; use loss = "cross_entropy", or end the model with log_softmax'
         )
-    if loss == "bce" and kind == "probabilities":
+    if loss == "bce":
         raise InvalidInput(
             "bce takes logits and applies the sigmoid itself, but this model returns "
             "probabilities; remove its last sigmoid or softmax"
         )
-    if loss in ("cross_entropy", "next_token") and kind == "probabilities":
-        warnings.warn(
-            f"{loss} takes logits and applies the softmax itself, but this model returns "
-            "probabilities, so it will learn slowly; remove its last softmax or sigmoid",
-            stacklevel=2,
-        )
+    warnings.warn(
+        f"{loss} takes logits and applies the softmax itself, but this model returns "
+        "probabilities, so it will learn slowly; remove its last softmax or sigmoid",
+        stacklevel=2,
+    )
 
 
 def misplaced_classes(scores: Tensor, loss: str) -> InvalidInput:
@@ -73,7 +81,7 @@ class Meaning:
         return scores_in(self.output, self.objective.entry)
 
     def check(self, loss: Code | str) -> ScoreKind:
-        kind = self._kind()
+        kind = self._kind(self._scores)
         if isinstance(loss, Code):
             self._require_no_broadcast(loss)
             return kind
@@ -84,7 +92,16 @@ class Meaning:
             )
         if loss in CLASS_AXES and self._classes_follow_the_input(CLASS_AXES[loss]):
             raise misplaced_classes(self._scores, loss)
-        require_fit(kind, loss)
+        if _fits(kind, loss) or not _fits(self._kind_in_training(kind), loss):
+            require_fit(kind, loss)
+        else:
+            found = "raw scores" if kind == "raw" else kind
+            warnings.warn(
+                f"the model's output suits {loss} in train mode, but in eval mode it returns "
+                f"{found}, so its test and validation scores will be wrong; return the same in "
+                "both modes",
+                stacklevel=2,
+            )
         return kind
 
     def has_accuracy(self, loss: Code | str) -> bool:
@@ -112,8 +129,13 @@ class Meaning:
         calls = (stretched(self.example, each) for each in stretches_of(self.model, self.example))
         return any(shape and shape[1:][axis] != sizes[axis] for shape in map(self._shape_on, calls))
 
-    def _kind(self) -> ScoreKind:
-        scores = self._scores
+    def _kind_in_training(self, otherwise: ScoreKind) -> ScoreKind:
+        with suppress(Exception), borrowed(self.model):
+            output = run(self.model.train(), self.example)
+            return self._kind(scores_in(output, self.objective.entry))
+        return otherwise
+
+    def _kind(self, scores: Tensor) -> ScoreKind:
         if not scores.is_floating_point():
             return "raw"
         if scores.ndim > 1 and scores.float().logsumexp(1).abs().max() <= 0.05:
@@ -140,10 +162,13 @@ class Meaning:
         classes, gains = scores.shape[1], []
         # Probabilities, since a loss for logits or for log-probabilities takes those too.
         peaks = (4 * torch.eye(min(classes, _TRIED_CLASSES), classes)).softmax(1).to(scores)
+        # Two classes at once, since a rare one's weight may outweigh the label of a common one.
+        turns = torch.arange(len(labels)) % 2
         for label in range(len(peaks)):
+            given, other = ((label - each) % len(peaks) for each in (turns, 1 - turns))
             right, wrong = (
-                self._loss_on(peak.expand_as(scores).clone(), torch.full_like(labels, label))
-                for peak in (peaks[label], peaks[label - 1])
+                self._loss_on(peaks[places], given.to(labels).view(labels.shape))
+                for places in (given, other)
             )
             gains.append((wrong - right) / (abs(wrong) + abs(right) + 1e-12))
         known = torch.tensor(gains)[~torch.tensor(gains).isnan()]

@@ -70,8 +70,9 @@ def _require_same_start(made: Mapping[str, Sketch], again: Tensors) -> None:
         if name not in again or not sketch.is_like(Sketch.of(again[name])):
             raise InvalidInput(
                 f"the model makes or resizes {name} from the batches that it sees, so no two "
-                "clients would agree on it. Give it its final shape when the model is built, or "
-                "register it with persistent=False to have it reset for each client"
+                "clients would agree on it. Give it its final shape when the model is built, "
+                "perhaps by calling it once, or register it with persistent=False to have it "
+                "reset for each client"
             )
 
 

@@ -7,10 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fedq._planning.rehearsal.examples import repeated
-from fedq._planning.rehearsal.model_copy import ModelCopy, agree, listed
+from fedq._planning.rehearsal.loss_by_record import LossByRecord
+from fedq._planning.rehearsal.model_copy import ModelCopy, listed
 from fedq._planning.rehearsal.state import ModelState
 from fedq_common.data.columns import TARGET, input_columns
 from fedq_common.errors import InvalidInput
@@ -19,6 +21,9 @@ from fedq_worker.trainer.pytorch.dp_sgd.gradients import NoisedGradients
 
 _ALONE = "with privacy each record is run alone"
 _NO_CLIPPING = 1e30
+_DRAWS = {"bernoulli": 1.0} | dict.fromkeys(
+    ["exponential", "normal", "rand", "rand_like", "randn", "randn_like", "uniform"], 0.75
+)
 
 
 def updates_itself(state: ModelState) -> bool:
@@ -30,7 +35,16 @@ def updates_itself(state: ModelState) -> bool:
             f"the model cannot be made private: it keeps something of each batch in "
             f"{listed(from_records or state.effects.unsaved)}, which no noise would protect"
         )
-    return moves or (not from_records and state.counts_calls())
+    return moves or (not from_records and bool(state.counters))
+
+
+class _ConstantDraws(TorchDispatchMode):
+    """One seed is not enough: packing or routing moves a record to another part of the mask."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        value = _DRAWS.get(func.overloadpacket.__name__.rstrip("_"))
+        return result if value is None else result.fill_(value)
 
 
 class ByRecord:
@@ -39,12 +53,13 @@ class ByRecord:
         dtypes = (each.dtype for each in copy.parts.parameters.values() if each.is_floating_point())
         self._tolerance = max([1e-3, *(16 * torch.finfo(dtype).eps for dtype in set(dtypes))])
 
-    def check(self, batches: Iterable[Tensors]) -> None:
-        """On the first of these that the loss can tell anything from."""
+    def check(self, batches: Iterable[Tensors]) -> list[str]:
+        """On the first of these that the loss can tell anything from. Returns warnings."""
         batch = next(filter(None, map(self._usable, batches)), None)
         if batch is None:
-            return
-        if self._mixes_rows(batch):
+            return []
+        by_row = self._by_row(batch)
+        if self._mixes_rows(batch, by_row):
             raise InvalidInput(
                 "the model cannot be made private: its output for one record depends on the "
                 f"other records of the batch, but {_ALONE}"
@@ -52,20 +67,32 @@ class ByRecord:
         modes = [True, False] if self._trains else []
         training = next((each for each in modes if self._is_steady(batch, each)), None)
         differing = None if training is None else self._differing(batch, training)
-        if differing == []:
-            return
-        if self._loss_compares_rows(batch):
-            raise InvalidInput(
-                f"the loss {self._loss} cannot be made private: {_ALONE}, and the batch's loss "
-                "is not the mean of its records' own. That is so for a loss that compares "
-                "records, or that divides by a sum over the batch, as class weights do; compute "
-                'it for each record (reduction="none") and return the mean'
-            )
+        loss = LossByRecord(self._copy.replica, self._output(batch), by_row, self._tolerance)
+        if differing != [] and loss.compares_rows(batch):
+            raise self._loss_refusal()
         if differing:
             raise InvalidInput(
                 f"the model cannot be made private: {_ALONE}, and the gradient of "
-                f"{listed(differing)} is then not that of the batch"
+                f"{listed(differing)} is then not that of the batch. That is so for a term that "
+                "is computed over the whole batch, such as one that balances experts; compute it "
+                "for each record, or leave it out"
             )
+        if not loss.weighs_some_class(batch):
+            return []
+        if batch[TARGET][0].numel() == 1:
+            raise self._loss_refusal()
+        return [
+            f"{_ALONE}, so what the loss {self._loss} divides by, such as a sum of class weights "
+            "or the number of labels that count, is that of each record and not of the batch"
+        ]
+
+    def _loss_refusal(self) -> InvalidInput:
+        return InvalidInput(
+            f"the loss {self._loss} cannot be made private: {_ALONE}, and the batch's loss "
+            "is not the mean of its records' own. That is so for a loss that compares "
+            "records, or that divides by a sum over the batch, as class weights do; compute "
+            'it for each record (reduction="none") and return the mean'
+        )
 
     def _begin(self, training: bool) -> None:
         self._copy.reset()
@@ -96,29 +123,25 @@ class ByRecord:
         first = self._loss_of(batch, training)
         return before.equal(torch.get_rng_state()) and first == self._loss_of(batch, training, 1)
 
-    def _output(self, batch: Tensors, training: bool) -> Any:
-        self._begin(training)
+    def _output(self, batch: Tensors) -> Any:
+        self._begin(self._trains)
         self._copy.replica.seed(0)
-        with torch.set_grad_enabled(training):
+        with torch.set_grad_enabled(self._trains), _ConstantDraws():  # type: ignore[no-untyped-call]
             output = self._copy.replica.output({k: each.clone() for k, each in batch.items()})
         return tree_map_only(Tensor, Tensor.detach, output)
 
     def _by_row(self, batch: Tensors) -> list[bool]:
         """For each tensor of the output, whether its first axis runs over the records."""
         rows = len(batch[TARGET])
-        ours, more = (
-            _tensors(self._output(repeated(batch, n), self._trains)) for n in (rows, rows + 1)
-        )
+        ours, more = (_tensors(self._output(repeated(batch, n))) for n in (rows, rows + 1))
         pairs = zip(ours, more, strict=True)
         return [(a.shape[:1], b.shape[:1]) == ((rows,), (rows + 1,)) for a, b in pairs]
 
-    def _mixes_rows(self, batch: Tensors) -> bool:
-        """With the same random draws, so that it holds under dropout too."""
-        ours, again = (_tensors(self._output(batch, self._trains)) for _ in range(2))
-        by_row = self._by_row(batch)
+    def _mixes_rows(self, batch: Tensors, by_row: list[bool]) -> bool:
+        ours, again = (_tensors(self._output(batch)) for _ in range(2))
         for other in _with_other_neighbours(batch):
             try:
-                theirs = _tensors(self._output(other, self._trains))
+                theirs = _tensors(self._output(other))
             except Exception:  # A model may take only some values.
                 continue
             if any(
@@ -147,24 +170,6 @@ class ByRecord:
             for scale in (1, rows)
         )
         return min(by_scale, key=len)
-
-    def _loss_compares_rows(self, batch: Tensors) -> bool:
-        """On one output of the model, cut into its rows."""
-        if set(self._by_row(batch)) != {True}:
-            return False
-        output, rows = self._output(batch, self._trains), len(batch[TARGET])
-
-        def loss(part: slice, seed: int = 0) -> float:
-            self._copy.replica.seed(seed)
-            its_output = tree_map_only(Tensor, lambda each: each[part].clone(), output)
-            its_batch = {name: each[part].clone() for name, each in batch.items()}
-            return self._copy.replica.objective.loss(its_output, its_batch).item()
-
-        whole, total = loss(slice(None)), sum(loss(slice(row, row + 1)) for row in range(rows))
-        is_random = whole != loss(slice(None), seed=1)
-        return not (
-            is_random or any(agree(whole, total / n, self._tolerance / 10) for n in (1, rows))
-        )
 
     def _is_close(self, expected: Tensor, found: Tensor, floor: float = 0) -> bool:
         gap = (expected.double() - found.double()).norm()

@@ -1,25 +1,29 @@
 """What the user has set on a model, and training would pass over or undo."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 
+import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _NormBase
 from torch.nn.modules.dropout import _DropoutNd
 
-from fedq._models.borrowing import borrowed
+from fedq._models.borrowing import borrowed, keeping_random_state
+from fedq._models.trials import run
 from fedq._planning.rehearsal.model_copy import listed
+from fedq_common.data.columns import Call
 from fedq_common.snapshots import Snapshot
 from fedq_common.training.losses import Objective
 
 _LIGHTNING_HOOKS = ("training_step", "configure_optimizers")
 
 
-def ignored_settings(model: nn.Module, objective: Objective) -> Iterator[str]:
-    if names := _switched_to_training(model):
+def ignored_settings(model: nn.Module, example: Call, objective: Objective) -> Iterator[str]:
+    if names := _switched_to_training(model, example):
         yield (
-            f"{listed(names)} is in eval mode, but workers call train() on the whole model, so "
-            "its statistics will move or its dropout will act; to keep it in eval mode, override "
-            "the model's train() to call eval() on it"
+            f"the model has layers in eval mode ({listed(map(repr, names))}), but workers call "
+            "train() on all of it, so their statistics will move or their dropout will act; to "
+            "keep them in eval mode, override the model's train() to call eval() on them"
         )
     if hooks := [name for name in _LIGHTNING_HOOKS if _defines(model, name)]:
         yield (
@@ -45,7 +49,7 @@ def _defines(model: nn.Module, method: str) -> bool:
     return owner is not None and "lightning" not in owner.__module__.partition(".")[0]
 
 
-def _switched_to_training(model: nn.Module) -> list[str]:
+def _switched_to_training(model: nn.Module, example: Call) -> list[str]:
     # transformers hands out every pretrained model in eval mode, so there it is nobody's choice.
     pretrained = {
         layer
@@ -63,6 +67,8 @@ def _switched_to_training(model: nn.Module) -> list[str]:
             chosen[name] = layer
     if not chosen:
         return []
-    with borrowed(model):
+    with keeping_random_state(), borrowed(model), torch.no_grad():
         model.train()
+        with suppress(Exception):  # Its forward may call eval() on them.
+            run(model, example)
         return [name for name, layer in chosen.items() if layer.training]

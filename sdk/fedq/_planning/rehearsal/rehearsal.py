@@ -76,7 +76,7 @@ class Rehearsal:
                 findings = self._findings(copy, job, state)
             if findings.updates_itself:  # Workers will then take another path.
                 self._train(copy, job, updates_itself=True)
-        ignored = ignored_settings(self.original, self._objective(job))
+        ignored = ignored_settings(self.original, self.signature.example, self._objective(job))
         return findings._replace(warnings=(*findings.warnings, *ignored))
 
     def run_or_blame_form(self, job: Job) -> Findings:
@@ -91,13 +91,14 @@ class Rehearsal:
 
     def check_noised_scores(self, job: Job) -> None:
         with self._copy(job) as copy:
-            ByRecord(copy, job.train.loss, trains=False).check(self._made_up())
+            remarks = ByRecord(copy, job.train.loss, trains=False).check(self._made_up())
+        Findings(warnings=tuple(remarks)).warn()
 
     def _findings(self, copy: ModelCopy, job: Job, state: ModelState) -> Findings:
         remarks, moves, needs = list(state.warnings()), False, state.must_be_reset()
         if job.protects == "record":
             moves = updates_itself(state)
-            ByRecord(copy, job.train.loss, trains=True).check(self._made_up())
+            remarks += ByRecord(copy, job.train.loss, trains=True).check(self._made_up())
             needs |= moves or _holds_a_tensor_twice(copy)
         if (
             job.privacy

@@ -20,6 +20,8 @@ class Effects(NamedTuple):
     saved: dict[str, int]
     # All else that changed, with its new value if it was replaced.
     unsaved: dict[str, object]
+    # Those of the unsaved that are one number, even in a tensor.
+    numbers: dict[str, float]
 
 
 def effects_of(copy: ModelCopy, batch: Tensors) -> Effects:
@@ -27,11 +29,21 @@ def effects_of(copy: ModelCopy, batch: Tensors) -> Effects:
     loss = copy.backward(batch)
     after = _checksums(copy)
     unsaved = dict.fromkeys(snapshot.written()) | {c.name: c.after for c in snapshot.changes()}
+    unsaved = {name: value for name, value in unsaved.items() if name not in after}
+    held = {each.name: each.live for each in snapshot.tensors}
+    values = {name: held.get(name) if each is None else each for name, each in unsaved.items()}
     return Effects(
         loss,
         {k: v for k, v in after.items() if v != before.get(k) and k not in copy.parts.aliases},
-        {name: value for name, value in unsaved.items() if name not in after},
+        unsaved,
+        {name: each for name, value in values.items() if (each := _number(value)) is not None},
     )
+
+
+def _number(value: object) -> float | None:
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        value = value.item()
+    return value if isinstance(value, int | float) else None
 
 
 def _checksums(copy: ModelCopy) -> dict[str, int]:
@@ -49,6 +61,7 @@ class ModelState:
         self._is_repeatable = self._check_repeatable()
         self.changing_frozen = sorted(self.effects.saved.keys() & copy.parts.frozen)
         self.leftovers = self._leftovers()
+        self.counters = self._counters()
 
     def _begin(self) -> None:
         self._copy.reset()
@@ -99,6 +112,14 @@ class ModelState:
         fresh, later = (self._results_after(each, with_saved=False) for each in (None, self._first))
         return {} if all(map(agree, fresh, later)) else unsaved
 
+    def _counters(self) -> set[str]:
+        """A count may first matter after a thousand steps, as at the end of a warm-up."""
+        if not (self.effects.numbers and self._is_repeatable):
+            return set()
+        self._begin()
+        first, again = (effects_of(self._copy, self._first).numbers for _ in range(2))
+        return {name for name in first.keys() & again if not agree(first[name], again[name], 0)}
+
     def _require_saved_flags(self) -> None:
         """Were only the flag reset, each round would set up anew what earlier ones have learnt."""
         if not self.effects.saved:
@@ -127,15 +148,6 @@ class ModelState:
         self._copy.model.eval()
         return bool(self.changing_frozen or (frozen and checksums(frozen).tolist() != before))
 
-    def counts_calls(self) -> bool:
-        """A count may first matter after a thousand steps, as at the end of a warm-up."""
-        if not any(isinstance(each, int | float) for each in self.effects.unsaved.values()):
-            return False
-        self._begin()
-        self._copy.backward(self._first)
-        again = effects_of(self._copy, self._first).unsaved
-        return any(isinstance(each, int | float) for each in again.values())
-
     def from_records(self) -> set[str]:
         """The saved tensors whose new values depend on the batch."""
         if not (ours := self.effects.saved):
@@ -158,9 +170,9 @@ class ModelState:
                 "two equal training steps gave different losses, so this job will not give the "
                 "same bits twice; draw random numbers with torch, random or np.random"
             )
-        if self.leftovers:
+        if names := self.leftovers.keys() | self.counters:
             yield (
-                f"training changes {listed(self.leftovers)}, which is not in the state dict, so "
-                "each client starts every round with it as the model was built; keep it in a "
-                "buffer to have it carried over and averaged"
+                f"training changes {listed(names)}, which is not in the state dict, so each "
+                "client starts every round with it as it was built; keep it in a persistent "
+                "buffer of the model to have it carried over and averaged"
             )
