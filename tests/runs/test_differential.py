@@ -1,9 +1,12 @@
 """Awkward models, composed at random, train as plain PyTorch trains them or are refused."""
 
+import threading
+
 import pytest
 import torch
 
 from fedq_common.errors import InvalidInput
+from fedq_worker.trainer.executor import Executor
 from fedq_worker.trainer.pytorch.dp_sgd import gradients
 from support.awkward.cases import NO_CLIPPING, OPTIMIZERS, Case
 from support.awkward.models import TASKS
@@ -26,12 +29,25 @@ FOUND = [
     PRIVATE._replace(layers=["FadingGradient"]),
     PRIVATE._replace(layers=["Clamping"], strategy="fed_avg_g"),
     PRIVATE._replace(layers=["Centring"], task="record"),
+    PRIVATE._replace(layers=["Doubling", "Branching"]),
 ]
 
 
 @pytest.fixture(autouse=True)
 def _without_noise(monkeypatch):
     monkeypatch.setattr(gradients, "noised", lambda value, deviation: value)
+
+
+@pytest.fixture(autouse=True)
+def _one_task_at_a_time(monkeypatch):
+    """Real trainers have a process each. As threads they share generators and Python's parser."""
+    lock, perform = threading.Lock(), Executor.perform
+
+    def in_turn(*arguments):
+        with lock:
+            return perform(*arguments)
+
+    monkeypatch.setattr(Executor, "perform", in_turn)
 
 
 def first_model(case):

@@ -21,6 +21,7 @@ from fedq_worker.trainer.pytorch.dp_sgd.gradients import NoisedGradients
 
 _ALONE = "with privacy each record is run alone"
 _NO_CLIPPING = 1e30
+_RANDOM_NEIGHBOURS = 6
 _DRAWS = {"bernoulli": 1.0} | dict.fromkeys(
     ["exponential", "normal", "rand", "rand_like", "randn", "randn_like", "uniform"], 0.75
 )
@@ -181,8 +182,14 @@ def _tensors(output: Any) -> list[Tensor]:
 
 
 def _with_other_neighbours(batch: Tensors) -> Iterator[Tensors]:
-    """The first row among copies of itself, and among rows of the opposite sign."""
+    """The first row among copies of itself, rows of the opposite sign, and large random rows."""
     inputs = {name: batch[name] for name in input_columns(batch)}
     yield batch | {name: each[[0] * len(each)] for name, each in inputs.items()}
     floats = {name: each for name, each in inputs.items() if each.is_floating_point()}
     yield batch | {name: torch.cat([each[:1], -4 * each[1:]]) for name, each in floats.items()}
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(_RANDOM_NEIGHBOURS if floats else 0):
+        others = {name: each.clone() for name, each in floats.items()}
+        for each in others.values():
+            each[1:].normal_(std=8, generator=generator)
+        yield batch | others
