@@ -50,9 +50,8 @@ def _replaced_by_a_call(original: nn.Module, example: Call) -> set[str]:
     with borrowed(original) as model:
         snapshot = Snapshot({"": model}, without_values=None)
         run(model, example)
-        return {change.name for change in snapshot.changes()} - dict(
-            model.named_parameters()
-        ).keys()
+        parameters = {name for name, _ in model.named_parameters()}
+        return {change.name for change in snapshot.changes()} - parameters
 
 
 def _obstacles_in_calls(model: nn.Module, example: Call) -> Iterator[str]:

@@ -59,8 +59,9 @@ class ByRecord:
         batch = next(filter(None, map(self._usable, batches)), None)
         if batch is None:
             return []
-        by_row = self._by_row(batch)
-        if self._mixes_rows(batch, by_row):
+        ours = _tensors(self._output(batch))
+        by_row = self._by_row(batch, ours)
+        if self._mixes_rows(batch, ours, by_row):
             raise InvalidInput(
                 "the model cannot be made private: its output for one record depends on the "
                 f"other records of the batch, but {_ALONE}"
@@ -131,15 +132,15 @@ class ByRecord:
             output = self._copy.replica.output({k: each.clone() for k, each in batch.items()})
         return tree_map_only(Tensor, Tensor.detach, output)
 
-    def _by_row(self, batch: Tensors) -> list[bool]:
+    def _by_row(self, batch: Tensors, ours: list[Tensor]) -> list[bool]:
         """For each tensor of the output, whether its first axis runs over the records."""
         rows = len(batch[TARGET])
-        ours, more = (_tensors(self._output(repeated(batch, n))) for n in (rows, rows + 1))
+        more = _tensors(self._output(repeated(batch, rows + 1)))
         pairs = zip(ours, more, strict=True)
         return [(a.shape[:1], b.shape[:1]) == ((rows,), (rows + 1,)) for a, b in pairs]
 
-    def _mixes_rows(self, batch: Tensors, by_row: list[bool]) -> bool:
-        ours, again = (_tensors(self._output(batch)) for _ in range(2))
+    def _mixes_rows(self, batch: Tensors, ours: list[Tensor], by_row: list[bool]) -> bool:
+        again = _tensors(self._output(batch))
         for other in _with_other_neighbours(batch):
             try:
                 theirs = _tensors(self._output(other))

@@ -29,8 +29,8 @@ class LossByRecord:
     def compares_rows(self, batch: Tensors) -> bool:
         if not self._cut or self._is_random(batch):
             return False
-        whole, rows = self._loss(batch, slice(None))[0].item(), len(batch[TARGET])
         if self._has_only_rows:
+            whole, rows = self._loss(batch, slice(None))[0].item(), len(batch[TARGET])
             total = sum(self._loss(batch, slice(row, row + 1))[0].item() for row in range(rows))
             if not any(agree(whole, total / n, self._tolerance / 10) for n in (1, rows)):
                 return True
