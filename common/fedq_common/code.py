@@ -19,6 +19,9 @@ from fedq_protos.settings import unknown
 # Sites upgrade these at their own pace. Their builders are checked by the tensors they produce.
 _LIBRARIES = {"torch", "torchvision", "transformers"}
 
+# Likewise, where they give a metric.
+_METRIC_LIBRARIES = {"sklearn", "torchmetrics"}
+
 _WAY_OUT = "define it in a module of its own, such as losses.py, and import it from there"
 
 _sources_at_import: dict[str, str] = {}
@@ -42,6 +45,25 @@ def name_of(function: Callable[..., Any]) -> str:
     return f"{module}:{path}"
 
 
+def public_name_of(function: Callable[..., Any]) -> str:
+    """Without the private module in which a library defines what it offers elsewhere."""
+    module, _, path = name_of(function).partition(":")
+    public = module.partition("._")[0]
+    return f"{public if getattr(sys.modules[public], path, None) is function else module}:{path}"
+
+
+def identify_metric(name: str) -> Code:
+    if _top(name) not in _METRIC_LIBRARIES:
+        return identify(name)
+    with users_code(f"cannot import {name}"):
+        load(code := Code(name=name))
+    return code
+
+
+def _top(name: str) -> str:
+    return name.partition(":")[0].partition(".")[0]
+
+
 def identify(name: str) -> Code:
     """The version of `module:function` that this process sees on disk."""
     with users_code(f"cannot import {name}"):
@@ -52,7 +74,8 @@ def identify(name: str) -> Code:
 
 def load(code: Code) -> Callable[..., Any]:
     """Import exactly this version, afresh if any of its files was edited since the last time."""
-    sources = _sources(code.name)
+    is_any_version = code.digest is None and _top(code.name) in _METRIC_LIBRARIES
+    sources = {} if is_any_version else _sources(code.name)
     if _digest(sources) != code.digest:
         raise Unavailable(
             f"the source of {code.name} ({', '.join(sorted(sources))}) differs from the job's; "
@@ -85,8 +108,7 @@ def _digest(sources: dict[str, str]) -> str | None:
 
 def _sources(name: str) -> dict[str, str]:
     """The text of the function's module, and of all that it imports from the same place."""
-    module = name.partition(":")[0]
-    top = module.partition(".")[0]
+    module, top = name.partition(":")[0], _top(name)
     if top in _LIBRARIES:
         return {}
     if top == "__main__":

@@ -32,6 +32,12 @@ class Parts(NamedTuple):
         changing = {name: each for name, each in self.frozen.items() if name in names}
         return self._replace(buffers=self.buffers | changing, frozen=frozen)
 
+    def with_fixed(self, names: Collection[str]) -> "Parts":
+        """These buffers never change, so they travel as frozen parameters do."""
+        fixed = {name: each for name, each in self.buffers.items() if name in names}
+        buffers = {name: each for name, each in self.buffers.items() if name not in names}
+        return self._replace(buffers=buffers, frozen=self.frozen | fixed)
+
 
 def seed_globals(seed: int) -> None:
     """Seed the generators that a user's code may draw from without naming one."""

@@ -24,7 +24,7 @@ from fedq_coordinator.dispatch.progress import say_what_is_awaited
 from fedq_coordinator.monitoring.event_file import EventFile
 from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_coordinator.monitoring.reporter import reporter_for_training
-from fedq_coordinator.rounds import commits, early_stopping, evaluation
+from fedq_coordinator.rounds import commits, early_stopping, evaluation, preparation
 from fedq_coordinator.rounds.asynchronous import AsynchronousRounds
 from fedq_coordinator.rounds.base import Rounds, RoundUpdates
 from fedq_coordinator.rounds.synchronous import SynchronousRounds
@@ -69,14 +69,15 @@ class Engine:
         )
         self._collector = BlobCollector(run, self.dispatcher.open_blobs, self._at_rest)
         self._outputs = Outputs(out, run)
-        self._strategy = strategy_named(run.plan.job.strategy)
-        checker = UpdateChecker(run, self._strategy, self.dispatcher.spool)
-        size = self._strategy.results_per_round(run.plan.job)
-        self._rounds: Rounds = (
-            AsynchronousRounds(run, self.dispatcher, checker, size)
-            if size
-            else SynchronousRounds(run, self.dispatcher, checker)
-        )
+        self._strategy = strategy_named(run.plan.job.strategy, run.plan.blueprint.strategy)
+        self._rounds = self._new_rounds()
+
+    def _new_rounds(self) -> Rounds:
+        run, dispatcher = self.run, self.dispatcher
+        checker = UpdateChecker(run, self._strategy, dispatcher.spool)
+        if size := self._strategy.results_per_round(run.plan.job):
+            return AsynchronousRounds(run, dispatcher, checker, size)
+        return SynchronousRounds(run, dispatcher, checker)
 
     @property
     def rounds_done(self) -> float:
@@ -126,6 +127,9 @@ class Engine:
 
     async def _loop(self) -> None:
         self._committed_at = time.monotonic()
+        if not self.run.head.round:
+            await preparation.prepare(self.run, self.dispatcher)
+            self._rounds = await in_thread(self._new_rounds)  # Only now are the weights certain.
         while not early_stopping.is_finished(self.run):
             if self.run.head.round == self.run.plan.job.rounds:
                 await self._evaluate()
@@ -156,7 +160,9 @@ class Engine:
             raise
         clients = await in_thread(commits.client_progress, run, updates)
         traffic, now = dispatcher.take_traffic(), time.monotonic()
-        record = commits.round_record(head.round, updates, now - self._committed_at, traffic)
+        record = commits.round_record(
+            run.plan.job, head.round, updates, now - self._committed_at, traffic
+        )
         self._committed_at = now
         environments = dispatcher.environments()
         if environments - run.environments and len(environments | run.environments) > 1:
@@ -177,7 +183,10 @@ class Engine:
         if run.evaluated == run.head.round:
             return
         with self._reporter.timing("evaluate"):
-            scores = await evaluation.score(run, self.dispatcher)
+            scores: Record = {}
+            if evaluation.is_due(run):
+                scores = await evaluation.score(run, self.dispatcher)
+                early_stopping.require_best_metric(run.plan.job, run.history[-1] | scores)
             record = await in_thread(self._conclude, scores, self._checkpoint_due(run.head.round))
         await self._write_events()
         log.info(

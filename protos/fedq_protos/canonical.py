@@ -10,7 +10,19 @@ from collections.abc import Set
 from pydantic import BaseModel
 from pydantic_core import to_json
 
-from fedq_protos import data, forms, names, privacy, service, shards, site, sources, surveys, tasks
+from fedq_protos import (
+    data,
+    forms,
+    names,
+    privacy,
+    schedules,
+    service,
+    shards,
+    site,
+    sources,
+    surveys,
+    tasks,
+)
 
 _FIRST_FIELDS: dict[type[BaseModel], str] = {
     names.Blob: "sha256 size",
@@ -46,6 +58,16 @@ _FIRST_FIELDS: dict[type[BaseModel], str] = {
     sources.KLabels: "name k",
     site.SiteDataset: "factory args clients partition",
     service.Federate: "clients partition seed",
+}
+# Each of their fields counts only once it is used.
+_LATER = (
+    *(data.Normalisation, data.TextFields, shards.FlowerData),
+    *(schedules.Constant, schedules.StepDecay, schedules.Cosine, schedules.Linear),
+    *(tasks.LossOptions, tasks.MetricSpec, tasks.OwnCode, tasks.StepOptions),
+    *(tasks.CountLabels, tasks.Initialize),
+)
+_FIRST_FIELDS |= {
+    kind: " ".join(key for key in ("kind", "name") if key in kind.model_fields) for kind in _LATER
 }
 
 

@@ -34,6 +34,8 @@ class RecipeForm(Message):
     args: dict[str, JsonValue]
     # Of the job's own model, for a worker that has other versions of the libraries.
     likeness: Likeness | None = added(None)
+    # The job's model.freeze, to apply to what is built.
+    freeze: list[str] = added([])
 
     def __eq__(self, other: object) -> bool:
         """The likeness only checks what is built, so with or without it the recipe is the same."""
@@ -83,7 +85,7 @@ class Policy(Settings):
     """What a site's operator lets a job run."""
 
     models: list[FormName] = Field(default=["recipe", "graph"])
-    # Factories and losses, besides torchvision's and transformers' own builders.
+    # Factories and other functions, besides torchvision's and transformers' own builders.
     allow: list[Annotated[str, AfterValidator(importable)]] = Field(default_factory=list)
     # ATen operators, besides the usual ones.
     operators: list[Annotated[str, AfterValidator(_operator)]] = Field(default_factory=list)

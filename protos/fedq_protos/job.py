@@ -1,6 +1,5 @@
 """A job, table by table. docs/job-file.md describes each key."""
 
-import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -15,24 +14,21 @@ from pydantic import (
     model_validator,
 )
 
+from fedq_protos.data import TextTask
 from fedq_protos.forms import FormName
-from fedq_protos.names import POOL, SiteName, importable
+from fedq_protos.losses import Loss
+from fedq_protos.metrics import METRICS, SPLITS, Best, EvaluateSettings, Mode
+from fedq_protos.names import POOL, Importable, SiteName, importable
+from fedq_protos.optimizers import Optimizer, Sgd
 from fedq_protos.privacy import PrivacySettings
-from fedq_protos.settings import LISTED, Settings, as_table, named, unknown
-from fedq_protos.sources import FilePath, Importable, Source
-from fedq_protos.tasks import Arithmetic, Compression, Named, Precision
+from fedq_protos.schedules import Constant, Schedule
+from fedq_protos.settings import LISTED, Settings, as_table
+from fedq_protos.sources import FilePath, HubNameOrFolder, Source
+from fedq_protos.tasks import LIGHTNING, Arithmetic, Compression, Named, Precision, StepOptions
 from fedq_protos.wire import added
 
-LOSSES = ("cross_entropy", "nll", "bce", "l2", "next_token")
-
-
-def _loss(name: str) -> str:
-    if name not in LOSSES and ":" not in name:
-        raise ValueError(unknown("loss", name, LOSSES))
-    return name if name in LOSSES else importable(name)
-
-
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
+_NAME_AND_RATES: Any = {"name": True, "lr": True, "groups": {"__all__": {"lr"}}}
+_ONE_ORIGIN = "give one of `train`, `factory`, or `sites` with `dataset`"
 
 
 class ModelSettings(Settings):
@@ -42,13 +38,20 @@ class ModelSettings(Settings):
     weights: FilePath | None = None
     form: FormName | None = None
     output: str | NonNegativeInt | None = None
+    freeze: Annotated[list[str], LISTED] = added([])
+    pretrained: HubNameOrFolder | None = added(None)
+    task: Literal[TextTask, "token_classification"] | None = added(None)
+    lora: dict[str, JsonValue] | None = added(None)
+    flower: Importable | None = added(None)
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
-        if bool(self.factory) == bool(self.file):
-            raise ValueError("give `factory` or `file`, and not both")
+        if sum(map(bool, (self.factory, self.file, self.pretrained, self.flower))) != 1:
+            raise ValueError("give `factory` or `file`, and not both; or `pretrained`, or `flower`")
         if self.args and self.file:
             raise ValueError("`args` needs `factory`")
+        if (self.task or self.lora is not None) and not self.pretrained:
+            raise ValueError("`task` and `lora` need `pretrained`")
         return self
 
 
@@ -61,12 +64,14 @@ class DataSettings(Source):
         """0 while only a factory or the sites know it."""
         return self.clients or len(self.train)
 
+    @property
+    def has_examples(self) -> bool:
+        return bool(self.train or self.factory or self.dataset)
+
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
-        if sum(map(bool, (self.train, self.factory, self.dataset))) != 1:
-            raise ValueError("give one of `train`, `factory`, or `sites` with `dataset`")
-        if self.sites and not self.dataset:
-            raise ValueError("`sites` needs `dataset`: a job names a site's data, never a path")
+        if sum(map(bool, (self.train, self.factory, self.dataset))) > 1:
+            raise ValueError(_ONE_ORIGIN)
         if self.sites and (self.files or self.partition):
             raise ValueError("each site decides its own `test`, `validation` and `partition`")
         if POOL in self.sites or len(set(self.sites)) < len(self.sites):
@@ -74,79 +79,8 @@ class DataSettings(Source):
         return self
 
 
-class Sgd(Settings):
-    name: Literal["sgd"] = "sgd"
-    lr: NonNegativeFloat = 0.01
-    momentum: NonNegativeFloat = 0.0
-    dampening: NonNegativeFloat = 0.0
-    weight_decay: NonNegativeFloat = 0.0
-    nesterov: bool = False
-    maximize: bool = False
-
-    @model_validator(mode="after")
-    def _nesterov_needs_momentum(self) -> Self:
-        if self.nesterov and (not self.momentum or self.dampening):
-            raise ValueError("`nesterov` needs a momentum above 0 and no dampening")
-        return self
-
-
-class _AdamFamily(Settings):
-    lr: NonNegativeFloat = 0.001
-    betas: list[BelowOne] = Field(default=[0.9, 0.999], min_length=2, max_length=2)
-    eps: NonNegativeFloat = 1e-8
-    amsgrad: bool = False
-    maximize: bool = False
-
-
-class Adam(_AdamFamily):
-    name: Literal["adam"] = "adam"
-    weight_decay: NonNegativeFloat = 0.0
-
-
-class AdamW(_AdamFamily):
-    name: Literal["adamw"] = "adamw"
-    weight_decay: NonNegativeFloat = 0.01
-
-
-class _Schedule(Settings):
-    warmup: NonNegativeInt = 0
-
-    def factor(self, round_number: int) -> float:
-        """What the optimizer's learning rate is multiplied by in this round."""
-        if round_number <= self.warmup:
-            return round_number / (self.warmup + 1)
-        return self._decay(round_number - 1 - self.warmup)
-
-    def _decay(self, rounds_done: int) -> float:
-        return 1.0
-
-
-class Constant(_Schedule):
-    name: Literal["constant"] = "constant"
-
-
-class StepDecay(_Schedule):
-    name: Literal["step"] = "step"
-    gamma: Annotated[float, Field(gt=0, le=1)]
-    every: PositiveInt = 1
-
-    def _decay(self, rounds_done: int) -> float:
-        return self.gamma ** (rounds_done // self.every)
-
-
-class Cosine(_Schedule):
-    name: Literal["cosine"] = "cosine"
-    # Not the job's `rounds`: raising that must leave the rounds already trained as they were.
-    rounds: PositiveInt
-    floor: Annotated[float, Field(ge=0, le=1)] = 0.0
-
-    def _decay(self, rounds_done: int) -> float:
-        wave = (1 + math.cos(math.pi * min(rounds_done / self.rounds, 1))) / 2
-        return self.floor + (1 - self.floor) * wave
-
-
-Optimizer = Annotated[Sgd | Adam | AdamW, Field(discriminator="name"), named("sgd")]
-Schedule = Annotated[Constant | StepDecay | Cosine, Field(discriminator="name"), named("constant")]
+def _step(name: str) -> str:
+    return name if name == LIGHTNING else importable(name)
 
 
 class TrainSettings(Settings):
@@ -154,13 +88,22 @@ class TrainSettings(Settings):
     steps: PositiveInt | None = None
     batch_size: Annotated[list[PositiveInt], LISTED] = Field(default=[32])
     shuffle: bool = True
-    loss: Annotated[str, AfterValidator(_loss)] = "cross_entropy"
+    loss: Loss = Loss()
     optimizer: Optimizer = Sgd()
     schedule: Schedule = Constant()
     keep_optimizer_state: bool | None = None
     threads: PositiveInt = 1
     precision: Precision = added("fp32")
     channels_last: bool = added(False)
+    clip_grad_norm: PositiveFloat | None = added(None)
+    accumulate: PositiveInt = added(1)
+    step: Annotated[str, AfterValidator(_step)] | None = added(None)
+    fit: Importable | None = added(None)
+    args: dict[str, JsonValue] = added({})
+
+    @property
+    def step_options(self) -> StepOptions:
+        return StepOptions(clip_grad_norm=self.clip_grad_norm, accumulate=self.accumulate)
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -169,13 +112,15 @@ class TrainSettings(Settings):
     @property
     def named_optimizer(self) -> Named:
         """Without the learning rate, which may change from round to round."""
-        args = self.optimizer.model_dump(exclude={"name", "lr"})
+        args = self.optimizer.model_dump(exclude=_NAME_AND_RATES)
         return Named(name=self.optimizer.name, args=args)
 
     @model_validator(mode="after")
     def _epochs_or_steps(self) -> Self:
         if self.epochs and self.steps:
             raise ValueError("give `epochs` or `steps`, not both")
+        if self.step and self.fit:
+            raise ValueError("give `step` or `fit`, not both")
         return self
 
 
@@ -233,7 +178,7 @@ class RoundSettings(Settings):
 class CheckpointSettings(Settings):
     every: PositiveInt | None = None
     keep: PositiveInt | None = None
-    best: Literal["validation_loss", "validation_accuracy"] | None = None
+    best: str | Best | None = None
 
     @model_validator(mode="after")
     def _keep_needs_every(self) -> Self:
@@ -262,9 +207,32 @@ class Job(Settings):
     checkpoints: CheckpointSettings = CheckpointSettings()
     early_stopping: EarlyStopping | None = None
     privacy: PrivacySettings | None = None
+    evaluate: EvaluateSettings = added(EvaluateSettings())
 
-    def lr(self, round_number: int) -> float:
-        return self.train.optimizer.lr * self.train.schedule.factor(round_number)
+    def rates(self, round_number: int) -> list[float]:
+        """The optimizer's learning rate, then each group's. A schedule by step comes on top."""
+        optimizer, schedule = self.train.optimizer, self.train.schedule
+        factor = schedule.factor(round_number, self.rounds) if schedule.unit == "round" else 1
+        own = (optimizer.lr if each.lr is None else each.lr for each in optimizer.groups)
+        return [rate * factor for rate in (optimizer.lr, *own)]
+
+    @property
+    def scoring_batch_size(self) -> int:
+        return self.evaluate.batch_size or max(self.train.batch_size)
+
+    @property
+    def functions(self) -> dict[str, str]:
+        """The user's code that workers will import besides the model and the data, by its key."""
+        named = {
+            "train.loss": self.train.loss.name,
+            "train.step": self.train.step,
+            "train.fit": self.train.fit,
+            "evaluate.step": self.evaluate.step,
+            "data.collate": self.data.collate,
+            "strategy.name": self.strategy.name,
+            "model.flower": self.model.flower,
+        } | {f"evaluate.metrics.{each.key}": each.name for each in self.evaluate.metrics}
+        return {key: name for key, name in named.items() if name and ":" in name}
 
     @property
     def resolved_compression(self) -> Compression | None:
@@ -285,13 +253,65 @@ class Job(Settings):
 
     @property
     def best_metric(self) -> str:
-        return self.checkpoints.best or "validation_loss"
+        best = self.checkpoints.best
+        return best.metric if isinstance(best, Best) else best or "validation_loss"
+
+    @property
+    def best_mode(self) -> Mode | None:
+        best = self.checkpoints.best
+        return (
+            best.mode if isinstance(best, Best) else METRICS.get(self.best_metric.partition("_")[2])
+        )
 
     def for_clients(self, count: int) -> "Job":
         """The job once its population is known. Raises ValidationError if that does not suit it."""
         tables = self.model_dump()
         tables["data"]["clients"] = self.data.clients if self.data.population else count
         return Job.model_validate(tables)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _defaults_of_a_pretrained_model(cls, given: Any) -> Any:
+        """It brings its own loss, and its task says how rows of text become examples."""
+        model = given.get("model") if isinstance(given, dict) else None
+        if not (isinstance(model, dict) and model.get("pretrained")):
+            return given
+        defaults = {"train": {"loss": "model"}}
+        if model.get("task") in ("seq2seq", "classification"):
+            defaults["data"] = {"task": model["task"]}
+        tables = {name: given.get(name, {}) for name in defaults}
+        return given | {k: defaults[k] | v for k, v in tables.items() if isinstance(v, dict)}
+
+    @model_validator(mode="after")
+    def _names_its_data(self) -> Self:
+        data = self.data
+        if self.model.flower:
+            if data.has_examples or not (data.clients or data.sites):
+                raise ValueError(
+                    "data: Flower clients read their own data, so give only `clients` or `sites`"
+                )
+        elif data.sites and not data.dataset:
+            raise ValueError(
+                "data: `sites` needs `dataset`: a job names a site's data, never a path"
+            )
+        elif not data.has_examples:
+            raise ValueError(f"data: {_ONE_ORIGIN}")
+        return self
+
+    @model_validator(mode="after")
+    def _best_has_a_direction(self) -> Self:
+        split, _, name = self.best_metric.partition("_")
+        if split not in SPLITS or not name:
+            example = f"validation_{self.best_metric}"
+            raise ValueError(f"checkpoints.best: give a key of the history, such as {example!r}")
+        if name == "confusion":
+            raise ValueError("checkpoints.best: a confusion matrix is not one number")
+        if not self.best_mode:
+            raise ValueError(
+                f"checkpoints.best: {name} is not built in, so say which way is better: "
+                f'{{ metric = "{self.best_metric}", mode = "max" }}'
+            )
+        return self
 
     @model_validator(mode="after")
     def _arithmetic_suits_privacy(self) -> Self:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeInt
+from pydantic import AfterValidator, Field, NonNegativeInt
 
 from fedq_protos.wire import Message
 
@@ -33,3 +33,6 @@ def importable(name: str) -> str:
     if not all(part.isidentifier() for part in (*module.split("."), *attribute.split("."))):
         raise ValueError(f"{name!r} must have the form module:function, such as 'model:build'")
     return name
+
+
+Importable = Annotated[str, AfterValidator(importable)]

@@ -5,14 +5,21 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt
 
+from fedq_protos.metrics import FIGURE_NAME
 from fedq_protos.names import Blob, Identifier, Sha256
 from fedq_protos.surveys import SurveyOutcome
+from fedq_protos.tasks import Totals
 from fedq_protos.wire import Message, added
 
 CHUNK_BYTES = 2 * 2**20
 
 # The standard deviation of the noise that privacy has added to a figure.
 Deviation = Annotated[float, Field(ge=0, le=1e100)]
+MAX_NUMBERS = 100
+Numbers = Annotated[
+    dict[Annotated[str, Field(pattern=f"^{FIGURE_NAME}$")], float],
+    Field(max_length=2 * MAX_NUMBERS),
+]
 
 
 class Environment(Message):
@@ -105,6 +112,8 @@ class ClientOutcome(Message):
     state: Upload | None = None
     # In place of `state`, at a private site: what it now has in its own store.
     kept: Blob | None = None
+    # The means of those that the user's own code has returned.
+    numbers: Numbers = added({})
 
 
 class TrainOutcome(Message):
@@ -122,6 +131,18 @@ class EvaluateOutcome(Message):
     accuracy: float | None
     loss_deviation: Deviation = 0
     accuracy_deviation: Deviation = 0
+    has_loss: bool = added(True)
+    # Those whose pooled value is their mean over the holders.
+    numbers: Numbers = added({})
+    statistics: dict[str, Totals] = added({})
+    # If only the client knows.
+    examples: NonNegativeInt | None = added(None)
+
+
+class CountOutcome(Message):
+    kind: Literal["counted"] = "counted"
+    # For each output of a model with several independent ones, its 0s and then its 1s.
+    counts: list[NonNegativeInt]
 
 
 class PredictOutcome(Message):
@@ -148,7 +169,7 @@ class Failed(Message):
 
 
 Outcome = Annotated[
-    TrainOutcome | EvaluateOutcome | PredictOutcome | SurveyOutcome | Failed,
+    TrainOutcome | EvaluateOutcome | CountOutcome | PredictOutcome | SurveyOutcome | Failed,
     Field(discriminator="kind"),
 ]
 

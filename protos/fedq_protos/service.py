@@ -19,6 +19,7 @@ MAX_CLIENTS = 100_000
 MAX_OFFERED_BLOBS = 10_000
 # The only name in a tensor's file.
 TENSOR = "tensor"
+PLAN = "plan.json"
 PREDICTIONS = "predictions.safetensors"
 
 Name = Annotated[str, Field(max_length=200)]
@@ -301,7 +302,7 @@ class Listing(Message, wire_type="Listing"):
 class Export(Transfer, wire_type="Release"):
     """Put Files in the transfer's folder, to be fetched with Get."""
 
-    what: Literal["dataset", "parcel", "weights", "outputs", "predictions"]
+    what: Literal["dataset", "parcel", "weights", "outputs", "predictions", "best", "plan"]
     identifier: Identifier
     # Of "weights": a kept checkpoint, in place of the newest.
     round: PositiveInt | None = None

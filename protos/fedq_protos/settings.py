@@ -3,9 +3,9 @@
 import os.path
 from collections.abc import Iterable
 from difflib import get_close_matches
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, model_validator
 
 
 def unknown(what: str, name: str, known: Iterable[str]) -> str:
@@ -32,6 +32,7 @@ def named(default: str) -> BeforeValidator:
     return BeforeValidator(lambda given: as_table(given, default))
 
 
+BelowOne = Annotated[float, Field(ge=0, lt=1)]
 LISTED = BeforeValidator(lambda given: given if isinstance(given, list) else [given])
 
 

@@ -41,13 +41,21 @@ class AtSite(Message):
     layout: Layout
 
 
+class FlowerData(Message):
+    """Whatever a Flower client reads for itself. Its shard counts as one row."""
+
+    kind: Literal["flower"] = "flower"
+    site: str
+    client: str
+
+
 class Shard(Message):
-    source: Annotated[Uploaded | FromFactory | AtSite, Field(discriminator="kind")]
+    source: Annotated[Uploaded | FromFactory | AtSite | FlowerData, Field(discriminator="kind")]
     rows: NonNegativeInt
 
     @property
     def site(self) -> str:
-        return self.source.site if isinstance(self.source, AtSite) else POOL
+        return self.source.site if isinstance(self.source, AtSite | FlowerData) else POOL
 
     def blobs(self) -> list[Blob]:
         match self.source:

@@ -18,7 +18,7 @@ from fedq_protos.forms import Policy
 from fedq_protos.names import POOL, SiteName
 from fedq_protos.privacy import Delta
 from fedq_protos.settings import Settings, beside_the_file
-from fedq_protos.sources import FilePath, Iid, Source
+from fedq_protos.sources import FilePath, Iid, Location, Source
 
 Secret = Annotated[SecretStr, Field(strict=False)]
 DatasetName = Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -60,7 +60,7 @@ class SiteDataset(Source):
         )
 
     @property
-    def files(self) -> dict[str, list[str]]:
+    def files(self) -> dict[str, list[Location]]:
         return super().files | ({"predict": [self.predict]} if self.predict else {})
 
     @model_validator(mode="after")

@@ -1,25 +1,56 @@
 """Where examples come from and how they are divided, in a job file and in a site's alike."""
 
+import os.path
 from typing import Annotated, Literal, Self
 
 from pydantic import (
     AfterValidator,
+    Discriminator,
     Field,
     JsonValue,
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    Tag,
+    ValidationInfo,
     model_validator,
 )
 
 from fedq_protos.data import ReadOptions
-from fedq_protos.names import importable
+from fedq_protos.names import Importable
 from fedq_protos.settings import LISTED, Settings, beside_the_file, named
+from fedq_protos.wire import added
 
 FilePath = Annotated[str, Field(min_length=1), AfterValidator(beside_the_file)]
-Importable = Annotated[str, AfterValidator(importable)]
+
+
+def _folder_if_there(name: str, info: ValidationInfo) -> str:
+    place = beside_the_file(name, info)
+    return place if os.path.isdir(place) else name  # noqa: PTH112 (Path's raises for a long name)
+
+
+HubNameOrFolder = Annotated[str, Field(min_length=1), AfterValidator(_folder_if_there)]
 
 HELD_OUT = ("test", "validation")
+
+
+class ImagesAndMasks(Settings):
+    images: FilePath
+    masks: FilePath
+    # Whether a mask is black and white. By default its folder's values decide.
+    binary: bool | None = None
+
+    def __fspath__(self) -> str:
+        return self.images
+
+    def __str__(self) -> str:
+        return self.images
+
+
+Location = Annotated[
+    Annotated[FilePath, Tag("path")] | Annotated[ImagesAndMasks, Tag("pair")],
+    Discriminator(lambda given: "pair" if isinstance(given, dict | ImagesAndMasks) else "path"),
+]
 
 
 class Iid(Settings):
@@ -41,20 +72,27 @@ Partition = Annotated[Iid | Dirichlet | KLabels, Field(discriminator="name"), na
 
 
 class Source(ReadOptions):
-    train: Annotated[list[FilePath], LISTED] = Field(default_factory=list)
-    test: FilePath | None = None
-    validation: FilePath | None = None
+    train: Annotated[list[Location], LISTED] = Field(default_factory=list)
+    test: Location | None = None
+    validation: Location | None = None
     factory: Importable | None = None
     args: dict[str, JsonValue] = Field(default_factory=dict)
     loader_workers: NonNegativeInt = 0
     clients: PositiveInt | None = None
     partition: Partition | None = None
+    tokenizer: HubNameOrFolder | None = added(None)
 
     @property
-    def files(self) -> dict[str, list[str]]:
+    def files(self) -> dict[str, list[Location]]:
         """By split."""
         held_out = {split: [path] for split in HELD_OUT if (path := getattr(self, split))}
         return ({"train": self.train} if self.train else {}) | held_out
+
+    @property
+    def finds_mask_values(self) -> bool:
+        """Then one record could change the labels of all the others."""
+        places = (place for places in self.files.values() for place in places)
+        return any(isinstance(each, ImagesAndMasks) and each.binary is None for each in places)
 
     @property
     def reading(self) -> ReadOptions:
@@ -72,6 +110,6 @@ class Source(ReadOptions):
         if (self.args or self.loader_workers) and not self.factory:
             raise ValueError("`args` and `loader_workers` need `factory`")
         if self.factory:
-            for key in (*self.files, *self.reading.model_dump(exclude_none=True)):
+            for key in (*self.files, *self.file_keys, *["tokenizer"] * bool(self.tokenizer)):
                 raise ValueError(f"`{key}` is for files; a factory's datasets are used as they are")
         return self

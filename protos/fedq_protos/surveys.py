@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
 
-from fedq_protos.data import Layout, ReadOptions
+from fedq_protos.data import Layout, Normalisation, ReadOptions, TextFields
 from fedq_protos.forms import PolicyReport, RecipeForm
 from fedq_protos.privacy import Balance, PlannedRelease
 from fedq_protos.tasks import Request
@@ -42,6 +42,11 @@ class Profile(Message):
     columns: dict[str, Column]
     layout: Layout
     divide_by: PositiveFloat
+    normalisation: Normalisation | None = added(None)
+    # How its columns nest in an item, if it is a torch Dataset and not a file.
+    structure: JsonValue = added(None)
+    # Its examples are text, so its tasks need a tokenizer.
+    text: TextFields | None = added(None)
 
 
 class SurveyOutcome(Message):

@@ -7,18 +7,26 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
+from fedq_protos.data import Normalisation
 from fedq_protos.forms import Form
 from fedq_protos.names import POOL, Blob, Code, Identifier, SiteName
 from fedq_protos.privacy import PlannedRelease, ScoreNoise, StepNoise
+from fedq_protos.schedules import Schedule
 from fedq_protos.shards import Shard
 from fedq_protos.wire import Message, added
 
 UPDATE_UPLOAD = "update"
 PREDICTIONS_UPLOAD = "predictions"
+LIGHTNING = "lightning"
+# What the user's own step or loop may keep for a client, besides copies of the model.
+OWN_STATE_BYTES = 2**28
+_LARGEST_FLOWER_MODEL = 2**33
 
 # How a model takes its inputs: model(a, b), model(a=a, b=b) or model({"a": a, "b": b}).
 CallStyle = Literal["positional", "keywords", "dict"]
 Precision = Literal["fp32", "bf16"]
+# The statistics behind a metric, by name. Those of several holders can be merged.
+Totals = dict[str, list[int | float]]
 
 
 def state_upload(position: int) -> str:
@@ -41,6 +49,47 @@ class InputSpec(Message):
     call: CallStyle = "positional"
     # For one example, where the output is a tensor. Labels are checked against it.
     output_shape: list[int] | None = None
+    normalisation: Normalisation | None = added(None)
+    # A label that does not count, besides -100.
+    ignore_index: int | None = added(None)
+    # Put in place of the input_ids that are masked, for a model that looks for it.
+    padding_token: int | None = added(None)
+
+
+class LossOptions(Message):
+    label_smoothing: float = 0.0
+    weight: list[float] | None = None
+    pos_weight: list[float] | None = None
+    # The built-in loss that a model's own has been found to equal, if any.
+    like: str | None = None
+
+
+class MetricSpec(Message):
+    key: str
+    # None if it is built in.
+    function: Code | None = None
+    takes: Literal["predictions", "outputs"] = "predictions"
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+class OwnCode(Message):
+    """The user's step, loop or evaluation step, and the batches that they are given."""
+
+    step: Code | Literal["lightning"] | None = None
+    fit: Code | None = None
+    # What scores held-out data: a function, the training step, the model and loss, or nothing.
+    evaluate: Code | Literal["lightning", "step", "loss", "nothing"] = "loss"
+    # Whether the job's loss suits the outputs and labels that the function returns.
+    has_loss: bool = True
+    # Scoring reads what a client has kept, so each client has a score of its own.
+    scores_by_client: bool = False
+    args: dict[str, JsonValue] = Field(default_factory=dict)
+    structure: JsonValue = None
+    dtypes: dict[str, str] = Field(default_factory=dict)
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.step or self.fit)
 
 
 class Arithmetic(Message):
@@ -79,12 +128,36 @@ class ModelSpec(Message):
     updates_itself: bool = added(False)
     # A worker without this ability would train the model wrongly, and not notice.
     needs_model_state: bool = added(False)
+    # The running statistics of frozen layers. They travel with the frozen parameters.
+    frozen_buffers: list[str] = added([])
+    loss_options: LossOptions = added(LossOptions())
+    metrics: list[MetricSpec] = added([])
+    gives_probabilities: bool = added(False)
+    own: OwnCode | None = added(None)
+    collate: Code | Literal["pad"] | None = added(None)
+    tokenizer: Blob | None = added(None)
+    # If it is a class beside the job.
+    strategy: Code | None = added(None)
+    # The form's factory makes a Flower client, and no module.
+    is_flower: bool = added(False)
+
+    @property
+    def differs_by_client(self) -> bool:
+        """Whether scoring needs what a client has kept."""
+        return bool(self.personal or (self.own and self.own.scores_by_client))
+
+    def functions(self) -> list[Code]:
+        """All that it has a worker import, besides the form's factory."""
+        own = self.own or OwnCode()
+        named = [self.loss, self.collate, self.strategy, own.step, own.fit, own.evaluate]
+        named += [each.function for each in self.metrics]
+        return [each for each in named if isinstance(each, Code)]
 
     def needs(self) -> list[str]:
         return self.arithmetic.needs() + ["model_state"] * self.needs_model_state
 
     def blobs(self) -> list[Blob]:
-        return [*self.form.blobs(), *filter(None, [self.frozen, self.personal])]
+        return [*self.form.blobs(), *filter(None, [self.frozen, self.personal, self.tokenizer])]
 
 
 class Assignment(Message):
@@ -97,6 +170,14 @@ class Assignment(Message):
     first_step: NonNegativeInt
     steps: NonNegativeInt
     state: Blob | None
+    # Under a schedule by step: the client's optimizer steps before this round, and in the run.
+    optimizer_steps_done: NonNegativeInt = added(0)
+    optimizer_steps_in_all: NonNegativeInt = added(0)
+
+
+class StepOptions(Message):
+    clip_grad_norm: float | None = None
+    accumulate: PositiveInt = 1
 
 
 class Compression(Message):
@@ -156,6 +237,11 @@ class Train(_Work):
     compression: Compression | None = None
     shared: Blob | None = None
     privacy: StepNoise | None = None
+    # Of the optimizer's groups, in their order.
+    group_lrs: list[float] = added([])
+    # Only one whose unit is the step. One by round is already in the rates.
+    schedule: Schedule | None = added(None)
+    options: StepOptions = added(StepOptions())
 
     def shards(self) -> list[Shard]:
         return [each.shard for each in self.clients]
@@ -170,7 +256,8 @@ class Train(_Work):
         # Room for a half-precision model's float32 sum, or for all that a client may keep.
         model = sum(blob.size for blob in (task.weights, task.blueprint.personal) if blob)
         states = (state_upload(each.position) for each in self.clients)
-        return dict.fromkeys([UPDATE_UPLOAD, *states], 12 * model + 2**20)
+        most, own = 12 * model + 2**20, OWN_STATE_BYTES if task.blueprint.own else 0
+        return {UPDATE_UPLOAD: most} | dict.fromkeys(states, most + own)
 
     def releases(self, split: str = "", part: int = 0) -> list[PlannedRelease]:
         if not self.privacy:
@@ -213,6 +300,8 @@ class Evaluate(_Inference):
 
     kind: Literal["evaluate"] = "evaluate"
     privacy: ScoreNoise | None = None
+    # With these, summed over all holders, it reads no example and only computes their metrics.
+    totals: dict[str, Totals] = added({})
 
     def upload_limits(self, task: "Task") -> dict[str, int]:
         return {}
@@ -240,7 +329,37 @@ class Predict(_Inference):
         return []
 
 
-Work = Annotated[Train | Evaluate | Predict, Field(discriminator="kind")]
+class CountLabels(_Inference):
+    """How many examples there are of each class, to balance the loss with."""
+
+    outcome_kind = "counted"
+    may_leave_site = frozenset()
+
+    kind: Literal["count_labels"] = "count_labels"
+
+    def upload_limits(self, task: "Task") -> dict[str, int]:
+        return {}
+
+    def releases(self, split: str = "", part: int = 0) -> list[PlannedRelease]:
+        return []
+
+
+class Initialize(_Inference):
+    """The weights that a Flower client begins with."""
+
+    outcome_kind = "trained"
+    may_leave_site = frozenset([UPDATE_UPLOAD])
+
+    kind: Literal["flower_parameters"] = "flower_parameters"
+
+    def upload_limits(self, task: "Task") -> dict[str, int]:
+        return {UPDATE_UPLOAD: _LARGEST_FLOWER_MODEL}
+
+    def releases(self, split: str = "", part: int = 0) -> list[PlannedRelease]:
+        return []
+
+
+Work = Annotated[Train | Evaluate | Predict | CountLabels | Initialize, Field(discriminator="kind")]
 
 
 class TaskHeader(Message):

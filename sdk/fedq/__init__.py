@@ -30,6 +30,7 @@ __all__ = [
     "FedAvgU",
     "FedAvgW",
     "FedBuff",
+    "FedNova",
     "FedProx",
     "FedScr",
     "FedStc",
@@ -56,6 +57,7 @@ __all__ = [
     "Unreachable",
     "__version__",
     "connect",
+    "load",
 ]
 
 if _typing.TYPE_CHECKING:
@@ -68,6 +70,7 @@ if _typing.TYPE_CHECKING:
         FedAvgU,
         FedAvgW,
         FedBuff,
+        FedNova,
         FedProx,
         FedScr,
         FedStc,
@@ -83,6 +86,7 @@ if _typing.TYPE_CHECKING:
         TensorDataset,
         TrimmedMean,
         connect,
+        load,
     )
 else:
 

@@ -43,7 +43,8 @@ class _Archive(ABC):
         return [self.path]
 
     def inspect(self, reading: ReadOptions) -> Layout:
-        label = self._roles(reading)[TARGET]
+        if not (label := self._roles(reading).get(TARGET)):
+            return Layout()
         return layout_of(self.array(label, None), f"{self.path}: {label}", reading)
 
     def read(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
@@ -71,7 +72,8 @@ class _Archive(ABC):
 
     def _roles(self, reading: ReadOptions) -> dict[str, str]:
         """The name of the array for each column."""
-        others = {TARGET: reading.label or TARGET}
+        is_unlabelled = self.names() and len(input_columns(self.names())) == len(self.names())
+        others = {} if is_unlabelled and not reading.label else {TARGET: reading.label or TARGET}
         if reading.sample_weight:
             others[WEIGHT] = reading.sample_weight
         for name in others.values():

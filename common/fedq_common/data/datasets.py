@@ -1,11 +1,12 @@
 """Examples from a user's torch Dataset."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -15,16 +16,27 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from fedq_common import code
 from fedq_common.data.arrays import Array, Spill
 from fedq_common.data.columns import INPUT, TARGET
-from fedq_common.data.items import Columns, check_alike, columns_of, stacked
+from fedq_common.data.items import Columns, check_alike, columns_of, columns_of_batch, stacked
+from fedq_common.data.padding import (
+    items_in,
+    padded_batch,
+    padded_columns,
+    require_paddable,
+    with_token_mask,
+)
+from fedq_common.data.structure import usual_structure
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput
 from fedq_common.models import keeping_globals, seed_globals
 from fedq_common.seeds import derive_seed
 from fedq_common.tensors import Tensors
+from fedq_protos.data import PAD
 from fedq_protos.names import Code
 from fedq_protos.settings import unknown
 
 Plan = Sequence[tuple[int, Sequence[int]]]
+# How items become a batch. With None they are stacked, and must be of one shape.
+Collate = Callable[[list[Any]], Any] | Literal["pad"] | None
 
 _SPLITS = ("train", "test", "validation")
 # torchvision's classes whose items carry `targets` unchanged. A subclass might do otherwise.
@@ -53,44 +65,86 @@ def load_splits(factory: Code, args: Mapping[str, Any], seed: int) -> dict[str, 
     return splits
 
 
-def load_batches(dataset: Dataset[Any], plan: Plan, workers: int) -> Iterator[Tensors]:
+def collate_of(named: Code | str | None) -> Collate:
+    if named is None or named == PAD:
+        return None if named is None else "pad"
+    return code.load(named if isinstance(named, Code) else code.identify(named))
+
+
+def load_batches(
+    dataset: Dataset[Any], plan: Plan, workers: int, collate: Collate = None
+) -> Iterator[Tensors]:
     """A batch for each seed and its rows, with the same bits for any number of subprocesses."""
-    batches = _Batches(dataset, plan)
+    batches = _Batches(dataset, plan, collate)
     with _prefetched(batches, workers) as results:
         for index, result in enumerate(results):
             batch = batches.load(index) if result is None else result
-            yield {name: torch.from_numpy(array).clone() for name, array in batch.items()}
+            yield as_tensors(batch)
+
+
+def as_tensors(batch: Columns) -> Tensors:
+    return {name: torch.from_numpy(array).clone() for name, array in batch.items()}
+
+
+def first_batch(dataset: Dataset[Any], collate: Collate) -> Columns:
+    return _Batches(dataset, [(0, [0])], collate).load(0)
+
+
+def collated(items: list[Any], collate: Callable[[list[Any]], Any], seed: int) -> Columns:
+    with _own_randomness(seed):
+        return columns_of_batch(collate(items), len(items))
 
 
 def labels_of(dataset: Dataset[Any]) -> Array:
     if (listed := _listed_labels(dataset)) is not None:
         return listed
     with _own_randomness(_WHOLE_PASS_SEED):
-        labels = (Columns({TARGET: item[TARGET]}) for item in _checked(_numbered(dataset)))
-        return _spilled(labels, None)[TARGET].copy()
+        items = _checked(_numbered(dataset), in_shape=False)
+        labels = (Columns({TARGET: labels_in(item)}) for item in items)
+        return _spilled(_checked(enumerate(labels)), None)[TARGET].copy()
 
 
-def spill(dataset: Dataset[Any], source: str, scratch: Path) -> Table:
+def labels_in(columns: Mapping[str, Array]) -> Array:
+    if TARGET not in columns:
+        raise InvalidInput("only an iid partition can divide examples that have no single label")
+    return columns[TARGET]
+
+
+def spill(dataset: Dataset[Any], source: str, scratch: Path, collate: str | None = None) -> Table:
     """All items, for which random transforms are drawn once."""
     with _own_randomness(_WHOLE_PASS_SEED):
-        return Table(source, _spilled(_checked(_numbered(dataset)), scratch))
+        numbered = _numbered(dataset)
+        items = _to_pad(numbered) if collate == PAD else _checked(numbered, in_shape=not collate)
+        return _table_of(items, source, scratch, any_shapes=bool(collate))
+
+
+def _table_of(
+    items: Iterator[Columns], source: str, scratch: Path | None, *, any_shapes: bool
+) -> Table:
+    if (first := next(items, None)) is None:
+        return Table(source, _spilled([], scratch))
+    columns = (padded_columns if any_shapes else _spilled)(chain([first], items), scratch)
+    is_usual = first.structure == usual_structure(columns)
+    return Table(source, columns, structure=None if is_usual else first.structure)
 
 
 @dataclass
-class _Stored(Dataset[Columns]):
-    columns: dict[str, Array]
+class _Stored(Dataset[Any]):
+    table: Table
 
     def __len__(self) -> int:
-        return len(self.columns[TARGET])
+        return self.table.rows
 
-    def __getitem__(self, row: int) -> Columns:
-        return Columns({name: column[row] for name, column in self.columns.items()})
+    def __getitem__(self, row: int) -> Any:
+        (item,) = items_in(self.table.take(slice(row, row + 1)), self.table.structure)
+        return item
 
 
 @dataclass
 class _Batches(Dataset[Columns | None]):
     dataset: Dataset[Any]
     plan: Plan
+    collate: Collate
 
     def __len__(self) -> int:
         return len(self.plan)
@@ -105,7 +159,10 @@ class _Batches(Dataset[Columns | None]):
     def load(self, index: int) -> Columns:
         seed, rows = self.plan[index]
         with _own_randomness(seed):
-            return stacked(list(_checked((row, self.dataset[row]) for row in map(int, rows))))
+            items = ((row, self.dataset[row]) for row in map(int, rows))
+            if callable(self.collate):
+                return columns_of_batch(self.collate([item for _, item in items]), len(rows))
+            return padded_batch([*_to_pad(items)]) if self.collate else stacked([*_checked(items)])
 
 
 @contextmanager
@@ -151,7 +208,8 @@ def _own_randomness(seed: int) -> Iterator[None]:
 
 def _indexable(dataset: Any, factory: str) -> Any:
     if isinstance(dataset, IterableDataset):
-        return _Stored(_spilled(_checked(enumerate(dataset)), None))
+        items = _checked(enumerate(dataset), in_shape=False)
+        return _Stored(_table_of(items, factory, None, any_shapes=True))
     is_plain = isinstance(dataset, tuple | list | str | Mapping | Tensor | np.ndarray)
     if is_plain or not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise InvalidInput(
@@ -167,12 +225,19 @@ def _numbered(dataset: Any) -> Iterator[tuple[int, Any]]:
     return ((row, dataset[row]) for row in range(len(dataset)))
 
 
-def _checked(items: Iterable[tuple[int, Any]]) -> Iterator[Columns]:
+def _to_pad(items: Iterable[tuple[int, Any]]) -> Iterator[Columns]:
+    first = None
+    for columns in _checked(items, in_shape=False):
+        require_paddable(first := first or columns, columns)
+        yield with_token_mask(columns)
+
+
+def _checked(items: Iterable[tuple[int, Any]], *, in_shape: bool = True) -> Iterator[Columns]:
     first = None
     for row, item in items:
         columns = columns_of(item, row)
         first = first or columns
-        check_alike(first, columns, row)
+        check_alike(first, columns, row, in_shape=in_shape)
         yield columns
 
 

@@ -1,6 +1,7 @@
 """Folders of images, with a sub-folder for each class."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from itertools import chain
 from pathlib import Path
@@ -13,7 +14,7 @@ from PIL import Image
 from fedq_common.data.arrays import Array, Spill
 from fedq_common.data.columns import INPUT, TARGET
 from fedq_common.data.labels import Classes, noted, tidy
-from fedq_common.data.pixels import FORMATS, MODES, Picture, Unfit, picture_in
+from fedq_common.data.pixels import FORMATS, MODES, Unfit, picture_in
 from fedq_common.data.table import Table
 from fedq_common.errors import InvalidInput, one_line
 from fedq_protos.data import PREDICT, Layout, ReadOptions
@@ -54,7 +55,7 @@ class ImageFolder:
                 raise InvalidInput(f"{path} holds splits, not classes; name one, such as {folder}")
 
     def files(self) -> list[Path]:
-        return [file for folder in self.folders for file in _files_under(folder)]
+        return [file for folder in self.folders for file in files_under(folder)]
 
     def inspect(self, reading: ReadOptions) -> Layout:
         names = [tidy(folder.name) for folder in self.folders]
@@ -63,16 +64,29 @@ class ImageFolder:
         return Layout(classes=sorted(set(names)))
 
     def read(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
-        files = [list(_files_under(folder)) for folder in self.folders]
+        files = [list(files_under(folder)) for folder in self.folders]
         y = np.repeat(self._indices(layout.classes or []), [len(each) for each in files])
-        x = self._stack(chain(*files), reading, scratch)
+        x = Pictures(self.path).stack(chain(*files), reading, scratch)
         return Table(str(self.path), {INPUT: x, TARGET: y}, 255.0)
 
     def read_inputs(self, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
-        x = self._stack(_files_under(self.path), reading, scratch)
+        x = Pictures(self.path).stack(files_under(self.path), reading, scratch)
         return Table(str(self.path), {INPUT: x}, 255.0)
 
-    def _stack(self, files: Iterator[Path], reading: ReadOptions, scratch: Path) -> Array:
+    def _indices(self, classes: list[str]) -> Array:
+        def complain(position: int, cause: str) -> InvalidInput:
+            return InvalidInput(f"{self.path}, sub-folder {position + 1} by name: {cause}")
+
+        return Classes(classes, complain).indices([folder.name for folder in self.folders])
+
+
+class Pictures:
+    """Decodes the images under one folder into an array on disk."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def stack(self, files: Iterator[Path], reading: ReadOptions, scratch: Path) -> Array:
         shape = reading.shape
         if shape is not None and (len(shape) != 3 or shape[0] not in MODES):
             raise InvalidInput(
@@ -83,7 +97,10 @@ class ImageFolder:
         x.append(np.empty((0, *(shape or (3, 1, 1))), np.uint8))
         depths, transparent, blank = set(), 0, 0
         for file in files:
-            pixels, bits, loses_alpha, is_only_alpha = self._picture(file, x.rows, reading)
+            with self.blaming(file, x.rows):
+                pixels, bits, loses_alpha, is_only_alpha = picture_in(
+                    file, shape, reading.divide_by
+                )
             depths.add(bits)
             transparent, blank = transparent + loses_alpha, blank + is_only_alpha
             if reading.divide_by not in (None, 255) and len(depths) > 1:
@@ -115,15 +132,10 @@ class ImageFolder:
             )
         return x.finish()
 
-    def _indices(self, classes: list[str]) -> Array:
-        def complain(position: int, cause: str) -> InvalidInput:
-            return InvalidInput(f"{self.path}, sub-folder {position + 1} by name: {cause}")
-
-        return Classes(classes, complain).indices([folder.name for folder in self.folders])
-
-    def _picture(self, file: Path, row: int, reading: ReadOptions) -> Picture:
+    @contextmanager
+    def blaming(self, file: Path, row: int) -> Iterator[None]:
         try:
-            return picture_in(file, reading.shape, reading.divide_by)
+            yield
         except Unfit as error:
             raise self._complaint(file, row, str(error)) from None
         except Image.DecompressionBombError:
@@ -163,9 +175,9 @@ def _hides_images(folder: Path) -> bool:
     ) or any(_hides_images(entry) for entry in _entries(folder) if entry.is_dir())
 
 
-def _files_under(folder: Path) -> Iterator[Path]:
+def files_under(folder: Path) -> Iterator[Path]:
     for entry in _entries(folder):
         if entry.is_dir():
-            yield from _files_under(entry)
+            yield from files_under(entry)
         elif entry.suffix.lower() not in _NOTES:
             yield entry

@@ -1,6 +1,6 @@
 """The items of a user's dataset as named columns."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,10 +9,9 @@ from PIL import Image
 from torch import Tensor
 
 from fedq_common.data.arrays import Array, torch_dtype_for
-from fedq_common.data.columns import INPUT, TARGET, WEIGHT
+from fedq_common.data.columns import TARGET, input_columns
+from fedq_common.data.structure import Structure, flattened
 from fedq_common.errors import InvalidInput
-
-_LABEL_KEYS = ("labels", "label")
 
 
 class Columns(dict[str, Array]):
@@ -20,22 +19,29 @@ class Columns(dict[str, Array]):
 
     # Those made from images that have more than 8 bits, and so were not scaled.
     deep: frozenset[str] = frozenset()
+    structure: Structure = None
 
 
 def columns_of(item: Any, row: int) -> Columns:
-    if isinstance(item, Columns):
-        return item
-    where = f"item {row} of the dataset"
-    if isinstance(item, Mapping) and (key := next((k for k in _LABEL_KEYS if k in item), None)):
-        item = ({name: value for name, value in item.items() if name != key}, item[key])
-    if not isinstance(item, tuple | list) or len(item) not in (2, 3):
-        raise InvalidInput(
-            f"{where} is a {type(item).__name__} that is neither (x, y), (x, y, weight) "
-            'nor a dict with the key "labels"'
-        )
-    if not (inputs := _inputs(item[0])):
+    return item if isinstance(item, Columns) else _columns(item, f"item {row} of the dataset")
+
+
+def columns_of_batch(batch: Any, rows: int) -> Columns:
+    """Of what the user's collate function has returned."""
+    columns = _columns(batch, "the batch from `collate`", is_batch=True)
+    for name, value in columns.items():
+        if value.shape[:1] != (rows,):
+            raise InvalidInput(
+                f"`collate` gave {name} the shape {value.shape} for {rows} items; "
+                "each tensor of a batch needs one row for each item"
+            )
+    return columns
+
+
+def _columns(item: Any, where: str, *, is_batch: bool = False) -> Columns:
+    values, structure = flattened(item, is_batch=is_batch)
+    if not input_columns(values):
         raise InvalidInput(f"{where} has no input")
-    values = inputs | dict(zip((TARGET, WEIGHT), item[1:], strict=False))
     columns = Columns(
         {
             name: _array(value, f"{name} in {where}", is_label=name == TARGET)
@@ -43,12 +49,11 @@ def columns_of(item: Any, row: int) -> Columns:
         }
     )
     columns.deep = frozenset(name for name, value in values.items() if _is_deep(value))
-    if WEIGHT in columns:
-        columns[WEIGHT] = _weight(columns[WEIGHT], where)
+    columns.structure = structure
     return columns
 
 
-def check_alike(first: Columns, other: Columns, row: int) -> None:
+def check_alike(first: Columns, other: Columns, row: int, *, in_shape: bool = True) -> None:
     if first.keys() != other.keys():
         raise InvalidInput(
             f"item {row} of the dataset has {', '.join(other)}, but others have {', '.join(first)}"
@@ -59,26 +64,19 @@ def check_alike(first: Columns, other: Columns, row: int) -> None:
             "the dataset shows; only 8-bit ones are divided by 255, so scale all in a transform"
         )
     for name, value in other.items():
-        if value.shape != first[name].shape:
+        if value.ndim != first[name].ndim or (in_shape and value.shape != first[name].shape):
             raise InvalidInput(
                 f"{name} has shape {value.shape} in item {row} of the dataset but "
                 f"{first[name].shape} in others; resize or pad all items to one shape"
+                + ', or set collate = "pad"'
+                * in_shape
             )
 
 
 def stacked(items: Sequence[Columns]) -> Columns:
-    return Columns({name: np.stack([item[name] for item in items]) for name in items[0]})
-
-
-def _inputs(x: Any) -> dict[str, Any]:
-    if isinstance(x, Mapping):
-        return {f"{INPUT}.{name}": value for name, value in x.items()}
-    # A list of plain numbers, such as token ids, is a single input.
-    if isinstance(x, tuple | list) and any(
-        isinstance(part, Tensor | np.ndarray | Image.Image) for part in x
-    ):
-        return {INPUT: x[0]} if len(x) == 1 else {f"{INPUT}.{i}": part for i, part in enumerate(x)}
-    return {INPUT: x}
+    batch = Columns({name: np.stack([item[name] for item in items]) for name in items[0]})
+    batch.structure = items[0].structure
+    return batch
 
 
 def _array(value: Any, name: str, *, is_label: bool) -> Array:
@@ -120,11 +118,3 @@ def _pixels(image: Image.Image, name: str, *, is_label: bool) -> Array:
 def _is_grey(image: Image.Image) -> bool:
     """Whether each index is its own colour's brightness."""
     return bool((np.asarray(image.convert("RGBA"))[..., :3] == np.asarray(image)[..., None]).all())
-
-
-def _weight(weight: Array, where: str) -> Array:
-    if weight.size != 1 or weight.item() < 0:
-        raise InvalidInput(
-            f"the third part of {where} is its weight, which must be one number and not negative"
-        )
-    return weight.reshape(()).astype(weight.dtype if weight.dtype.kind == "f" else np.float64)

@@ -18,33 +18,46 @@ from fedq_common.data.delimited import Delimited
 from fedq_common.data.idx import IMAGES_NAME, Idx
 from fedq_common.data.images import ImageFolder
 from fedq_common.data.labels import noted
+from fedq_common.data.masks import MaskedImages
 from fedq_common.data.parquet import Parquet
 from fedq_common.data.source import Source
 from fedq_common.data.table import Table
+from fedq_common.data.text import TextRows
+from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput, one_line
 from fedq_protos.data import PREDICT, Layout, ReadOptions
+from fedq_protos.sources import ImagesAndMasks
+
+Place = Path | str | ImagesAndMasks
 
 
-def files_of(path: Path, split: str) -> list[Path]:
+def files_of(path: Place, split: str) -> list[Path]:
     """Every file that `path` stands for, in a stable order."""
     with _opened(path, split, ReadOptions()) as source:
         return source.files()
 
 
-def is_table(path: Path, split: str) -> bool:
+def is_table(path: Place, split: str) -> bool:
     with _opened(path, split, ReadOptions()) as source:
         return isinstance(source, Delimited | Parquet)
 
 
-def inspect(path: Path, split: str, reading: ReadOptions) -> Layout:
+def inspect(path: Place, split: str, reading: ReadOptions) -> Layout:
     """The source's own features and classes. With no rows, its classes are an empty list."""
     with _opened(path, split, reading) as source:
         return source.inspect(reading)
 
 
-def read(path: Path, split: str, reading: ReadOptions, layout: Layout, scratch: Path) -> Table:
+def read(
+    path: Place,
+    split: str,
+    reading: ReadOptions,
+    layout: Layout,
+    scratch: Path,
+    tokenizer: Tokenizer | None = None,
+) -> Table:
     """The source in the agreed layout. What cannot be mapped in place is spilled to `scratch`."""
-    with _opened(path, split, reading) as source:
+    with _opened(path, split, reading, tokenizer) as source:
         table = (source.read_inputs if split == PREDICT else source.read)(reading, layout, scratch)
     if reading.shape is not None:
         table = _reshaped(table, reading.shape)
@@ -52,10 +65,12 @@ def read(path: Path, split: str, reading: ReadOptions, layout: Layout, scratch: 
 
 
 @contextmanager
-def _opened(path: Path, split: str, reading: ReadOptions) -> Iterator[Source]:
+def _opened(
+    path: Place, split: str, reading: ReadOptions, tokenizer: Tokenizer | None = None
+) -> Iterator[Source]:
     try:
-        source = _source_at(path, split)
-        for key in source.foreign_keys:
+        source = _source_at(path, split, tokenizer)
+        for key in (*source.foreign_keys, *(() if isinstance(source, TextRows) else ("text",))):
             if getattr(reading, key) is not None:
                 raise InvalidInput(f"{path}: `{key}` does not apply to {source.kind}")
         yield source
@@ -79,8 +94,10 @@ def _opened(path: Path, split: str, reading: ReadOptions) -> Iterator[Source]:
         raise InvalidInput(f"cannot read {path}: {error}") from error
 
 
-def _source_at(path: Path, split: str) -> Source:
-    if path.is_dir():
+def _source_at(place: Place, split: str, tokenizer: Tokenizer | None) -> Source:
+    if isinstance(place, ImagesAndMasks):
+        return MaskedImages(place)
+    if (path := Path(place)).is_dir():
         holds_idx = any(file.is_file() for file in path.glob("*images[-.]idx[0-9]*"))
         return Idx(path, split) if holds_idx else ImageFolder(path, split)
     if not path.is_file():
@@ -94,11 +111,13 @@ def _source_at(path: Path, split: str) -> Source:
         return Delimited(path)
     if name.endswith((".parquet", ".pq")):
         return Parquet(path)
+    if name.endswith((".jsonl", ".ndjson")):
+        return TextRows(path, tokenizer)
     if IMAGES_NAME.search(path.name):
         return Idx(path, split)
     raise InvalidInput(
         f"{path} is in no format that fedq reads: .npz, .safetensors, .csv, .tsv, .parquet, "
-        "IDX images named like train-images-idx3-ubyte.gz, or a folder of images"
+        ".jsonl, IDX images named like train-images-idx3-ubyte.gz, or a folder of images"
     )
 
 

@@ -1,12 +1,13 @@
 """Examples as named columns on disk, and the safetensors files in which they travel."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from pydantic import TypeAdapter
+from pydantic import JsonValue, TypeAdapter
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
@@ -32,7 +33,7 @@ _CODES = {
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 _DTYPES = {code: np.dtype(name) for name, code in _CODES.items()} | {"BF16": BFLOAT16}
 _LENGTH_BYTES = 8
-_NUMBERING = "numbering"
+_NUMBERING, _STRUCTURE = "numbering", "structure"
 
 
 class Table(NamedTuple):
@@ -41,6 +42,8 @@ class Table(NamedTuple):
     divide_by: float = 1.0
     # The number of each class by name, if the examples came from a Dataset that says so.
     numbering: dict[str, int] | None = None
+    # How its items nest their columns, unless that is as for a file.
+    structure: JsonValue = None
 
     @property
     def rows(self) -> int:
@@ -57,7 +60,8 @@ class Table(NamedTuple):
         kinds = list(_CODES)
         columns = sorted(self.columns.items(), key=lambda c: (kinds.index(c[1].dtype.name), c[0]))
         with path.open("wb") as file:
-            file.write(_header(columns, count, self.numbering))
+            notes = {_NUMBERING: self.numbering, _STRUCTURE: self.structure}
+            file.write(_header(columns, count, notes))
             for _, column in columns:
                 for part in chunks(column, count):
                     file.write(column[part if rows is None else rows[part]].tobytes())
@@ -65,7 +69,14 @@ class Table(NamedTuple):
 
 def open_table(path: Path) -> Table:
     """A file that `Table.write` made."""
-    return Table(str(path), map_safetensors(path))
+    return Table(str(path), map_safetensors(path), structure=structure_in(path))
+
+
+def structure_in(path: Path) -> JsonValue:
+    with safe_open(path, "numpy") as file:
+        return TypeAdapter[JsonValue](JsonValue).validate_json(
+            (file.metadata() or {}).get(_STRUCTURE, "null")
+        )
 
 
 def numbering_in(path: Path) -> dict[str, int]:
@@ -104,10 +115,10 @@ def _fresh(array: Array) -> Tensor:
     return tensor
 
 
-def _header(columns: list[tuple[str, Array]], rows: int, numbering: dict[str, int] | None) -> bytes:
+def _header(columns: list[tuple[str, Array]], rows: int, notes: Mapping[str, object]) -> bytes:
     entries: dict[str, object] = {}
-    if numbering:
-        entries["__metadata__"] = {_NUMBERING: json.dumps(numbering)}
+    if metadata := {key: json.dumps(note) for key, note in notes.items() if note}:
+        entries["__metadata__"] = metadata
     start = 0
     for name, column in columns:
         end = start + rows * column[:1].nbytes

@@ -11,6 +11,7 @@ from fedq_common.errors import one_line
 from fedq_common.forms import builders, hugging_face, likeness
 from fedq_common.forms.code_form import load_code
 from fedq_common.forms.graph_form import load_graph
+from fedq_common.layer_names import freeze
 from fedq_common.models import build_model, keeping_globals, seed_globals
 from fedq_protos.forms import CodeForm, Form, GraphForm, RecipeForm
 from fedq_protos.names import Blob
@@ -48,6 +49,12 @@ def why_unavailable(form: RecipeForm) -> str | None:
 
 
 def _built(form: RecipeForm, seed: int) -> nn.Module:
+    model = _from_factory(form, seed)
+    freeze(model, form.freeze)
+    return model
+
+
+def _from_factory(form: RecipeForm, seed: int) -> nn.Module:
     if form.factory.name != builders.TRANSFORMERS:
         return build_model(form.factory, form.args, seed)
     if reason := _why_not_imported(form):

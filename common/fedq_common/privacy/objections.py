@@ -12,7 +12,9 @@ from fedq_common.strategies import strategy_named, takes_the_mean
 from fedq_protos.forms import Form, GraphForm
 from fedq_protos.job import Job
 from fedq_protos.sources import HELD_OUT
+from fedq_protos.tasks import LIGHTNING
 
+MASKS_MUST_SAY = "one mask could change how all are read; set binary = true or false beside `masks`"
 _MAX_NAMED = 5
 _USE_GROUP_NORM = "use GroupNorm in its place, as opacus.validators.ModuleValidator.fix(model) does"
 
@@ -65,18 +67,48 @@ def job_objections(job: Job) -> Iterator[str]:
         held_out = getattr(job.data, split)
         if held_out and Path(held_out).resolve() in trained and not job.privacy.noises_metrics:
             yield f"data.{split} is also a training file, and its scores would have no noise"
+    if job.model.flower:
+        yield "a Flower client does its own training and weighing; remove model.flower"
+    if job.train.loss.is_balanced:
+        yield 'the classes would be counted without noise; list weights in place of "balanced"'
+    if job.privacy.noises_metrics:
+        for key in _exact_scoring_keys(job):
+            yield f"only the job's loss and accuracy can be noised, in every round; remove {key}"
     if job.privacy.unit == "record":
+        yield from _by_record_objections(job)
         if not job.train.shuffle:
             yield "its batches are drawn at random; remove train.shuffle"
         return
     strategy, name = strategy_named(job.strategy), f"the strategy {job.strategy.name}"
     if not takes_the_mean(strategy):
         yield f"{name} looks at each client's update, where only their noised mean may be used"
-    if strategy.extras:
-        yield f"{name} would release its clients' {strategy.extras[0]} without noise"
+    for further in (*strategy.extras, *strategy.scalars)[:1]:
+        yield f"{name} would release its clients' {further} without noise"
     if strategy.results_per_round(job):
         yield f"{name} counts clients as they arrive, which is not a random sample"
     if job.personal:
         yield "personal layers would be released without noise; remove [personal]"
     if job.round.deadline:
         yield "one client could decide whether another is counted; remove round.deadline"
+
+
+def _exact_scoring_keys(job: Job) -> Iterator[str]:
+    used = {
+        "evaluate.metrics": job.evaluate.further_metrics,
+        "evaluate.step": job.evaluate.step,
+        "evaluate.every": job.evaluate.every > 1,
+    }
+    return (key for key, is_used in used.items() if is_used)
+
+
+def _by_record_objections(job: Job) -> Iterator[str]:
+    if job.train.fit:
+        yield "DP-SGD needs the loop, which train.fit owns; use train.step"
+    if job.train.step == LIGHTNING:
+        yield 'with step = "lightning", hooks and logs would see the records; use a step function'
+    if job.train.loss.name == "cox":
+        yield "the loss cox compares records, but DP-SGD runs each alone"
+    if job.data.collate:
+        yield "with data.collate, a record's shape would depend on the others; pad them all alike"
+    if job.data.finds_mask_values:
+        yield f"{MASKS_MUST_SAY} in data.train"

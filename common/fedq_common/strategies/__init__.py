@@ -3,6 +3,7 @@
 from functools import cache
 from importlib.metadata import entry_points
 
+from fedq_common import code
 from fedq_common.code import Unavailable
 from fedq_common.errors import one_line
 from fedq_common.strategies.base import Strategy
@@ -11,6 +12,7 @@ from fedq_common.strategies.fed_avg_m import FedAvgM
 from fedq_common.strategies.fed_avg_u import FedAvgU
 from fedq_common.strategies.fed_avg_w import FedAvgW
 from fedq_common.strategies.fed_buff import FedBuff
+from fedq_common.strategies.fed_nova import FedNova
 from fedq_common.strategies.fed_opt import FedAdagrad, FedAdam, FedYogi
 from fedq_common.strategies.fed_prox import FedProx
 from fedq_common.strategies.fed_scr import FedScr
@@ -19,8 +21,9 @@ from fedq_common.strategies.robust import Median, TrimmedMean
 from fedq_common.strategies.scaffold import Scaffold
 from fedq_common.updates.transforms import transforms_of
 from fedq_protos.job import Job
+from fedq_protos.names import Code
 from fedq_protos.settings import unknown
-from fedq_protos.tasks import Named
+from fedq_protos.tasks import LIGHTNING, Named
 
 ENTRY_POINTS = "fedq.strategies"
 
@@ -39,11 +42,18 @@ BUILT_IN: dict[str, type[Strategy]] = {
     "median": Median,
     "trimmed_mean": TrimmedMean,
     "fed_buff": FedBuff,
+    "fed_nova": FedNova,
 }
 
 
-def strategy_named(named: Named) -> Strategy:
-    """Raises Unavailable for the name, and pydantic's ValidationError for the parameters."""
+def strategy_named(named: Named, version: Code | None = None) -> Strategy:
+    """Raises Unavailable for the name, and pydantic's ValidationError for the parameters.
+
+    A name of the form module:Class is imported, so the caller must have the right to.
+    """
+    if ":" in named.name:
+        found = code.load(version or code.identify(named.name))
+        return _checked(found, named.name).model_validate(named.args)
     return (BUILT_IN.get(named.name) or _plugged_in(named.name)).model_validate(named.args)
 
 
@@ -56,6 +66,10 @@ def _plugged_in(name: str) -> type[Strategy]:
         found = installed[name].load()
     except Exception as error:
         raise Unavailable(f"cannot load the strategy {name!r}: {one_line(error)}") from error
+    return _checked(found, name)
+
+
+def _checked(found: object, name: str) -> type[Strategy]:
     if not (isinstance(found, type) and issubclass(found, Strategy)):
         raise Unavailable(f"the strategy {name!r} is not a subclass of fedq.strategies.Strategy")
     if missing := sorted(found.__abstractmethods__):
@@ -69,13 +83,17 @@ def takes_the_mean(strategy: Strategy) -> bool:
 
 def adopts_the_merge(strategy: Strategy) -> bool:
     """Its server half only passes on the combined uploads as the new weights."""
-    return type(strategy).server_update is FedAvgW.server_update and not strategy.extras
+    return type(strategy).server_update is FedAvgW.server_update and not (
+        strategy.extras or strategy.scalars
+    )
 
 
 def why_not_summed(strategy: Strategy, job: Job) -> str | None:
     """Why a worker may not add several clients' updates together before uploading."""
     if job.data.sites:
         return "private sites train one client at a time"
+    if job.model.flower:
+        return "each Flower client says what its update weighs"
     if job.privacy:
         return "under [privacy] each client has its own noise or clipping"
     if not takes_the_mean(strategy):
@@ -92,4 +110,11 @@ def objection(strategy: Strategy, job: Job) -> str | None:
         return "it compresses its own uploads; remove [compression]"
     if (job.round.clients_per_task or 1) > 1 and (reason := why_not_summed(strategy, job)):
         return f"{reason}; remove round.clients_per_task"
+    if strategy.needs_the_loop and (job.train.fit or job.model.flower):
+        key = "train.fit" if job.train.fit else "model.flower"
+        return f"it has a part in each step, but with {key} the loop is not fedq's; use train.step"
+    if strategy.uploads == "gradients" and job.train.step == LIGHTNING:
+        return "the coordinator steps the job's optimizer, and not the module's"
+    if strategy.uploads == "gradients" and job.train.schedule.unit == "step":
+        return 'its optimizer steps once a round; remove the schedule\'s unit = "step"'
     return strategy.objection(job)

@@ -5,13 +5,17 @@ frozen tensors and personal layers never reach `local_update` or `server_update`
 """
 
 from abc import abstractmethod
-from typing import ClassVar, Literal, Protocol
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal, Protocol
 
+import torch
 from torch import Tensor
 
-from fedq_common.tensors import Tensors
+from fedq_common.tensors import Spec, Tensors
 from fedq_protos.job import Job
 from fedq_protos.settings import Settings
+
+SCALAR = "scalar"
 
 
 class Client(Protocol):
@@ -23,6 +27,14 @@ class Client(Protocol):
     @property
     def steps(self) -> int:
         """How many batches the round has."""
+
+    @property
+    def optimizer_steps(self) -> int:
+        """Fewer than `steps` with train.accumulate."""
+
+    @property
+    def optimizer(self) -> Mapping[str, Any]:
+        """The job's train.optimizer, without the learning rates."""
 
     @property
     def start(self) -> Tensors:
@@ -98,6 +110,8 @@ class Strategy(Settings):
     uploads: ClassVar[Literal["weights", "change", "gradients"]] = "change"
     # For each of these, `local_update` returns a further tensor "<extra>/<name>" per parameter.
     extras: ClassVar[tuple[str, ...]] = ()
+    # For each of these, `local_update` returns one number as "scalar/<name>". None is compressed.
+    scalars: ClassVar[tuple[str, ...]] = ()
     # The upload is sparse or coarse, and worth packing.
     compresses: ClassVar[bool] = False
 
@@ -118,6 +132,16 @@ class Strategy(Settings):
         """Return the new global weights."""
 
     # The rest is not part of the public interface.
+
+    @property
+    def needs_the_loop(self) -> bool:
+        """Whether it has a part in each step, which a client with a loop of its own cannot give."""
+        return self.uploads == "gradients" or type(self).gradient_term is not Strategy.gradient_term
+
+    def further_specs(self, parameters: Mapping[str, Spec]) -> dict[str, Spec]:
+        """Of what it uploads besides a tensor for each parameter."""
+        extras = {f"{extra}/{k}": spec for extra in self.extras for k, spec in parameters.items()}
+        return extras | {f"{SCALAR}/{name}": Spec(torch.float64, ()) for name in self.scalars}
 
     def objection(self, job: Job) -> str | None:
         """Why this strategy makes no sense for the job, if it does not."""

@@ -10,7 +10,7 @@ from pydantic import PositiveFloat, model_validator
 from fedq_common.strategies.base import Server
 from fedq_common.strategies.fed_avg_u import FedAvgU
 from fedq_common.tensors import Tensors
-from fedq_protos.job import BelowOne
+from fedq_protos.settings import BelowOne
 
 
 class FedAvgM(FedAvgU):

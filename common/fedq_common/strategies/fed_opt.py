@@ -12,7 +12,7 @@ from torch import Tensor
 from fedq_common.strategies.base import Server
 from fedq_common.strategies.fed_avg_u import FedAvgU
 from fedq_common.tensors import Tensors
-from fedq_protos.job import BelowOne
+from fedq_protos.settings import BelowOne
 
 
 class _FedOpt(FedAvgU):

@@ -9,7 +9,7 @@ from fedq_common.strategies.base import Client
 from fedq_common.strategies.fed_avg_u import FedAvgU
 from fedq_common.tensors import Tensors
 from fedq_common.updates.compression import with_error_feedback
-from fedq_protos.job import BelowOne
+from fedq_protos.settings import BelowOne
 
 
 class FedScr(FedAvgU):

@@ -8,7 +8,7 @@ from torch import Tensor
 from fedq_common.strategies.base import Client, Server, Strategy
 from fedq_common.tensors import Tensors
 from fedq_common.updates.compression import largest, with_error_feedback
-from fedq_protos.job import BelowOne
+from fedq_protos.settings import BelowOne
 
 
 class FedStc(Strategy):

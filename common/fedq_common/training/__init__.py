@@ -1,1 +1,1 @@
-"""Losses, optimizers and precision, as a job names them."""
+"""Losses, optimizers, precision and the user's own step, as a job names them."""

@@ -1,70 +1,29 @@
-"""Losses, each with the accuracy that goes with it."""
+"""From a model and a batch to a loss, and to what can be scored."""
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from torch import Tensor
-from torch.nn import functional
+import torch
+from torch import Tensor, nn
 
 from fedq_common import code
-from fedq_common.data.columns import TARGET, WEIGHT
+from fedq_common.data.columns import IGNORED_LABEL, TARGET, WEIGHT, Call, call_for, rows_in
 from fedq_common.errors import InvalidInput
+from fedq_common.models import converted
 from fedq_common.tensors import Tensors
+from fedq_common.training.loss_functions import BUILT_IN, BuiltIn, OutputKind, Pair
 from fedq_protos.names import Code
+from fedq_protos.tasks import CallStyle, LossOptions
 
-IGNORED_LABEL = -100
-
-Pair = tuple[Tensor, Tensor]
-
-
-def _as_they_are(output: Tensor, targets: Tensor) -> Pair:
-    return output, targets
+_NO_OPTIONS = LossOptions()
 
 
-def _element_by_element(output: Tensor, targets: Tensor) -> Pair:
-    """Pair (N, 1) with (N,), where torch would broadcast to (N, N)."""
-    if output.squeeze().shape != targets.squeeze().shape:
-        raise InvalidInput(
-            f"the model's output has shape {tuple(output.shape[1:])} for each example, "
-            f"but its target has {tuple(targets.shape[1:])}"
-        )
-    return output, targets.reshape(output.shape)
-
-
-def _each_with_the_next(output: Tensor, tokens: Tensor) -> Pair:
-    if output.shape[:-1] != tokens.shape or output.ndim != 3:
-        raise InvalidInput(
-            "next_token needs scores of shape (length, vocabulary) and y of shape (length,) for "
-            f"each example, not {tuple(output.shape[1:])} and {tuple(tokens.shape[1:])}"
-        )
-    following = functional.pad(tokens[:, 1:], (0, 1), value=IGNORED_LABEL)
-    return output.flatten(0, 1), following.flatten()
-
-
-def _class_hits(output: Tensor, targets: Tensor) -> Tensor:
-    labels = targets.argmax(1) if targets.is_floating_point() else targets
-    return (output.argmax(1) == labels).float().masked_fill(labels == IGNORED_LABEL, math.nan)
-
-
-class _BuiltIn(NamedTuple):
-    pair: Callable[[Tensor, Tensor], Pair]
-    function: Callable[..., Tensor]
-    hits: Callable[[Tensor, Tensor], Tensor | None]
-
-
-_BUILT_IN = {
-    "cross_entropy": _BuiltIn(_as_they_are, functional.cross_entropy, _class_hits),
-    "nll": _BuiltIn(_as_they_are, functional.nll_loss, _class_hits),
-    "next_token": _BuiltIn(_each_with_the_next, functional.cross_entropy, _class_hits),
-    "bce": _BuiltIn(
-        _element_by_element,
-        functional.binary_cross_entropy_with_logits,
-        lambda output, targets: ((output > 0) == (targets > 0.5)).float(),
-    ),
-    "l2": _BuiltIn(_element_by_element, functional.mse_loss, lambda output, targets: None),
-}
+class Predictions(NamedTuple):
+    scores: Tensor
+    labels: Tensor
+    # None if only the shapes and types can tell.
+    kind: OutputKind | None = None
 
 
 def scores_in(output: Any, entry: str | int | None) -> Tensor:
@@ -86,68 +45,212 @@ def scores_in(output: Any, entry: str | int | None) -> Tensor:
     return scores
 
 
-@dataclass(frozen=True)
-class Objective:
-    rule: _BuiltIn | Callable[..., Tensor]
-    entry: str | int | None = None
-
-    def loss(self, output: Any, batch: Tensors) -> Tensor:
-        """The mean over the batch, of each example's loss times its weight if it has one."""
-        if not isinstance(self.rule, _BuiltIn):
-            chosen = output if self.entry is None else scores_in(output, self.entry)
-            return self.rule(chosen, *(batch[name] for name in (TARGET, WEIGHT) if name in batch))
-        pair = self._pair(self.rule, output, batch)
-        weights, labels = batch.get(WEIGHT), pair[1]
-        if weights is None and labels.is_floating_point():
-            return self.rule.function(*pair)
-        if weights is None:
-            total = self.rule.function(*pair, reduction="sum")
-        else:
-            losses = self.rule.function(*pair, reduction="none").reshape(len(weights), -1)
-            total = (losses * weights.reshape(-1, 1)).sum()
-            if labels.is_floating_point():
-                return total / losses.numel()
-        return total / _labelled(labels).clamp(min=1)  # Torch's mean over no label is NaN.
-
-    def terms(self, output: Any, batch: Tensors) -> Tensor | int:
-        """How much this batch's loss counts in the mean over several batches."""
-        if isinstance(self.rule, _BuiltIn) and not batch[TARGET].is_floating_point():
-            return _labelled(self._pair(self.rule, output, batch)[1])
-        return len(batch[TARGET])
-
-    def hits(self, output: Any, batch: Tensors) -> Tensor | None:
-        """1, 0 or NaN (ignored) for each prediction. None where accuracy means nothing."""
-        targets = batch[TARGET]
-        if isinstance(self.rule, _BuiltIn):
-            return self.rule.hits(*self._pair(self.rule, output, batch))
-        try:
-            scores = scores_in(output, self.entry)
-        except InvalidInput:  # The user's own loss takes any output.
-            return None
-        classifies = scores.ndim == 2 and scores.shape[1] > 1
-        labelled = targets.ndim == 1 and not targets.is_floating_point()
-        if not (classifies and labelled):
-            return None
-        # The loss has taken a label that is no class, so it ignores those.
-        is_class = (targets >= 0) & (targets < scores.shape[1])
-        return _class_hits(scores, targets.where(is_class, IGNORED_LABEL))
-
-    def _pair(self, rule: _BuiltIn, output: Any, batch: Tensors) -> Pair:
-        targets = batch[TARGET]
-        return rule.pair(with_batch_axis(scores_in(output, self.entry), len(targets)), targets)
-
-
 def with_batch_axis(scores: Tensor, rows: int) -> Tensor:
     """A model that ends in squeeze() drops the axis of a batch of one."""
     return scores[None] if rows == 1 and scores.shape[:1] != (1,) else scores
 
 
-def _labelled(labels: Tensor) -> Tensor:
-    return (labels != IGNORED_LABEL).sum()
+class Objective:
+    """As it is here, it calls the model and has nothing to say of the output."""
+
+    # The user's function or module, if there is one.
+    rule: object = None
+    entry: str | int | None = None
+    has_loss = True
+    # Whether the loss follows from the model's output alone, with no call of its own.
+    is_plain = False
+
+    def held(self) -> dict[str, object]:
+        """All that it may read or change in a step, by the name that messages give it."""
+        return {"loss": self.rule}
+
+    def move_to(self, device: torch.device) -> None:
+        if isinstance(self.rule, nn.Module):  # It may hold class weights.
+            converted(self.rule, device)
+
+    def call(self, batch: Tensors, style: CallStyle) -> Call:
+        return call_for(batch, style)
+
+    def output(self, model: nn.Module, batch: Tensors, style: CallStyle) -> Any:
+        args, kwargs = self.call(batch, style)
+        return model(*args, **kwargs)
+
+    def loss(self, output: Any, batch: Tensors) -> Tensor:
+        """The mean over the batch, of each example's loss times its weight if it has one."""
+        raise NotImplementedError
+
+    def terms(self, output: Any, batch: Tensors) -> Tensor | int:
+        """How much this batch's loss counts in the mean over several batches."""
+        return rows_in(batch)
+
+    def hits(self, output: Any, batch: Tensors) -> Tensor | None:
+        """1, 0 or NaN (ignored) for each prediction. None where accuracy means nothing."""
+        return None
+
+    def predictions(self, output: Any, batch: Tensors) -> Predictions:
+        return Predictions(self._scores(output, batch), batch[TARGET])
+
+    def numbers(self, output: Any) -> Tensors:
+        """Further figures for the history, each a mean over the batch."""
+        return {}
+
+    def begin_pass(self, model: nn.Module) -> None:
+        """Before a client's first batch, or the first that is scored."""
+
+    def end_pass(self, model: nn.Module) -> Tensors:
+        """Figures for all the batches since `begin_pass`."""
+        return {}
+
+    def _scores(self, output: Any, batch: Tensors) -> Tensor:
+        return with_batch_axis(scores_in(output, self.entry), rows_in(batch))
 
 
-def objective(loss: Code | str, entry: str | int | None = None) -> Objective:
+class BuiltInLoss(Objective):
+    is_plain = True
+
+    def __init__(self, built_in: BuiltIn, entry: str | int | None, options: LossOptions) -> None:
+        self._built_in, self.entry = built_in, entry
+        self._smoothing = {"label_smoothing": s} if (s := options.label_smoothing) else {}
+        given = {"weight": options.weight, "pos_weight": options.pos_weight}
+        self._weights = {key: torch.tensor(each) for key, each in given.items() if each}
+
+    def held(self) -> dict[str, object]:
+        return {"loss": self._weights}
+
+    def move_to(self, device: torch.device) -> None:
+        self._weights.update({key: each.to(device) for key, each in self._weights.items()})
+
+    def loss(self, output: Any, batch: Tensors) -> Tensor:
+        scores, labels = self._pair(output, batch)
+        options = self._smoothing | {key: self._fitted(key, scores) for key in self._weights}
+        function, weights = self._built_in.function, batch.get(WEIGHT)
+        is_by_label = self._built_in.is_by_label and not labels.is_floating_point()
+        if weights is None and not is_by_label:
+            return function(scores, labels, **options)
+        if weights is None:
+            total = function(scores, labels, reduction="sum", **options)
+        else:
+            losses = function(scores, labels, reduction="none", **options).reshape(len(weights), -1)
+            total = (losses * weights.reshape(-1, 1)).sum()
+            if not is_by_label:
+                return total / losses.numel()
+        counted = self._counted(labels)
+        return total / counted.where(counted > 0, 1)  # Torch's mean over no label is NaN.
+
+    def terms(self, output: Any, batch: Tensors) -> Tensor | int:
+        if self._built_in.is_by_label and not batch[TARGET].is_floating_point():
+            return self._counted(self._pair(output, batch)[1])
+        return batch[TARGET][:, 0].sum() if self._built_in is BUILT_IN["cox"] else rows_in(batch)
+
+    def hits(self, output: Any, batch: Tensors) -> Tensor | None:
+        scores, labels, kind = self.predictions(output, batch)
+        if kind == "values":
+            return None
+        right = scores.argmax(1) == labels if kind == "classes" else (scores > 0) == (labels > 0.5)
+        return right.float().masked_fill(labels == IGNORED_LABEL, math.nan)
+
+    def predictions(self, output: Any, batch: Tensors) -> Predictions:
+        scores, labels = self._pair(output, batch)
+        kind = self._built_in.kind or ("binary" if labels.is_floating_point() else "classes")
+        is_soft = kind == "classes" and labels.is_floating_point()
+        return Predictions(scores, labels.argmax(1) if is_soft else labels, kind)
+
+    def _pair(self, output: Any, batch: Tensors) -> Pair:
+        return self._built_in.pair(self._scores(output, batch), batch[TARGET])
+
+    def _fitted(self, key: str, scores: Tensor) -> Tensor:
+        weights, outputs = self._weights[key], scores.shape[1] if scores.ndim > 1 else 1
+        if len(weights) != outputs and (key, len(weights)) != ("pos_weight", 1):
+            raise InvalidInput(
+                f"train.loss.{key} has {len(weights)} numbers, but the model has {outputs} outputs"
+            )
+        if not torch.is_autocast_enabled(scores.device.type):
+            weights = weights.to(scores.dtype)
+        return weights if key == "weight" else weights.view(-1, *[1] * (scores.ndim - 2))
+
+    def _counted(self, labels: Tensor) -> Tensor:
+        counts = labels != IGNORED_LABEL
+        if (weights := self._weights.get("weight")) is None:
+            return counts.sum()
+        return (weights[labels.clamp(min=0)] * counts).sum()
+
+
+class OwnLoss(Objective):
+    is_plain = True
+
+    def __init__(self, function: Callable[..., Tensor], entry: str | int | None) -> None:
+        self.rule = self._function = function
+        self.entry = entry
+
+    def loss(self, output: Any, batch: Tensors) -> Tensor:
+        chosen = output if self.entry is None else scores_in(output, self.entry)
+        return self._function(chosen, *(batch[name] for name in (TARGET, WEIGHT) if name in batch))
+
+    def hits(self, output: Any, batch: Tensors) -> Tensor | None:
+        try:
+            return class_hits(scores_in(output, self.entry), batch[TARGET])
+        except InvalidInput:  # The user's own loss takes any output.
+            return None
+
+
+def class_hits(scores: Tensor, labels: Tensor) -> Tensor | None:
+    """If these look like a classifier's. A label that is no class is one that does not count."""
+    if scores.ndim != 2 or scores.shape[1] < 2 or labels.ndim != 1 or labels.is_floating_point():
+        return None
+    is_class = (labels >= 0) & (labels < scores.shape[1])
+    return (scores.argmax(1) == labels).float().masked_fill(~is_class, math.nan)
+
+
+class ModelsLoss(Objective):
+    """The model takes `labels=`, and returns its loss."""
+
+    def __init__(self, entry: str | int | None, like: str | None) -> None:
+        self.entry = entry
+        self._like = BuiltInLoss(BUILT_IN[like], entry, _NO_OPTIONS) if like else None
+
+    def call(self, batch: Tensors, style: CallStyle) -> Call:
+        args, kwargs = call_for(batch, style)
+        return Call(args, kwargs | ({"labels": batch[TARGET]} if TARGET in batch else {}))
+
+    def loss(self, output: Any, batch: Tensors) -> Tensor:
+        if WEIGHT in batch:
+            raise InvalidInput('with loss = "model", nothing would apply the examples\' weights')
+        loss = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+        if not isinstance(loss, Tensor):
+            raise InvalidInput(
+                'loss = "model" needs a model that takes `labels` and returns a `loss`, '
+                f"but this returns a {type(output).__name__} without one"
+            )
+        terms = self.terms(output, batch)
+        # Its mean over no label is NaN, although its gradients are zero.
+        return loss.where(terms > 0, 0) if isinstance(terms, Tensor) else loss
+
+    def terms(self, output: Any, batch: Tensors) -> Tensor | int:
+        return self._like.terms(output, batch) if self._like else rows_in(batch)
+
+    def hits(self, output: Any, batch: Tensors) -> Tensor | None:
+        return self._like.hits(output, batch) if self._like else None
+
+    def predictions(self, output: Any, batch: Tensors) -> Predictions:
+        if self._like:
+            return self._like.predictions(output, batch)
+        if self._scores(output, batch).ndim == 3:
+            raise InvalidInput(
+                "the model's loss is none that fedq knows, so it cannot tell which token each "
+                "output is for; pair them in [evaluate] step"
+            )
+        return super().predictions(output, batch)
+
+    def _scores(self, output: Any, batch: Tensors) -> Tensor:
+        return scores_in(output, "logits" if self.entry is None else self.entry)
+
+
+def objective(
+    loss: Code | str, entry: str | int | None = None, options: LossOptions = _NO_OPTIONS
+) -> Objective:
+    if loss == "model":
+        return ModelsLoss(entry, options.like)
     if isinstance(loss, str):
-        return Objective(_BUILT_IN[loss], entry)
+        return BuiltInLoss(BUILT_IN[loss], entry, options)
     function = code.load(loss)
-    return Objective(function() if isinstance(function, type) else function, entry)
+    return OwnLoss(function() if isinstance(function, type) else function, entry)

@@ -20,6 +20,7 @@ from fedq_protos.job import Job
 from fedq_protos.privacy import Balance
 from fedq_protos.sources import HELD_OUT
 from fedq_protos.surveys import SurveyOutcome
+from fedq_protos.tasks import LIGHTNING
 
 Problems = Iterator[InvalidInput]
 
@@ -84,14 +85,67 @@ def _strategy(facts: Facts) -> Problems:
 
 def _best_round(facts: Facts) -> Problems:
     job, splits = facts.job, facts.held_out
-    if (
-        (job.early_stopping or job.checkpoints.best)
-        and splits is not None
-        and "validation" not in splits
-    ):
-        yield InvalidInput("early stopping and the best model need data.validation")
-    if job.checkpoints.best == "validation_accuracy" and facts.has_accuracy is False:
-        yield InvalidInput(f"checkpoints.best: the loss {job.train.loss} has no accuracy")
+    if not (job.early_stopping or job.checkpoints.best):
+        return
+    split, _, metric = job.best_metric.partition("_")
+    if split != "train" and splits is not None and split not in splits:
+        yield InvalidInput(f"early stopping and the best model need data.{split}")
+    if split == "train" and job.privacy:
+        yield InvalidInput("checkpoints.best: with [privacy], choose a score on held-out data")
+    if job.train.step or job.train.fit or job.evaluate.step or job.model.flower:
+        return  # Their names show only as they run.
+    known = (
+        ["loss"]
+        if split == "train"
+        else ["loss", "accuracy", *(m.key for m in job.evaluate.metrics)]
+    )
+    if metric not in known:
+        yield InvalidInput(
+            f"checkpoints.best: list {metric} in evaluate.metrics, or choose another"
+        )
+    elif metric == "accuracy" and facts.has_accuracy is False:
+        yield InvalidInput(f"checkpoints.best: the loss {job.train.loss.name} has no accuracy")
+
+
+def _own_training(facts: Facts) -> Problems:
+    """Keys that the user's own code would leave without effect."""
+    job, train = facts.job, facts.job.train
+    of_the_loop = [
+        "train.clip_grad_norm",
+        "train.accumulate",
+        "train.precision",
+        "train.keep_optimizer_state",
+    ]
+    if job.model.flower:
+        read = ("model.flower", "model.args", "model.weights", "data.clients", "data.sites")
+        read += ("train.args", "train.threads", "evaluate.every")  # type: ignore[assignment]
+        owner, unread = "model.flower", [key for key in _keys_set(job) if key not in read]
+    elif train.fit:
+        owner, unread = "train.fit", [key for key in _keys_set(job) if key in of_the_loop]
+        unread += ["train.optimizer.groups"] * bool(train.optimizer.groups)
+        unread += ["train.schedule.unit"] * (train.schedule.unit == "step")
+    elif train.step == LIGHTNING:
+        owner, unread = (
+            'step = "lightning"',
+            [key for key in _keys_set(job) if key == "train.schedule"],
+        )
+        unread += ["train.optimizer.groups"] * bool(train.optimizer.groups)
+    else:
+        owner, unread = "", []
+    if unread:
+        yield InvalidInput(f"with {owner}, nothing would use {', '.join(unread)}")
+    is_read = (train.step and train.step != LIGHTNING) or train.fit or job.evaluate.step
+    if train.args and not (is_read or job.model.flower):
+        yield InvalidInput("train.args is for your own train.step, train.fit or evaluate.step")
+
+
+def _keys_set(job: Job) -> Iterator[str]:
+    """To something other than their defaults."""
+    for table in ("model", "data", "train", "evaluate"):
+        yield from (
+            f"{table}.{key}" for key in getattr(job, table).model_dump(exclude_defaults=True)
+        )
+    yield from ["personal"] * bool(job.personal)
 
 
 def _privacy(facts: Facts) -> Problems:
@@ -120,6 +174,8 @@ def _limits(facts: Facts) -> Problems:
         reasons = []
         if facts.form and facts.form.kind == "code":
             reasons.append("a model that is shipped as code could do anything with the records")
+        if unguarded := facts.job.functions.keys() - {"train.loss", "train.step"}:
+            reasons.append(f"your own code may not run on it as {', '.join(sorted(unguarded))}")
         if data.is_trained and facts.job.protects != "record":
             reasons.append('training must be private: give eps, or [privacy] with unit = "record"')
         if data.is_scored and facts.has_exact_scores:
@@ -130,7 +186,9 @@ def _limits(facts: Facts) -> Problems:
 
 
 def problems_of(facts: Facts) -> Problems:
-    for rule in (_strategy, _best_round, _privacy, _limits) if facts.trains else (_limits,):
+    for rule in (
+        (_strategy, _own_training, _best_round, _privacy, _limits) if facts.trains else (_limits,)
+    ):
         yield from rule(facts)
 
 

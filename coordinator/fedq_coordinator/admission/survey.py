@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from fedq_common.errors import InvalidInput
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.dispatch.one_off import perform_all
+from fedq_protos.abilities import abilities_for
 from fedq_protos.canonical import canonical_json
 from fedq_protos.forms import RecipeForm
 from fedq_protos.job import Job
@@ -24,7 +25,7 @@ def question(
         inbox="survey",
         run=run,
         round=0,
-        needs=["survey", "privacy"] if uses_dp else ["survey"],
+        needs=["survey", *["privacy"] * uses_dp, *abilities_for(job)],
         is_private=uses_dp,
         stall_timeout=job.round.stall_timeout,
         recipes=recipes,

@@ -25,8 +25,10 @@ from fedq_common.updates.transforms import transforms_of
 from fedq_coordinator.aggregation.left_out import LeftOut
 from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.state.store import StoredRun
+from fedq_protos.metrics import is_figure_name
 from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import ClientOutcome, Failed, Result, TrainOutcome
+from fedq_protos.shards import FlowerData
 from fedq_protos.tasks import Assignment
 
 _SLICE_ELEMENTS = 2**18
@@ -72,11 +74,8 @@ class UpdateChecker:
         self._run, self._spool = run, spool
         self._transforms = transforms_of(strategy, run.plan.job.resolved_compression)
         weights, parameters = TensorFile(run.blobs.path(run.head.weights)), run.plan.parameters
-        self._specs = weights.specs | {
-            f"{extra}/{name}": weights.specs[name]
-            for extra in strategy.extras
-            for name in parameters
-        }
+        trained = {name: weights.specs[name] for name in parameters}
+        self._specs = weights.specs | strategy.further_specs(trained)
         # An attention mask, for one, holds infinities by design.
         self._unbounded = {
             name for name in weights.specs.keys() - parameters if weights.read(name).isinf().any()
@@ -93,7 +92,8 @@ class UpdateChecker:
         ):
             raise LeftOut("the result is not for the clients of its task")
         for assignment, client in zip(assignments, outcome.clients, strict=True):
-            if client.examples != (expected := examples_in(assignment)):
+            is_known = not isinstance(assignment.shard.source, FlowerData)
+            if client.examples != (expected := examples_in(assignment)) and is_known:
                 raise LeftOut(f"it reported {client.examples} examples, but was given {expected}")
 
         update = None
@@ -104,6 +104,9 @@ class UpdateChecker:
             update = self._check_update(path, outcome.clients)
         if not all(abs(client.loss_sum) < _LARGEST_LOSS for client in outcome.clients):
             raise LeftOut("its training loss is NaN or infinite")
+        for key, value in (pair for client in outcome.clients for pair in client.numbers.items()):
+            if not (abs(value) < _LARGEST_LOSS and is_figure_name(key)):
+                raise LeftOut(f"it gave {value} as {key!r}, which cannot be recorded")
         states = {
             client.client: state
             for assignment, client in zip(assignments, outcome.clients, strict=True)

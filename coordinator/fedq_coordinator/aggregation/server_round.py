@@ -67,7 +67,7 @@ class ServerRound:
             weight.grad = gradients[name].to(weight.dtype)
         job = self._job
         optimizer = optimizers.make_optimizer(
-            job.train.named_optimizer, weights, lr=job.lr(self.round)
+            job.train.named_optimizer, weights, job.rates(self.round)
         )
         optimizers.load_state(optimizer, weights, self._optimizer_state)
         optimizer.step()

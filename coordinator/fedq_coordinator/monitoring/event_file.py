@@ -9,7 +9,7 @@ from typing import Any
 import structlog
 
 from fedq_common.errors import InvalidInput, one_line
-from fedq_coordinator.monitoring.status_source import CURVES, History, Round
+from fedq_coordinator.monitoring.status_source import History, Round, curves_of
 
 log = structlog.get_logger()
 
@@ -63,8 +63,8 @@ class EventFile:
         # A history has no dates, and the times of a run with DP are not for publishing.
         self._clock += 0 if "epsilon" in record else record.get("seconds", 0)
         event = Event(step=record["round"], wall_time=self._clock)
-        for title, names in CURVES.items():
-            for key in (key for key in names if key in record):
+        for title, names in curves_of([record]).items():
+            for key in names:
                 value = math.nan if record[key] is None else record[key]
                 event.summary.value.add(tag=f"{title}/{names[key]}", simple_value=value)
         return event

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from fedq_protos.metrics import SPLITS, is_figure_name
 from fedq_protos.privacy import Balance
 from fedq_protos.service import RunInfo
 
@@ -10,12 +11,30 @@ from fedq_protos.service import RunInfo
 Round = Mapping[str, Any]
 History = Sequence[Round]
 
-# By chart, the keys of a round that are drawn, each with the name of its curve.
-CURVES = {
-    "loss": {"train_loss": "train", "validation_loss": "validation", "test_loss": "test"},
-    "accuracy": {"validation_accuracy": "validation", "test_accuracy": "test"},
-    "privacy": {"epsilon": "epsilon"},
-}
+
+def figure_keys(record: Round) -> list[str]:
+    """Those of its losses and metrics that are one number each, or None."""
+    keys = (key for key in record if key.partition("_")[0] in SPLITS)
+    return [
+        key
+        for key in keys
+        if is_figure_name(name := key.partition("_")[2])
+        and name != "confusion"
+        and isinstance(record[key], int | float | None)
+    ]
+
+
+def curves_of(history: History) -> dict[str, dict[str, str]]:
+    """By chart, the keys of a round that are drawn, each with the name of its curve."""
+    every_key = {key: value for record in history for key, value in record.items()}
+    curves: dict[str, dict[str, str]] = {"loss": {}, "accuracy": {}}
+    for key in sorted(figure_keys(every_key), key=lambda key: SPLITS.index(key.partition("_")[0])):
+        split, _, name = key.partition("_")
+        curves.setdefault(name, {})[key] = split
+    curves.setdefault("privacy", {}).update(
+        {"epsilon": "epsilon"} if "epsilon" in every_key else {}
+    )
+    return {title: keys for title, keys in curves.items() if keys}
 
 
 class StatusSource:

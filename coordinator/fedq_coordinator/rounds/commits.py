@@ -11,9 +11,10 @@ from fedq_coordinator.aggregation.server_round import ServerRound
 from fedq_coordinator.aggregation.server_step import save_new_weights
 from fedq_coordinator.rounds import tasks
 from fedq_coordinator.rounds.base import RoundUpdates
-from fedq_coordinator.rounds.evaluation import reported
+from fedq_coordinator.rounds.evaluation import mean_numbers, reported
 from fedq_coordinator.state.plan import ClientProgress, Head, Record
 from fedq_coordinator.state.store import StoredRun
+from fedq_protos.job import Job
 
 
 def next_head(run: StoredRun, strategy: Strategy, updates: RoundUpdates, workers: int) -> Head:
@@ -51,7 +52,7 @@ def client_progress(run: StoredRun, updates: RoundUpdates) -> dict[str, ClientPr
 
 
 def round_record(
-    number: int, updates: RoundUpdates, seconds: float, traffic: Counter[str]
+    job: Job, number: int, updates: RoundUpdates, seconds: float, traffic: Counter[str]
 ) -> Record:
     if updates.privacy and updates.privacy.unit == "client":
         # All else would tell who was drawn, and the accounting relies on nobody knowing.
@@ -67,12 +68,15 @@ def round_record(
         **traffic,
         "examples": examples,
     }
-    if updates.privacy is None or updates.privacy.noises_metrics:
+    has_loss = not (job.train.fit or job.model.flower)  # Those return theirs, if they have one.
+    if has_loss and (updates.privacy is None or updates.privacy.noises_metrics):
         loss = math.fsum(outcome.loss_sum / examples for outcome in outcomes)
         deviations = [outcome.loss_deviation / examples for outcome in outcomes]
         record |= reported("train", "loss", loss, deviations)
     if updates.privacy:
         record["epsilon"] = updates.epsilon
+    else:
+        record |= mean_numbers("train", [(each.examples, each.numbers) for each in outcomes])
     if stale := [each for each in updates.checked_updates if each.staleness is not None]:
         record["staleness"] = {each.outcomes[0].client: each.staleness for each in stale}
     left_out: list[JsonValue] = [

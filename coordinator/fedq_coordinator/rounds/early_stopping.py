@@ -2,29 +2,38 @@
 
 import math
 
+from fedq_common.errors import RunFailed
 from fedq_coordinator.state.plan import Record
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.job import Job
+from fedq_protos.metrics import SPLITS
+from fedq_protos.settings import unknown
 
 
-def _badness(job: Job, history: list[Record]) -> list[float]:
-    """The chosen metric by round, signed so that lower is better."""
-    metric = job.best_metric
-    sign = -1 if metric.endswith("accuracy") else 1
-    values = [record[metric] for record in history if metric in record]
-    return [sign * value if isinstance(value, int | float) else math.inf for value in values]
+def _badness(job: Job, history: list[Record]) -> dict[int, float]:
+    """The chosen metric for each round that has it, signed so that lower is better."""
+    metric, sign = job.best_metric, -1 if job.best_mode == "max" else 1
+    values = {n: record[metric] for n, record in enumerate(history, 1) if metric in record}
+    return {n: sign * v if isinstance(v, int | float) else math.inf for n, v in values.items()}
 
 
 def best_round(job: Job, history: list[Record]) -> int | None:
     badness = _badness(job, history)
-    return badness.index(min(badness)) + 1 if badness else None
+    return min(badness, key=badness.__getitem__, default=None)
+
+
+def require_best_metric(job: Job, record: Record) -> None:
+    """Of a round that has been scored. Only then is it certain what the user's code returns."""
+    if (job.checkpoints.best or job.early_stopping) and job.best_metric not in record:
+        figures = (key for key in record if key.startswith(SPLITS))
+        raise RunFailed(f"checkpoints.best: {unknown('metric', job.best_metric, figures)}")
 
 
 def _should_stop(job: Job, history: list[Record]) -> bool:
     if job.early_stopping is None:
         return False
     mark, rounds_since = math.inf, 0
-    for value in _badness(job, history):
+    for value in _badness(job, history).values():
         if value < mark - job.early_stopping.min_delta:
             mark, rounds_since = value, 0
         else:
@@ -33,4 +42,7 @@ def _should_stop(job: Job, history: list[Record]) -> bool:
 
 
 def is_finished(run: StoredRun) -> bool:
-    return run.evaluated == run.plan.job.rounds or _should_stop(run.plan.job, run.history)
+    job, history = run.plan.job, run.history
+    if run.evaluated < len(history):  # A metric of training is there before the round's scores.
+        history = history[: run.evaluated]
+    return run.evaluated == job.rounds or _should_stop(job, history)

@@ -1,29 +1,52 @@
 """Scoring the last commit on held-out data, by tasks on workers."""
 
 import math
+from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
+import numpy as np
+from pydantic import JsonValue
+
 from fedq_common.concurrency import in_thread, task_group
-from fedq_common.errors import RunFailed
+from fedq_common.errors import InvalidInput, RunFailed
+from fedq_common.metrics import value_of
+from fedq_common.metrics.base import Unfit
+from fedq_common.metrics.tally import own_statistic
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.rounds import tasks
-from fedq_coordinator.state.plan import Record
+from fedq_coordinator.state.plan import Plan, Record
 from fedq_coordinator.state.store import StoredRun
+from fedq_protos.metrics import is_figure_name
 from fedq_protos.names import POOL
 from fedq_protos.privacy import MAX_LOSS
 from fedq_protos.reports import EvaluateOutcome, Failed
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import Evaluate
+from fedq_protos.tasks import Evaluate, Totals
 
 
 class _Score(NamedTuple):
-    site: str
-    weight: float
+    shard: Shard
+    # Less than 1 where several clients' models have each scored the whole shard.
+    share: float
     scored: EvaluateOutcome
+
+    @property
+    def examples(self) -> int:
+        return self.shard.rows if self.scored.examples is None else self.scored.examples
+
+    @property
+    def weight(self) -> float:
+        return self.share * self.examples
+
+
+def is_due(run: StoredRun) -> bool:
+    number, job = run.head.round, run.plan.job
+    return number % job.evaluate.every == 0 or number == job.rounds
 
 
 async def score(run: StoredRun, dispatcher: Dispatcher) -> Record:
-    """Each split's metrics, weighted by examples over the sites, and those of each private site."""
+    """Each split's metrics over all its holders, and those of each private site."""
     async with task_group() as group:
         scoring = {
             split: [
@@ -36,27 +59,87 @@ async def score(run: StoredRun, dispatcher: Dispatcher) -> Record:
     record: Record = {}
     by_site: dict[str, Record] = {}
     for split, answers in scoring.items():
-        scores = [answer.result() for answer in answers]
-        record |= _means(split, scores)
-        for shard in run.plan.held_out[split]:
-            if shard.site != POOL:
-                own = _means(split, [each for each in scores if each.site == shard.site])
-                by_site.setdefault(shard.site, {}).update(own, **{f"{split}_examples": shard.rows})
+        scores = [each for each in (answer.result() for answer in answers) if each.examples]
+        record |= await in_thread(_figures, run.plan, split, scores)
+        record |= await _summed_own_metrics(run, dispatcher, split, scores)
+        for site, examples in {each.shard.site: each.examples for each in scores}.items():
+            if site != POOL:
+                its = [each for each in scores if each.shard.site == site]
+                own = await in_thread(_figures, run.plan, split, its)
+                by_site.setdefault(site, {}).update(own, **{f"{split}_examples": examples})
     return record | {"sites": dict(by_site)} if by_site else record
 
 
-def _means(split: str, scores: list[_Score]) -> Record:
-    means: Record = {}
+def _figures(plan: Plan, split: str, scores: list[_Score]) -> Record:
+    if not scores:
+        return {}
+    figures: Record = {}
     total = sum(each.weight for each in scores)
-    for metric in ("loss", "accuracy"):
+    for metric in ("loss", "accuracy")[not scores[0].scored.has_loss :]:
         values = [getattr(each.scored, metric) for each in scores]
         if None not in values:
             mean = sum(each.weight / total * v for each, v in zip(scores, values, strict=True))
             deviations = [
                 each.weight / total * getattr(each.scored, f"{metric}_deviation") for each in scores
             ]
-            means |= reported(split, metric, mean, deviations)
-    return means
+            figures |= reported(split, metric, mean, deviations)
+    for name in (each.key for each in plan.blueprint.metrics if not each.function):
+        try:
+            figures[f"{split}_{name}"] = _built_in(name, scores)
+        except (InvalidInput, Unfit, LookupError, TypeError, ValueError) as error:
+            raise RunFailed(f"the holders' statistics for {name} do not fit: {error}") from error
+    return figures | mean_numbers(split, [(each.weight, each.scored.numbers) for each in scores])
+
+
+def _built_in(name: str, scores: list[_Score]) -> JsonValue:
+    if _are_of_different_rows(scores):
+        return value_of(name, [each.scored.statistics for each in scores])
+    values = [value_of(name, [each.scored.statistics]) for each in scores]
+    known = [(v, each.weight) for v, each in zip(values, scores, strict=True) if v is not None]
+    if not known:
+        return None
+    mean: JsonValue = np.average([v for v, _ in known], 0, [weight for _, weight in known]).tolist()
+    return mean
+
+
+def _are_of_different_rows(scores: list[_Score]) -> bool:
+    return all(each.share == 1 for each in scores)
+
+
+async def _summed_own_metrics(
+    run: StoredRun, dispatcher: Dispatcher, split: str, scores: list[_Score]
+) -> Record:
+    """Their `compute` is the user's code, so a worker runs it on the sum of the holders' states."""
+    if len(scores) < 2 or not _are_of_different_rows(scores):
+        return {}
+    names = (own_statistic(each.key) for each in run.plan.blueprint.metrics)
+    held = {name: [each.scored.statistics.get(name) for each in scores] for name in names}
+    if not (totals := {name: _sum(name, its) for name, its in held.items() if all(its)}):
+        return {}
+    merged = await _score(run, dispatcher, split, scores[0].shard, None, 1, totals)
+    return mean_numbers(split, [(1, merged.scored.numbers)])
+
+
+def _sum(name: str, holders: list[Totals | None]) -> Totals:
+    first, parts = holders[0] or {}, [each or {} for each in holders]
+    try:
+        return {k: [*map(sum, zip(*(each[k] for each in parts), strict=True))] for k in first}
+    except (KeyError, ValueError):
+        raise RunFailed(f"the holders' states of {name} differ in shape") from None
+
+
+def mean_numbers(split: str, weighted: Sequence[tuple[float, Mapping[str, float]]]) -> Record:
+    """Each over those for whom it is defined. A loss that is not finite is never passed over."""
+    record: Record = {}
+    for key in filter(is_figure_name, dict.fromkeys(chain(*(its for _, its in weighted)))):
+        given = [(weight, its[key]) for weight, its in weighted if weight and key in its]
+        known = [
+            (weight, value) for weight, value in given if key == "loss" or not math.isnan(value)
+        ]
+        total = sum(weight for weight, _ in known)
+        mean = sum(weight / total * value for weight, value in known) if known else math.nan
+        record |= reported(split, key, mean, [])
+    return record
 
 
 def reported(split: str, metric: str, mean: float, deviations: list[float]) -> Record:
@@ -72,7 +155,7 @@ def reported(split: str, metric: str, mean: float, deviations: list[float]) -> R
 
 def _models(run: StoredRun, site: str) -> dict[str | None, float]:
     """Whose model to score at a site, and its share. With personal layers each client has one."""
-    if not run.plan.blueprint.personal:
+    if not run.plan.blueprint.differs_by_client:
         return {None: 1.0}
     counted = run.history[-1]["clients"]
     assert isinstance(counted, list)
@@ -89,14 +172,17 @@ async def _score(
     shard: Shard,
     client: str | None,
     share: float,
+    totals: dict[str, Totals] | None = None,
 ) -> _Score:
     noise = run.plan.privacy.scores if run.plan.privacy else None
-    task = tasks.inference_task(run, dispatcher.inbox, Evaluate, shard, client, split, noise)
+    task = tasks.inference_task(
+        run, dispatcher.inbox, Evaluate, shard, client, split, privacy=noise, totals=totals or {}
+    )
     result = await dispatcher.perform(task)
     if isinstance(outcome := result.outcome, EvaluateOutcome):
         if not run.plan.has_accuracy:  # A worker goes by shapes alone.
             outcome = outcome.model_copy(update={"accuracy": None})
-        return _Score(shard.site, share * shard.rows, outcome)
+        return _Score(shard, share, outcome)
     await in_thread(dispatcher.spool.discard, result)
     why = outcome if isinstance(outcome, Failed) else Failed(reason="it returned no scores")
     place = "" if shard.site == POOL else f" at site {shard.site}"

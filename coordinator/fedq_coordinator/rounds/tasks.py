@@ -10,10 +10,20 @@ from fedq_common.seeds import derive_seed
 from fedq_coordinator.state import privacy_cost
 from fedq_coordinator.state.plan import Plan
 from fedq_coordinator.state.store import StoredRun
+from fedq_protos.abilities import abilities_for
 from fedq_protos.canonical import canonical_json
-from fedq_protos.privacy import ScoreNoise, StepNoise
+from fedq_protos.privacy import StepNoise
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import Assignment, Evaluate, Predict, Task, Train, Work
+from fedq_protos.tasks import (
+    Assignment,
+    CountLabels,
+    Evaluate,
+    Initialize,
+    Predict,
+    Task,
+    Train,
+    Work,
+)
 
 # Groups exist to spread the cost of a task. A longer one would only idle workers that join.
 _GROUP_SECONDS = 1.0
@@ -80,11 +90,15 @@ def next_group_size(plan: Plan, seconds_per_client: float, workers: int, lanes: 
 
 def training_task(run: StoredRun, inbox: str, clients: list[Assignment], round_number: int) -> Task:
     job = run.plan.job
+    lr, *group_lrs = job.rates(round_number)
     work = Train(
         clients=clients,
         strategy=job.strategy,
         optimizer=job.train.named_optimizer,
-        lr=job.lr(round_number),
+        lr=lr,
+        group_lrs=group_lrs,
+        schedule=job.train.schedule if job.train.schedule.unit == "step" else None,
+        options=job.train.step_options,
         shuffle=job.train.shuffle,
         keep_optimizer_state=job.keeps_optimizer_state,
         compression=job.resolved_compression,
@@ -97,22 +111,20 @@ def training_task(run: StoredRun, inbox: str, clients: list[Assignment], round_n
 def inference_task(
     run: StoredRun,
     inbox: str,
-    kind: type[Evaluate | Predict],
+    kind: type[Evaluate | Predict | CountLabels | Initialize],
     shard: Shard,
     client: str | None,
     label: str,
-    privacy: ScoreNoise | None = None,
+    **fields: object,
 ) -> Task:
     """With the last commit's weights, and the personal layers of `client`."""
     work = kind(
         shard=shard,
-        batch_size=max(run.plan.job.train.batch_size),
+        batch_size=run.plan.job.scoring_batch_size,
         client=client,
         state=run.clients[client].state if client else None,
     )
-    if privacy:
-        work = work.model_copy(update={"privacy": privacy})
-    return _task(run, inbox, run.head.round, work, label)
+    return _task(run, inbox, run.head.round, work.model_copy(update=fields), label)
 
 
 def round_of(task_id: str) -> int:
@@ -140,6 +152,7 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
             work.kind,
             *(ability for ability, used in optional.items() if used),
             *run.plan.blueprint.needs(),
+            *abilities_for(job),
         ],
         seed=job.seed,
         threads=job.train.threads,

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
@@ -25,6 +26,7 @@ from fedq_coordinator.state.store import StoredRun
 from fedq_protos.names import Blob
 from fedq_protos.privacy import Balance
 from fedq_protos.service import (
+    PLAN,
     PREDICTIONS,
     AskBudget,
     Export,
@@ -111,6 +113,11 @@ class Exports:
             return await _file(folder / PREDICTIONS, into, f"run {name} has no predictions")
         if run.info.kind != "train":
             raise InvalidInput(f"run {name} did not train a model")
+        if call.what == "best":
+            return await _file(folder / outputs.BEST, into, f"run {name} has no {outputs.NO_BEST}")
+        if call.what == "plan":
+            async with self._runs.reading(name) as stored:
+                return Exported(blobs=await in_thread(_plan, stored, into))
         if call.round:
             path = folder / outputs.checkpoint_name(call.round)
             return await _file(path, into, f"run {name} kept no checkpoint of round {call.round}")
@@ -162,6 +169,16 @@ async def _file(path: Path, into: BlobFolder, missing: str) -> Exported:
         return Exported(blobs={path.name: await in_thread(_share, path, into)})
     except FileNotFoundError:
         raise NotFound(missing) from None
+
+
+def _plan(run: StoredRun, into: BlobFolder) -> dict[str, Blob]:
+    """What it takes to build the model. The shards stay here, since their hashes name data."""
+    plan = run.plan.model_copy(update={"clients": {}, "held_out": {}})
+    parts = [*plan.blueprint.form.blobs(), *filter(None, [plan.blueprint.tokenizer])]
+    for blob in parts:
+        into.link(blob, run.blobs.path(blob))
+    described = into.add(partial(Path.write_bytes, data=plan.model_dump_json().encode()))
+    return {PLAN: described} | {blob.sha256: blob for blob in parts}
 
 
 def _outputs(

@@ -8,8 +8,10 @@ import torch
 
 from fedq_common.concurrency import in_thread, race
 from fedq_common.data.batches import steps_per_epoch
+from fedq_common.data.casting import CLASS_AXES
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import replacing
+from fedq_common.metrics import BUILT_IN
 from fedq_common.privacy.accounting import default_delta, require_opacus
 from fedq_common.tensors import load_tensors, save_tensors
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
@@ -19,13 +21,16 @@ from fedq_coordinator.state import privacy_cost
 from fedq_coordinator.state.outputs import Outputs, read_history
 from fedq_coordinator.state.plan import Calibration, ClientProgress, Commit, Head, Plan, Record
 from fedq_coordinator.state.store import StoredRun
-from fedq_protos.job import LOSSES
+from fedq_protos.losses import LOSSES, Loss
+from fedq_protos.metrics import MetricSettings
 from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import PredictOutcome, Result
 from fedq_protos.service import PREDICTIONS, RunInfo, StartInference
 from fedq_protos.settings import unknown
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import PREDICTIONS_UPLOAD, ModelSpec, Predict
+from fedq_protos.tasks import PREDICTIONS_UPLOAD, LossOptions, MetricSpec, ModelSpec, Predict
+
+_NOISED = ("test_loss", "test_accuracy")
 
 
 class Checkpoint(NamedTuple):
@@ -56,17 +61,35 @@ def aimed_at(
     """The loss is the caller's, whichever trained the model. `delta` is the data's own."""
     plan, head, job = checkpoint.plan, checkpoint.head, checkpoint.plan.job
     sites = sorted({shard.site for shard in shards})
-    if plan.blueprint.personal and not set(sites) <= set(plan.sites):
+    if plan.blueprint.differs_by_client and not set(sites) <= set(plan.sites):
         raise InvalidInput("the model's personal layers are kept only where it was trained")
     job = job.model_copy(
         update={
             "train": job.train.model_copy(
                 update={"batch_size": [call.batch_size], "loss": callers.job.train.loss}
             ),
+            "evaluate": callers.job.evaluate.model_copy(update={"batch_size": None}),
             "round": job.round.model_copy(update={"stall_timeout": call.stall_timeout}),
         }
     )
     blueprint, has_accuracy = _scoring(plan.blueprint, callers, call.metric)
+    if call.metric_epsilon or call.metric_epsilon_per_batch:
+        if callers.job.evaluate.step or history_key(blueprint, call.metric) not in _NOISED:
+            raise InvalidInput(
+                "only a loss or the accuracy can be noised, and not by evaluate.step"
+            )
+        blueprint = blueprint.model_copy(update={"metrics": []})
+    if blueprint.metrics:  # So that a worker which would pass over them refuses.
+        asked = [
+            MetricSettings(name=m.function.name if m.function else m.key) for m in blueprint.metrics
+        ]
+        job = job.model_copy(
+            update={"evaluate": job.evaluate.model_copy(update={"metrics": asked})}
+        )
+    if isinstance(blueprint.loss, str) and blueprint.loss != callers.blueprint.loss:
+        job = job.model_copy(
+            update={"train": job.train.model_copy(update={"loss": Loss(name=blueprint.loss)})}
+        )
     plan = plan.model_copy(
         update={
             "job": job,
@@ -79,7 +102,7 @@ def aimed_at(
         checkpoint.run,
         plan.model_copy(update={"privacy": _noise(plan, call, shards, delta)}),
         Head(round=head.round, weights=head.weights),
-        checkpoint.clients if blueprint.personal else {},
+        checkpoint.clients if blueprint.differs_by_client else {},
     )
 
 
@@ -102,18 +125,41 @@ def _scoring(trained: ModelSpec, callers: Plan, metric: str | None) -> tuple[Mod
     """And whether that has an accuracy."""
     asked, own = callers.blueprint, callers.job.train.loss
     shape = asked.casting.output_shape
-    casting = trained.casting.model_copy(update={"output_shape": shape})
+    of_labels = {"output_shape": shape, "ignore_index": asked.casting.ignore_index}
+    taken = ("loss", "output", "metrics", "gives_probabilities", "own")
     blueprint = trained.model_copy(
-        update={"loss": asked.loss, "output": asked.output, "casting": casting}
+        update={key: getattr(asked, key) for key in taken}
+        | {"casting": trained.casting.model_copy(update=of_labels)}
+        # Only the trained model knows the balanced weights.
+        | (
+            {}
+            if own.is_balanced and asked.loss == trained.loss
+            else {"loss_options": asked.loss_options}
+        )
     )
-    if metric in (None, own) or (metric == "accuracy" and callers.has_accuracy):
+    known = {own.name, *(each.key for each in asked.metrics)}
+    if metric in (None, "loss", *known) or (
+        metric == "accuracy" and (callers.has_accuracy or asked.own)
+    ):
         return blueprint, callers.has_accuracy
-    if metric not in (*LOSSES, "accuracy"):
-        raise InvalidInput(unknown("metric", metric or "", {*LOSSES, "accuracy", own}))
-    if shape is None or (metric not in ("l2", "bce") and shape in ([], [1])):
+    if metric in BUILT_IN:
+        return blueprint.model_copy(
+            update={"metrics": [MetricSpec(key=metric)]}
+        ), callers.has_accuracy
+    if metric not in (*LOSSES, "accuracy") or (asked.own and asked.own.evaluate != "loss"):
+        raise InvalidInput(
+            unknown("metric", metric or "", {*LOSSES, *BUILT_IN, "accuracy", *known})
+        )
+    loss = {"accuracy": "cross_entropy", "mse": "l2"}.get(metric, metric)
+    if shape is None or (loss in CLASS_AXES and shape in ([], [1])):
         raise InvalidInput(f"{metric} does not suit a model whose output has the shape {shape}")
-    loss = "cross_entropy" if metric == "accuracy" else metric
-    return blueprint.model_copy(update={"loss": loss}), loss != "l2"
+    changes = {"loss": loss, "loss_options": LossOptions(), "metrics": []}
+    return blueprint.model_copy(update=changes), loss not in ("l2", "l1", "cox")
+
+
+def history_key(blueprint: ModelSpec, metric: str | None) -> str:
+    is_scored = metric == "accuracy" or metric in [each.key for each in blueprint.metrics]
+    return f"test_{metric}" if is_scored else "test_loss"
 
 
 def sites_of(run: StoredRun) -> list[str]:

@@ -53,7 +53,10 @@ class Launches:
         exports: Exports,
         budgets: Budgets,
         sites: Sites,
+        *,
+        trusted: bool,
     ) -> None:
+        self._trusted = trusted
         self._catalog, self._folders, self._transfers = catalog, folders, transfers
         self._runs, self._exports, self._budgets, self._sites = runs, exports, budgets, sites
 
@@ -63,7 +66,7 @@ class Launches:
         self._ended_run_of(self._model(caller, call))
         start, files = await in_thread(self._receive, caller, call)
         plan, leg = plans.with_datasets(start.plan, self._datasets(call)), None
-        plans.check_plan(plan, self._sites.private)
+        plans.check_plan(plan, self._sites.private, trusted=self._trusted)
         await self._compare_classes(caller, call.datasets.values())
         if call.pace:
             fresh = dict.fromkeys(plan.clients, ClientProgress())
@@ -84,7 +87,7 @@ class Launches:
                 kind="train",
                 rounds=plan.job.rounds,
                 leg=leg,
-                metric=plan.job.train.loss,
+                metric=plan.job.train.loss.name,
                 settings=call.settings,
             ).model_copy(update={"bill": bill})
             others: list[Entry] = []
@@ -108,6 +111,8 @@ class Launches:
             done, course, leg = stored.head.round, run.course, run.info.leg
         if early_stopping.is_finished(stored) and stored.evaluated < stored.plan.job.rounds:
             raise InvalidInput(f"run {call.run} stopped early, and would at once again")
+        if ":" in stored.plan.job.strategy.name:  # Its folder may have been an embedded service's.
+            plans.check_plan(stored.plan, self._sites.private, trusted=self._trusted)
         self._require_same_limits(run, stored.plan)
         calibrate = None
         if call.pace:
@@ -162,8 +167,8 @@ class Launches:
                 call,
                 datasets,
                 kind=call.kind,
-                metric=call.metric or aimed.plan.job.train.loss,
-                metric_key="test_accuracy" if call.metric == "accuracy" else "test_loss",
+                metric=call.metric or aimed.plan.job.train.loss.name,
+                metric_key=inference.history_key(aimed.plan.blueprint, call.metric),
             )
             await self._launch(caller, run.model_copy(update={"bill": bill}))
             return run.info

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
-from fedq_common.errors import InvalidInput
-from fedq_common.strategies import strategy_named
+from fedq_common.errors import InvalidInput, NotAllowed
+from fedq_common.strategies import ENTRY_POINTS, strategy_named
 from fedq_coordinator.service.catalog import DatasetEntry
 from fedq_coordinator.state.plan import Head, Plan
 from fedq_protos.names import POOL
@@ -60,14 +60,22 @@ def with_datasets(plan: Plan, datasets: Mapping[str, DatasetEntry]) -> Plan:
     return plan.model_copy(update={"clients": clients, "held_out": held_out})
 
 
-def check_plan(plan: Plan, served: list[str]) -> None:
+def check_plan(plan: Plan, served: list[str], *, trusted: bool = False) -> None:
+    """`trusted` is for a service that is the caller's own."""
     check_sites(plan.sites, served)
+    if ":" in plan.job.strategy.name and not trusted:
+        raise NotAllowed(
+            f"the server half of {plan.job.strategy.name:.200} would run in the service, which "
+            "imports nothing that a job names; use `fedq run`, or have the operator install it "
+            f"under the entry-point group {ENTRY_POINTS}"
+        )
     shards = [*plan.clients.values(), *(s for each in plan.held_out.values() for s in each)]
     sound = {
         "its clients": len(plan.clients) == plan.job.data.population
         and all(map(_CLIENT.fullmatch, plan.clients))
         and any(shard.rows for shard in plan.clients.values()),
         "its arithmetic": plan.blueprint.arithmetic == plan.job.train.arithmetic,
+        "its kind of client": plan.blueprint.is_flower == bool(plan.job.model.flower),
         "its splits": plan.held_out.keys() <= set(HELD_OUT),
         "its sites": {shard.site for shard in shards} <= set(plan.sites),
     }

@@ -87,7 +87,9 @@ class Service:
         uploads = Uploads(catalog, folders, transfers, budgets)
         exports = Exports(catalog, folders, transfers, runs, budgets)
         sites = self._sites = Sites(list(settings.sites), folders, transport, runs, monitor)
-        launches = Launches(catalog, folders, transfers, runs, exports, budgets, sites)
+        launches = Launches(
+            catalog, folders, transfers, runs, exports, budgets, sites, trusted=settings.pool_trusts
+        )
         self._status_source = monitor.source = ServiceStatusSource(
             catalog, folders, budgets, runs, self
         )

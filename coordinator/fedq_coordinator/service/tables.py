@@ -3,20 +3,24 @@
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from torch import Tensor
 
 from fedq_common.data.arrays import numbers
-from fedq_common.data.columns import INPUT, TARGET, WEIGHT, input_columns
+from fedq_common.data.columns import FURTHER, INPUT, TARGET, WEIGHT, input_columns
+from fedq_common.data.datasets import labels_in
+from fedq_common.data.padding import is_shape_column
 from fedq_common.data.partitions import partition
-from fedq_common.data.table import Table, open_table
+from fedq_common.data.table import Table, open_table, structure_in
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import DTYPES, Spec, TensorFile, dtype_name
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.data import Layout
 from fedq_protos.names import Blob
 from fedq_protos.service import TENSOR, Federate
+from fedq_protos.sources import Iid
 from fedq_protos.surveys import Column, Profile
 
 # A file, and the name of a tensor in it.
@@ -34,13 +38,14 @@ def tensor_spec(path: Path) -> Spec:
 def profile_of(path: Path) -> Profile:
     specs = _specs(path)
     inputs = input_columns(specs)
-    if not inputs or specs.keys() - {*inputs, WEIGHT} != {TARGET}:
-        raise InvalidInput("a dataset needs inputs and labels, and may have weights besides")
+    roles = {name.partition(".")[0] for name in specs if not is_shape_column(name)}
+    if not inputs or roles - {INPUT, TARGET, WEIGHT, FURTHER}:
+        raise InvalidInput("a dataset needs inputs, and may have labels and weights besides")
     rows = {name: spec.shape[0] if spec.shape else 0 for name, spec in specs.items()}
     if len(set(rows.values())) > 1:
         counts = ", ".join(f"{name} has {count}" for name, count in rows.items())
         raise InvalidInput(f"inputs and labels differ in their number of rows: {counts}")
-    if not rows[TARGET]:
+    if not rows[inputs[0]]:
         raise InvalidInput("the dataset holds 0 examples")
     for name, spec in specs.items():
         if spec.dtype in _NOT_IN_TABLES:
@@ -49,7 +54,12 @@ def profile_of(path: Path) -> Profile:
         name: Column(dtype=dtype_name(spec.dtype), shape=list(spec.shape[1:]))
         for name, spec in specs.items()
     }
-    return Profile(rows={"train": [rows[TARGET]]}, columns=columns, layout=Layout(), divide_by=1)
+    try:
+        structure = structure_in(path)
+    except ValueError as error:
+        raise InvalidInput("the upload's description of its items is garbled") from error
+    sizes = {"train": [rows[inputs[0]]]}
+    return Profile(rows=sizes, columns=columns, layout=Layout(), divide_by=1, structure=structure)
 
 
 def convert(source: Place, dtype: str, into: BlobFolder) -> Blob:
@@ -74,7 +84,8 @@ def join(inputs: list[Place], labels: Place, into: BlobFolder) -> Blob:
 def divide(path: Path, how: Federate, into: BlobFolder) -> tuple[list[Blob], list[int]]:
     """Each client's shard, and its number of rows."""
     table = open_table(path)
-    parts = partition(table.columns[TARGET], how.clients, how.partition, how.seed)
+    labels = np.arange(table.rows) if isinstance(how.partition, Iid) else labels_in(table.columns)
+    parts = partition(labels, how.clients, how.partition, how.seed)
     return [into.add(partial(table.write, rows=rows)) for rows in parts], list(map(len, parts))
 
 

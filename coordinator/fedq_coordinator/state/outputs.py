@@ -16,6 +16,7 @@ BEST = "best.safetensors"
 HISTORY = "history.jsonl"
 LAYOUT = "layout.json"
 CHECKPOINTS = "checkpoints"
+NO_BEST = "best model, which takes validation data or checkpoints.best"
 
 
 class Outputs:

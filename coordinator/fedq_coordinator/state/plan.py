@@ -15,6 +15,7 @@ from fedq_protos.names import POOL, Blob
 from fedq_protos.privacy import Accountant, Charge, PlannedRelease, ScoreNoise
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import ModelSpec, Patch
+from fedq_protos.wire import added
 
 # One line of history.jsonl.
 Record = dict[str, JsonValue]
@@ -48,6 +49,17 @@ class Calibration(_Stored):
     past: Past = Past()
 
 
+class Origin(_Stored):
+    """What it takes to use the trained model elsewhere."""
+
+    # Where the job's own modules were.
+    folder: str | None = None
+    # The name or folder of the pretrained model that an adapter is for.
+    base_model: str | None = None
+    # Of one example, by column.
+    input_shapes: dict[str, list[int]] = Field(default_factory=dict)
+
+
 class Plan(_Stored):
     """A job, with its model and data turned into blobs."""
 
@@ -67,6 +79,7 @@ class Plan(_Stored):
     privacy: Calibration | None = None
     # The pool's data has a privacy_limit, so no record may make a task fail or show in an error.
     is_limited: bool = False
+    origin: Origin = added(Origin())
 
     def batch_size(self, client: str) -> int:
         sizes = self.job.train.batch_size
@@ -87,6 +100,12 @@ class Plan(_Stored):
     def steps_per_round(self, client: str) -> int:
         train, per_epoch = self.job.train, self.steps_per_epoch(client)
         return per_epoch and (train.steps or per_epoch * (train.epochs or 1))
+
+    def optimizer_steps(self, client: str, steps: int) -> int:
+        """That these steps of its first rounds make. Each round ends with one."""
+        per_round, together = self.steps_per_round(client), self.job.train.accumulate
+        rounds, rest = divmod(steps, max(1, per_round))
+        return rounds * -(-per_round // together) + -(-rest // together)
 
     @property
     def sites(self) -> list[str]:

@@ -163,14 +163,19 @@ class StoredRun:
             if not path.is_file() or blob_of(path) != blob:
                 raise InvalidInput(f"{path} is missing or damaged; restore it from a backup")
 
-    def amend(self, plan: Plan, clients: dict[str, ClientProgress]) -> None:
-        """Change how the run goes on from its last commit."""
+    def amend(
+        self, plan: Plan, clients: dict[str, ClientProgress], head: Head | None = None
+    ) -> None:
+        """Change how the run goes on from its last commit. New blobs must be in the folder."""
+        head = head or self.head
+        self.blobs.sync()
         with self._database:
             self._database.execute(
-                "UPDATE runs SET plan = ? WHERE id = ?", (plan.model_dump_json(), self.id)
+                "UPDATE runs SET plan = ?, head = ? WHERE id = ?",
+                (plan.model_dump_json(), head.model_dump_json(), self.id),
             )
             self._write_clients(clients)
-        self.plan = plan
+        self.plan, self.head = plan, head
         self.clients |= clients
         self._index_blobs()
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fedq_coordinator.monitoring.status_source import CURVES, History
+from fedq_coordinator.monitoring.status_source import History, curves_of
 from fedq_coordinator.status.axes import Axis, round_axis, value_axis
 from fedq_coordinator.status.figures import figure, percent
 
@@ -33,17 +33,13 @@ class Chart(NamedTuple):
 
 
 def charts_of(history: History) -> list[Chart]:
-    found = {
-        title: {key: name for key, name in names.items() if any(key in each for each in history)}
-        for title, names in CURVES.items()
-    }
-    return [_chart(title, names, history) for title, names in found.items() if names]
+    return [_chart(title, names, history) for title, names in curves_of(history).items()]
 
 
 def _chart(title: str, names: dict[str, str], history: History) -> Chart:
     stretches = {key: _stretches(history, key) for key in names}
     values = [value for line in stretches.values() for part in line for _, value in part] or [0, 1]
-    is_share = title == "accuracy"
+    is_share = title.endswith("accuracy") and min(values) >= 0 and max(values) <= 1
     across = round_axis(history[0]["round"], history[-1]["round"])
     up = value_axis(min(values), max(values), ceiling=1 if is_share else math.inf)
 
@@ -83,6 +79,7 @@ def _stretches(history: History, key: str) -> list[_Stretch]:
 
 def _buckets(history: History, key: str) -> Iterator[_Stretch]:
     """Of a long history, each bucket keeps its extremes, so that no spike is lost."""
+    history = [each for each in history if key in each]  # Not every round may have been scored.
     size = math.ceil(len(history) / _BUCKETS)
     for start in range(0, len(history), size):
         points = [

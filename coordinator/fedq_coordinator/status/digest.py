@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from fedq_coordinator.monitoring.status_source import History
 from fedq_coordinator.status.charts import Chart, charts_of
+from fedq_protos.metrics import SPLITS
 
 _LEFT_OUT_SHOWN = 50
+_CLASSES_SHOWN = 32
 
 
 class Absence(NamedTuple):
@@ -26,6 +28,8 @@ class Digest(NamedTuple):
     # The latest ones, and how many there are in all.
     left_out: list[Absence]
     left_out_count: int
+    # The latest of each split, by its key.
+    confusions: dict[str, list[list[float]]]
 
 
 def digest_of(history: History) -> Digest:
@@ -46,4 +50,10 @@ def digest_of(history: History) -> Digest:
         is_private=any("epsilon" in record for record in history),
         left_out=list(islice(absences, _LEFT_OUT_SHOWN)),
         left_out_count=sum(len(record.get("left_out", ())) for record in history),
+        confusions={
+            key: matrix
+            for record in history
+            for key in (f"{split}_confusion" for split in SPLITS)
+            if isinstance(matrix := record.get(key), list) and len(matrix) <= _CLASSES_SHOWN
+        },
     )

@@ -10,7 +10,7 @@ def figure(record: Round, key: str) -> str:
     """Empty if the round has none."""
     if (value := record.get(key)) is None or not math.isfinite(value):
         return "not finite" if key in record else ""
-    form = ".2%" if key.endswith("accuracy") else ".4g"
+    form = ".2%" if key.endswith("accuracy") and 0 <= value <= 1 else ".4g"
     uncertainty = record.get(f"{key}_uncertainty")
     return f"{value:{form}}" + (f" ± {uncertainty:{form}}" if uncertainty else "")
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from fedq_common.errors import InvalidInput
-from fedq_coordinator.monitoring.status_source import History, Round
+from fedq_coordinator.monitoring.status_source import History, Round, figure_keys
+from fedq_protos.metrics import SPLITS
 
 _Amount = Annotated[float, Field(ge=0, le=1e100, allow_inf_nan=False)]
 _Share = Annotated[float, Field(ge=0, le=1)]
@@ -20,7 +21,10 @@ class _LeftOut(BaseModel):
 
 
 class _Round(BaseModel):
-    """The keys that are shown. Others are dropped."""
+    """The keys that are shown, with any further metrics. Others are dropped."""
+
+    model_config = ConfigDict(extra="allow")
+    __pydantic_extra__: dict[str, float | list[list[_Amount]]]
 
     round: Annotated[int, Field(ge=0, lt=2**53)]
     seconds: _Amount = 0
@@ -48,7 +52,13 @@ class _Round(BaseModel):
         """As pandas writes a key that only other rounds have. A null loss is one not finite."""
         if not isinstance(line, dict):
             return line
-        return {key: it for key, it in line.items() if it is not None or key.endswith("_loss")}
+        shown = {*cls.model_fields, *figure_keys(line), *(f"{split}_confusion" for split in SPLITS)}
+        return {
+            key: it
+            for key, it in line.items()
+            if key in shown
+            and (it is not None or (key in cls.model_fields and key.endswith("_loss")))
+        }
 
 
 def read_history_file(path: Path) -> History:

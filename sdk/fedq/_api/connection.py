@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 
 from torch import Tensor, nn
 
@@ -26,6 +26,7 @@ from fedq._api.references import (
 )
 from fedq._api.run import Metric, Run, get_status, list_all, metric_of, raise_if_unfinished
 from fedq._api.service_client import ServiceClient, made
+from fedq._api.submit import submit_from_python
 from fedq._api.transfer import transferring
 from fedq._settings_file import broker_in
 from fedq_common.errors import InvalidInput, NotAllowed
@@ -83,7 +84,7 @@ def connect(
         import_path=[str(Path(folder).absolute()) for folder in sys.path],
     )
     service = ServiceClient("this machine", lambda: HostLink(settings).open(), timeout)
-    return Connection(service, _HOST_START_SECONDS)
+    return Connection(service, _HOST_START_SECONDS, settings.import_path)
 
 
 def _as_method(
@@ -101,8 +102,14 @@ def _as_method(
 class Connection:
     """Made by `fedq.connect`. Closing it leaves a remote service's runs going on."""
 
-    def __init__(self, service: ServiceClient, first_patience: float) -> None:
-        self._service = service
+    def __init__(
+        self,
+        service: ServiceClient,
+        first_patience: float,
+        import_path: Sequence[str] | None = None,
+    ) -> None:
+        """`import_path` is where the workers of an embedded service look for modules."""
+        self._service, self._import_path = service, import_path
         atexit.register(service.close)
         try:
             welcome = service.call(calls.Hello(), calls.Welcome, first_patience)
@@ -182,7 +189,7 @@ class Connection:
         model: nn.Module,
         ref: Identified | str,
         *,
-        checkpoint: int | None = None,
+        checkpoint: int | Literal["best", "last"] | None = None,
         progress: bool = False,
     ) -> None:
         """Load the newest parameters and buffers of a stored model, or of a Run, into `model`."""
@@ -280,21 +287,38 @@ class Connection:
                     "name, description, train_dataset and privacy_limit are for a new dataset"
                 )
             if isinstance(dataset, data.RemoteDataset) and sites is None and reading is None:
-                return data.RemoteDataset(self._service, dataset._origin)
+                return data.RemoteDataset(self._service, dataset._origin, dataset._collate)
             key = identifier_of(dataset)
             if isinstance(dataset, str) and sites is None:
                 key = finding.identified(self._service, key)
             origin = finding.origin_of(self._service, key, sites, reading)
-            return data.RemoteDataset(self._service, origin)
-        if sites is not None or reading is not None:
+            is_upload = isinstance(origin, calls.DatasetInfo)
+            return data.RemoteDataset(
+                self._service, origin, data.collate_in(reading) if is_upload else None
+            )
+        if sites is not None:
             raise InvalidInput("sites and reading are for a private dataset, given by its name")
+        collate = data.collate_in(reading)
         about = "dataset" if name is None else name, description, train_dataset, limit
         if joins:
             info = data.join_tensors(self._service, inputs or [], labels, *about)
         else:
             send = partial(data.send_examples, self._service, dataset, *about)  # type: ignore[arg-type]
-            info = send(chunk_size=chunk_size, batch_size=batch_size, progress=progress)
-        return data.RemoteDataset(self._service, info)
+            info = send(
+                chunk_size=chunk_size, batch_size=batch_size, progress=progress, collate=collate
+            )
+        return data.RemoteDataset(self._service, info, collate)
+
+    def submit(
+        self,
+        job: Mapping[str, Any] | str | os.PathLike[str],
+        name: str | None = None,
+        *,
+        progress: bool = False,
+    ) -> Run:
+        """Start a job file, or its tables as a dict, in which a function may stand for its name."""
+        info = submit_from_python(self._service, job, name, self._import_path, progress=progress)
+        return Run(self._service, info)
 
     RemoteLearner = _as_method(RemoteLearner)
 

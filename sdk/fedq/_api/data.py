@@ -1,11 +1,12 @@
 """Tensors and datasets that are on the service, and datasets that stay at private sites."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
 
+from fedq._api.job import as_written
 from fedq._api.local_data import Examples, table_of
 from fedq._api.privacy import asked
 from fedq._api.references import Identified, stored
@@ -14,10 +15,12 @@ from fedq._api.surveys import ask_sites
 from fedq._api.transfer import transferring
 from fedq._planning.planner import profiles_in
 from fedq_common.data.columns import TARGET, input_columns
+from fedq_common.data.padding import is_shape_column
 from fedq_common.errors import InvalidInput, NotAllowed
 from fedq_common.files import blob_of, scratch_folder
 from fedq_common.tensors import DTYPES, dtype_name, dtype_named, save_tensors
 from fedq_protos import service as calls
+from fedq_protos.data import PAD
 from fedq_protos.job import DataSettings
 from fedq_protos.service import DatasetInfo, TensorInfo, TensorName
 from fedq_protos.surveys import Profile
@@ -54,8 +57,11 @@ class RemoteTensor:
 class RemoteDataset:
     """Examples to train on, held by one client or several. Made by `Connection.RemoteDataset`."""
 
-    def __init__(self, service: ServiceClient, origin: DatasetInfo | DataSettings) -> None:
-        self._service, self._origin = service, origin
+    def __init__(
+        self, service: ServiceClient, origin: DatasetInfo | DataSettings, collate: str | None = None
+    ) -> None:
+        """`collate` is for an upload. The service does not keep it."""
+        self._service, self._origin, self._collate = service, origin, collate
         self.privacy_limit: float | None = None
         # The private sites that hold it. For an upload there are none.
         self.sites: list[str] = []
@@ -68,6 +74,14 @@ class RemoteDataset:
 
     def __repr__(self) -> str:
         return f"RemoteDataset({self.identifier!r}, name={self.name!r})"
+
+    def _settings(self, uploads: Iterable[DatasetInfo]) -> DataSettings:
+        """As a job's [data], given all the uploads that the job reads."""
+        if isinstance(self._origin, DataSettings):
+            return self._origin
+        is_uneven = any(is_shape_column(name) for each in uploads for name in each.profile.columns)
+        collate = self._collate or (PAD if is_uneven else None)
+        return DataSettings(dataset=self.identifier, collate=collate)
 
     @cached_property
     def _profiles(self) -> list[Profile]:
@@ -105,7 +119,7 @@ class RemoteDataset:
         how = dict(partition) if isinstance(partition, Mapping) else partition
         whole = self._upload.identifier
         call = made(calls.Federate, dataset=whole, clients=clients, partition=how, seed=seed)
-        return RemoteDataset(self._service, self._service.call(call, DatasetInfo))
+        return RemoteDataset(self._service, self._service.call(call, DatasetInfo), self._collate)
 
     @property
     def _upload(self) -> DatasetInfo:
@@ -114,13 +128,24 @@ class RemoteDataset:
         return self._origin
 
     def _column(self, name: str) -> RemoteTensor:
-        column = self._upload.profile.columns[name]
+        if not (column := self._upload.profile.columns.get(name)):
+            raise InvalidInput(f"the items of {self.name!r} have no single label")
         place = TensorName(item=self.identifier, column=name)
         return RemoteTensor(self._service, place, column.dtype, [self.nb_samples, *column.shape])
 
 
 def site_identifier(name: str, sites: Sequence[str]) -> str:
     return f"{name}@{','.join(sites)}"
+
+
+def collate_in(reading: Mapping[str, Any] | None) -> str | None:
+    """The one key of [data] that means anything for an upload."""
+    if dict(reading or {}).keys() - {"collate"}:
+        raise InvalidInput(
+            "sites and reading are for a private dataset, given by its name; "
+            "of reading, an upload takes only collate"
+        )
+    return made(DataSettings, **as_written(reading or {})).collate
 
 
 def limit_of(epsilon: float | None, delta: float | None) -> dict[str, float]:
@@ -150,12 +175,13 @@ def send_examples(
     chunk_size: int,
     batch_size: int,
     progress: bool,
+    collate: str | None = None,
 ) -> DatasetInfo:
     if batch_size < 1:
         raise InvalidInput(f"batch_size must be at least 1, not {batch_size}")
     label = f"Sending {name}" if progress else None
     with scratch_folder(SCRATCH) as scratch, transferring(service, label) as moving:
-        table = table_of(dataset, scratch)
+        table = table_of(dataset, scratch, collate)
         table.write(file := scratch / "columns")
         keep = moving.made(
             calls.KeepDataset,

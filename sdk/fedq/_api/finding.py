@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedq._api.data import site_identifier
+from fedq._api.job import as_written
 from fedq._api.references import Reference, reference_to, stored
 from fedq._api.run import list_all
 from fedq._api.service_client import ServiceClient, made
@@ -52,11 +53,11 @@ def origin_of(
     """With `sites`, a private dataset's bare name will do."""
     name, _, listed = identifier.partition("@")
     if sites is None and not listed:
-        if reading is not None:
+        if dict(reading or {}).keys() - {"collate"}:
             raise InvalidInput("reading is for a private dataset, and this one was uploaded")
         call = calls.Describe(kind="dataset", identifier=stored(identifier, "dataset"))
         return service.call(call, DatasetInfo)
     chosen = [sites] if isinstance(sites, str) else sites
     if not (holders := listed.split(",") if chosen is None else list(chosen)):
         raise InvalidInput("sites must name at least one site")
-    return made(DataSettings, **dict(reading or {}), dataset=name, sites=holders)
+    return made(DataSettings, **as_written(reading or {}), dataset=name, sites=holders)

@@ -108,7 +108,9 @@ class Launcher:
                 if origin:
                     datasets = {"test": origin.identifier}
                 else:
-                    table = (table_of if kind == "test" else inputs_of)(data, scratch)
+                    table = (table_of if kind == "test" else inputs_of)(
+                        data, scratch, self.job.data.collate
+                    )
                     shards = [Shard(source=Uploaded(blob=blobs.add(table.write)), rows=table.rows)]
             fields = {
                 "kind": kind,

@@ -1,6 +1,6 @@
 """A model, a dataset and the settings with which to train one on the other."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -13,7 +13,7 @@ from fedq._api.data import SCRATCH, RemoteDataset
 from fedq._api.job import Table, job_for
 from fedq._api.launching import Launcher
 from fedq._api.local_data import Examples, Inputs
-from fedq._api.optimizers import Adam, Optimizer
+from fedq._api.optimizers import Optimizer
 from fedq._api.planning import RemotePlanning, naming_model, package_of
 from fedq._api.privacy import DEFAULT_MAX_GRAD_NORM, Defaults
 from fedq._api.references import Reference, reference_to, stored
@@ -29,9 +29,9 @@ from fedq_common.tensors import load_tensors
 from fedq_coordinator.service.plans import Start
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos import service as calls
-from fedq_protos.job import DataSettings
 from fedq_protos.service import DatasetInfo, Device
 from fedq_protos.settings import unknown
+from fedq_protos.tasks import LIGHTNING
 
 if TYPE_CHECKING:
     from fedq._api.connection import Connection
@@ -54,9 +54,9 @@ class RemoteLearner:
         connection: "Connection",
         model: nn.Module | Reference | str,
         remote_dataset: Remote,
-        loss: str | Callable[..., Tensor],
+        loss: str | Callable[..., Tensor] | Table | None,
         max_batch_size: int,
-        optimizer: Optimizer | None = None,
+        optimizer: Optimizer | Table | None = None,
         device: str = "auto",
         max_grad_norm: float = DEFAULT_MAX_GRAD_NORM,
         metric_eps_per_batch: float | None = None,
@@ -75,6 +75,8 @@ class RemoteLearner:
         checkpoints: Table | None = None,
         early_stopping: Table | None = None,
         privacy: Table | None = None,
+        evaluate: Table | None = None,
+        freeze: Sequence[str] | str = (),
         form: Literal["recipe", "graph", "code"] | None = None,
         output: str | int | None = None,
         trusted: bool = False,
@@ -95,13 +97,13 @@ class RemoteLearner:
         delta = origin.privacy_delta if isinstance(origin, DatasetInfo) else None
         self._privacy = Defaults(privacy or {}, max_grad_norm, metric_eps_per_batch, delta)
         job = job_for(
-            DataSettings(dataset=origin.identifier) if isinstance(origin, DatasetInfo) else origin,
+            self.remote_dataset._settings(uploads.values()),
             loss,
             max_batch_size,
-            Adam() if optimizer is None else optimizer,
+            optimizer,
             strategy,
             seed,
-            {"form": form, "output": output},
+            {"form": form, "output": output, "freeze": freeze},
             {
                 "train": train,
                 "round": round,
@@ -109,6 +111,7 @@ class RemoteLearner:
                 "personal": personal,
                 "checkpoints": checkpoints,
                 "early_stopping": early_stopping,
+                "evaluate": evaluate,
             },
         )
         with scratch_folder(SCRATCH) as scratch:
@@ -173,6 +176,8 @@ class RemoteLearner:
             stall_timeout=launcher.stall_timeout(timeout),
             privacy=privacy,
         )
+        if lr is not None and launcher.job.train.step == LIGHTNING:
+            raise InvalidInput("the module's configure_optimizers sets the learning rate, not `lr`")
         if batch_size or not resume:  # Or else its batches are those of a fit that has worked.
             launcher = replace(launcher, start=self._rehearsals.before_fit(launcher.start, pace))
         if resume:
@@ -210,8 +215,8 @@ class RemoteLearner:
     ) -> Metric:
         """Score the newest checkpoint on every record, in eval mode.
 
-        The default data is the linked test set, or else the training data. `metric` is "accuracy"
-        or a loss, and by default the learner's loss.
+        The default data is the linked test set, or else the training data. `metric` is a
+        metric or a loss, and by default the learner's loss.
         """
         if test_dataset is None:
             test_dataset = self.remote_dataset
@@ -257,8 +262,8 @@ class RemoteLearner:
         kept_as: dict[str, list[str]] = record["kept_as"]
         return kept_as
 
-    def get_model(self, checkpoint: int | None = None) -> nn.Module:
-        """The learner's module, with the newest weights or those of one of `run.checkpoints`."""
+    def get_model(self, checkpoint: int | Literal["best", "last"] | None = None) -> nn.Module:
+        """The learner's module, with the newest weights, the best, or one of `run.checkpoints`."""
         self._connection.fetch_model_weights(
             self._module, self.model_ref, checkpoint=checkpoint, progress=self._progress
         )

@@ -51,7 +51,7 @@ class TensorDataset(Dataset[tuple[Any, ...]]):
         return inputs, self.labels[row], *([] if self.weights is None else [self.weights[row]])
 
 
-def table_of(dataset: Examples, scratch: Path) -> Table:
+def table_of(dataset: Examples, scratch: Path, collate: str | None = None) -> Table:
     given: Any = dataset
     is_indexable = hasattr(given, "__len__") and hasattr(given, "__getitem__")
     is_plain = isinstance(given, str | Mapping | Tensor | np.ndarray)
@@ -62,13 +62,13 @@ def table_of(dataset: Examples, scratch: Path) -> Table:
     with users_code("cannot read the dataset"):
         # The service compares it with the other datasets of a run. It has no use for the names.
         numbering = hashed(numbering_of(given, "the dataset"))
-        table = spill(given, "the dataset", scratch)._replace(numbering=numbering)
+        table = spill(given, "the dataset", scratch, collate)._replace(numbering=numbering)
     if not table.rows:
         raise InvalidInput("the dataset holds 0 examples")
     return table
 
 
-def inputs_of(given: Inputs | Examples, scratch: Path) -> Table:
+def inputs_of(given: Inputs | Examples, scratch: Path, collate: str | None = None) -> Table:
     """Columns to predict on, each with a row for every example. A dataset's labels stay here."""
     if isinstance(given, Tensor):
         given = [given]
@@ -77,7 +77,9 @@ def inputs_of(given: Inputs | Examples, scratch: Path) -> Table:
     elif isinstance(given, Sequence) and given and all(isinstance(c, Tensor) for c in given):
         named = {f"{INPUT}.{i}" if len(given) > 1 else INPUT: c for i, c in enumerate(given)}
     else:
-        table = table_of(given, scratch)
+        table = table_of(given, scratch, collate)
+        if collate:  # It takes whole items.
+            return table
         return Table(table.source, {n: table.columns[n] for n in input_columns(table.columns)})
     columns = {}
     for name, column in named.items():
@@ -91,6 +93,8 @@ def inputs_of(given: Inputs | Examples, scratch: Path) -> Table:
 
 def read_dataset(path: Path) -> TensorDataset:
     stored = load_tensors(path)
+    if stored.keys() - {*input_columns(stored), WEIGHT} != {TARGET}:
+        raise InvalidInput("only a dataset of inputs and labels, all of one shape, can be fetched")
     inputs = {name[2:]: stored[name] for name in input_columns(stored)}
     by_position = all(name.isdigit() or not name for name in inputs)
     columns = list(inputs.values()) if by_position else inputs

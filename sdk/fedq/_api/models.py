@@ -92,18 +92,24 @@ def fetch_weights(
     service: ServiceClient,
     model: str | None,
     run: str | None,
-    checkpoint: int | None,
+    checkpoint: int | str | None,
     progress: bool,
 ) -> Tensors:
     """The run's, or else those of the model's newest checkpoint, or else its upload."""
+    if isinstance(checkpoint, str) and checkpoint not in ("best", "last"):
+        raise InvalidInput(f'a checkpoint is a round, "best" or "last", not {checkpoint!r:.80}')
+    what, number = (
+        "best" if checkpoint == "best" else "weights",
+        None if isinstance(checkpoint, str) else checkpoint,
+    )
     run = run or (describe(service, model).run if model else None)
     label = "Fetching the weights" if progress else None
     with scratch_folder(SCRATCH) as scratch, transferring(service, label) as moving:
         if run:
-            blobs = moving.export("weights", run, checkpoint).blobs
+            blobs = moving.export(what, run, number).blobs
             moving.download(blobs, scratch)
             return load_tensors(scratch / next(iter(blobs)))
-        if checkpoint is not None:
+        if checkpoint not in (None, "last"):
             raise NotFound("the model has no checkpoints, as it has not been fitted")
         assert model
         parcel = moving.export("parcel", model).parcel

@@ -11,10 +11,13 @@ from fedq._api.service_client import ServiceClient
 from fedq._api.surveys import UNNAMED_RUN, ask_sites
 from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._planning.data import from_uploads, site_shards
+from fedq._planning.flower import FlowerPlanner
 from fedq._planning.planner import ModelSource, Planner, profiles_in
 from fedq._planning.prepared import PreparedPlan
 from fedq_common.data.splits import common_scale
 from fedq_common.errors import InvalidInput
+from fedq_common.layer_names import freeze
+from fedq_common.models import parts_of
 from fedq_coordinator.admission import survey
 from fedq_coordinator.service.plans import Start
 from fedq_coordinator.state.blobs import BlobFolder
@@ -45,15 +48,21 @@ class RemotePlanning(NamedTuple):
         graph = parcel if parcel and isinstance(parcel.form, GraphForm) else None
         on_a_gpu = any(t.device.type != "cpu" for t in chain(module.parameters(), module.buffers()))
         with keeping_random_state(), borrowed(module) if on_a_gpu else nullcontext(module) as lent:
-            data = from_uploads(uploads) if uploads else None
-            planner = Planner(job, ModelSource(lent, graph=graph), data)
-            prepared = planner.plan(self.answers(planner, job), is_final=False)
-            plan, head = prepared.save(blobs, {})
+            data = from_uploads(uploads, job.data.collate) if uploads else None
+            trained = parts_of(lent).parameters.keys() if graph else None
+            with freeze(lent, job.model.freeze):
+                if graph and trained != parts_of(lent).parameters.keys():
+                    raise InvalidInput(
+                        "the model is stored as a graph, so no more of it can be frozen"
+                    )
+                planner = Planner(job, ModelSource(lent, graph=graph), data)
+                prepared = planner.plan(self.answers(planner, job), is_final=False)
+                plan, head = prepared.save(blobs, {})
         if uploads:  # The service knows their shards.
             plan = plan.model_copy(update={"clients": {}, "held_out": {}})
         return Start(plan=plan, head=head), prepared
 
-    def answers(self, planner: Planner, job: Job) -> dict[str, SurveyOutcome]:
+    def answers(self, planner: Planner | FlowerPlanner, job: Job) -> dict[str, SurveyOutcome]:
         question = planner.question(UNNAMED_RUN, pool_trusts=self.pool_trusts)
         return (
             ask_sites(self.service, job.data, question, progress=self.progress) if question else {}

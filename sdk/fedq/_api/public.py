@@ -6,11 +6,13 @@ from fedq._api.learner import RemoteLearner
 from fedq._api.local_data import TensorDataset
 from fedq._api.references import Reference
 from fedq._api.run import Metric, Run
+from fedq._api.trained import load
 from fedq_common.strategies.fed_avg_g import FedAvgG
 from fedq_common.strategies.fed_avg_m import FedAvgM
 from fedq_common.strategies.fed_avg_u import FedAvgU
 from fedq_common.strategies.fed_avg_w import FedAvgW
 from fedq_common.strategies.fed_buff import FedBuff
+from fedq_common.strategies.fed_nova import FedNova
 from fedq_common.strategies.fed_opt import FedAdagrad, FedAdam, FedYogi
 from fedq_common.strategies.fed_prox import FedProx
 from fedq_common.strategies.fed_scr import FedScr
@@ -27,6 +29,7 @@ __all__ = [
     "FedAvgU",
     "FedAvgW",
     "FedBuff",
+    "FedNova",
     "FedProx",
     "FedScr",
     "FedStc",
@@ -42,4 +45,5 @@ __all__ = [
     "TensorDataset",
     "TrimmedMean",
     "connect",
+    "load",
 ]

@@ -4,9 +4,11 @@ from fedq._planning.meaning import require_fit
 from fedq._planning.prepared import PreparedPlan
 from fedq._planning.rehearsal.rehearsal import Findings
 from fedq_common.errors import InvalidInput
+from fedq_common.layer_names import freeze
 from fedq_common.privacy.objections import model_objection
+from fedq_coordinator.admission.rules import Facts, problems_of, refuse
 from fedq_coordinator.service.plans import Start
-from fedq_protos.job import LOSSES
+from fedq_protos.losses import LOSSES
 from fedq_protos.service import FitRequest
 
 
@@ -29,7 +31,9 @@ class Rehearsals:
             train = job.train.model_copy(update={"batch_size": sizes})
             # A fit goes through whole epochs, however many rounds that takes.
             job = job.model_copy(update={"train": train, "privacy": privacy, "rounds": 2**62})
-            self._passed[key] = self._rehearsal.run(job)
+            refuse(problems_of(Facts(job)) if privacy else ())
+            with freeze(self._rehearsal.original, job.model.freeze):
+                self._passed[key] = self._rehearsal.run(job)
             self._passed[key].warn()
         findings = self._passed[key]
         if late := sorted(set(findings.changing_frozen) - set(self._changing_frozen)):
@@ -42,7 +46,7 @@ class Rehearsals:
         return Start(plan=start.plan.model_copy(update={"blueprint": blueprint}), head=start.head)
 
     def before_test(self, metric: str | None, *, is_noised: bool) -> None:
-        own = self._job.train.loss
+        own = self._job.train.loss.name
         if metric in LOSSES and metric != own:
             require_fit(self._rehearsal.signature.scores, metric)
         if is_noised and metric in (None, own) and own not in LOSSES:

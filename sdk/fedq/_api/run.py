@@ -6,13 +6,14 @@ import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from fedq._api.bars import round_bar
 from fedq._api.service_client import ServiceClient, made
 from fedq._api.transfer import transferring
 from fedq_common.errors import InvalidInput, RunFailed, RunStopped, TimedOut
 from fedq_common.files import blob_of
+from fedq_coordinator.monitoring.status_source import figure_keys
 from fedq_protos import service as calls
 from fedq_protos.service import RunInfo, RunState, RunStatus
 
@@ -82,10 +83,22 @@ class Run:
         self._service.call(calls.Delete(kind="run", identifier=self.identifier), calls.Done)
 
     def export(
-        self, folder: str | os.PathLike[str], *, overwrite: bool = False, progress: bool = False
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        overwrite: bool = False,
+        progress: bool = False,
+        format: Literal["peft", "hf", "onnx"] | None = None,
+        model: Literal["last", "best"] | int = "last",
     ) -> list[Path]:
-        """Write the files that `fedq run` would leave, as of the last round."""
+        """Write the files that `fedq run` would leave, or else the model in a library's format."""
         folder = Path(folder)
+        if format:
+            from fedq._api.model_formats import export_model  # It imports torch.
+
+            return export_model(self, format, folder, model, overwrite=overwrite)
+        if model != "last":
+            raise InvalidInput("`model` chooses the weights for a `format`; give one")
         with transferring(
             self._service, f"Fetching {self.identifier}" if progress else None
         ) as moving:
@@ -223,11 +236,7 @@ def metric_of(info: RunInfo, history: list[Record]) -> Metric:
 
 
 def headline(last: Record) -> str:
-    keys = [
-        key
-        for key in last
-        if key.endswith(("_loss", "_accuracy", "epsilon")) and last[key] is not None
-    ]
+    keys = [key for key in (*figure_keys(last), "epsilon") if last.get(key) is not None]
     return ", ".join(f"{key}={last[key]:.4g}" for key in keys)
 
 

@@ -1,12 +1,15 @@
-"""The commands that run the service or call it. Only `coordinator` and `submit` import torch."""
+"""The commands that run the service or call it. Only `coordinator`, `submit` and
+`export --format` import torch.
+"""
 
 import asyncio
 import json
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -18,6 +21,7 @@ from fedq._cli.monitoring import (
     TensorBoard,
     monitor_settings,
 )
+from fedq_common.errors import InvalidInput
 from fedq_common.startup import import_aside, quick_imports
 
 if TYPE_CHECKING:
@@ -159,22 +163,49 @@ def resume(
 
 @commands.command()
 def export(
-    run: RunId,
-    broker: Broker,
+    run: Annotated[
+        str,
+        typer.Argument(metavar="RUN", help="As `fedq runs` lists it, or with --format a folder."),
+    ],
+    broker: Annotated[str | None, typer.Option(metavar="URL", help="A RabbitMQ URL.")] = None,
     out: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Where the files go. Default: runs/RUN.")
     ] = None,
+    format: Annotated[
+        str | None, typer.Option(metavar="peft|hf|onnx", help="Write the model for that library.")
+    ] = None,
+    model: Annotated[
+        str, typer.Option(metavar="last|best|ROUND", help="With --format, which weights.")
+    ] = "last",
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace files that are there.")
     ] = False,
     as_json: Json = False,
     timeout: Timeout = _TIMEOUT,
 ) -> None:
-    """Fetch a run's model, history and checkpoints, as of its last round."""
-    with _calling(broker, timeout) as service:
-        files = _attach(service, run).export(
-            out or Path("runs", run), overwrite=overwrite, progress=sys.stderr.isatty()
-        )
+    """Fetch a run's model, history and checkpoints, or write its model for another library."""
+    is_folder = os.path.isdir(Path(run, "state"))  # noqa: PTH112 (Path's raises for a long name)
+    with exit_statuses(), ExitStack() as stack:
+        if not format and (model != "last" or (is_folder and not broker)):
+            raise InvalidInput("give --format peft, hf or onnx")
+        if not (broker or is_folder):
+            raise InvalidInput(
+                f"{run} is not the --out of `fedq run`; for a service's run, give --broker"
+            )
+        source: Run | str = run
+        if broker and not (is_folder and format):
+            source = _attach(stack.enter_context(_calling(broker, timeout)), run)
+        if format:
+            from fedq._api.model_formats import export_model
+
+            which: Any = int(model) if model.isdecimal() else model
+            out = out or Path(run if is_folder else f"runs/{run}", format)
+            files = export_model(source, format, out, which, overwrite=overwrite)
+        else:
+            assert not isinstance(source, str)
+            files = source.export(
+                out or Path("runs", run), overwrite=overwrite, progress=sys.stderr.isatty()
+            )
     print(json.dumps(list(map(str, files))) if as_json else "\n".join(map(str, files)))
 
 

@@ -36,7 +36,7 @@ def worker(
     ] = None,
     allow: Annotated[
         list[str] | None,
-        typer.Option(metavar="MODULE:NAME", help="A model factory or loss that jobs may import."),
+        typer.Option(metavar="MODULE:NAME", help="A factory or function that jobs may import."),
     ] = None,
     path: Annotated[
         list[Path] | None,

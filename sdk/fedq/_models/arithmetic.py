@@ -37,7 +37,8 @@ def check_arithmetic(model: nn.Module, example: Call, arithmetic: Arithmetic) ->
         )
     with borrowed(model) as model:
         try:
-            _observe(model, example, Arithmetic(channels_last=True))
+            if tensors_of(example):
+                _observe(model, example, Arithmetic(channels_last=True))
         except Exception as error:
             raise InvalidInput(
                 f"the model fails with train.channels_last: {described(error)}"

@@ -2,7 +2,7 @@
 
 import hashlib
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -57,8 +57,11 @@ def choose_form(
     only: FormName | None = None,
     arithmetic: Arithmetic = _PLAIN,
     rehearse: Callable[[PackedModel], None] = lambda packed: None,
+    freeze: Sequence[str] = (),
+    calls_only_forward: bool = True,
 ) -> PackedModel:
-    """With no `sites`, the workers trust the job. `example` has a batch of two rows or more.
+    """With no `sites`, the workers trust the job. `example` has a batch of two rows or more,
+    or no argument at all if only the user's own code can call the model.
 
     `rehearse` has the last word, and raises Unshippable if another form might do better.
     """
@@ -67,7 +70,10 @@ def choose_form(
     reasons = []
     # The trials' warnings would be about calls that the user never made.
     with keeping_random_state(), torch.enable_grad(), warnings.catch_warnings(action="ignore"):
-        for kind, label, pack in _candidates(trip, factory):
+        candidates = list(_candidates(trip, library_recipes(model, factory, freeze)))
+        if not calls_only_forward:  # A graph has no other method, and its layers cannot be called.
+            candidates.sort(key=lambda each: each.kind == "graph")
+        for kind, label, pack in candidates:
             if only not in (None, kind):
                 continue
             try:
@@ -110,8 +116,7 @@ def _ask(
         raise Unshippable("; ".join(refusals))
 
 
-def _candidates(trip: RoundTrip, factory: RecipeForm | None) -> Iterator[_Candidate]:
-    recipes = library_recipes(trip.model, factory)
+def _candidates(trip: RoundTrip, recipes: list[RecipeForm]) -> Iterator[_Candidate]:
     for recipe in recipes:
         yield _Candidate(
             "recipe", f"the recipe {recipe.factory.name}", partial(PackedModel, recipe, {})
@@ -129,7 +134,8 @@ def _no_recipe() -> PackedModel:
 def _as_graph(trip: RoundTrip) -> PackedModel:
     if isinstance(trip.model, torch.jit.ScriptModule):
         raise Unshippable("it is TorchScript; hand over the module that it was made from")
-    trip.try_original()
+    if not trip.try_original():
+        raise Unshippable("a graph holds only forward, which does not take the examples' inputs")
     stretches = trip.stretches
     with borrowed(trip.model) as model:
         for obstacle in obstacles(model, trip.example):

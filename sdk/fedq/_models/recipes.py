@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 from torch import nn
@@ -14,7 +15,9 @@ from fedq_protos.forms import Likeness, RecipeForm
 from fedq_protos.names import Code
 
 
-def library_recipes(model: nn.Module, factory: RecipeForm | None) -> list[RecipeForm]:
+def library_recipes(
+    model: nn.Module, factory: RecipeForm | None, freeze: Sequence[str] = ()
+) -> list[RecipeForm]:
     """The job's own factory, then those that a site allows by default."""
     likeness, recipes = likeness_of(model), []
     for recipe in (factory, factory and _without_downloads(factory)):
@@ -22,7 +25,7 @@ def library_recipes(model: nn.Module, factory: RecipeForm | None) -> list[Recipe
             recipes.append(recipe.model_copy(update={"likeness": likeness}))
     if (recipe := _from_config(model, likeness)) and recipe not in recipes:
         recipes.append(recipe)
-    return recipes
+    return [each.model_copy(update={"freeze": [*freeze]}) for each in recipes]
 
 
 def _without_downloads(factory: RecipeForm) -> RecipeForm | None:
@@ -31,7 +34,7 @@ def _without_downloads(factory: RecipeForm) -> RecipeForm | None:
     if module.split(".")[:2] != ["torchvision", "models"] or name not in builders.TORCHVISION:
         return None
     args = {k: v for k, v in factory.args.items() if k not in builders.DOWNLOAD_ARGUMENTS}
-    return RecipeForm(factory=Code(name=name), args=args)
+    return RecipeForm(factory=Code(name=name), args=args, freeze=factory.freeze)
 
 
 def _from_config(model: nn.Module, likeness: Likeness | None) -> RecipeForm | None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from fedq._models.borrowing import borrowed, rewinding
 from fedq._models.observing import Observation, first_difference, observe, observe_output
-from fedq._models.trials import Stretch, Trial, run, stretches_of, trials_for
+from fedq._models.trials import Stretch, Trial, run, stretches_of, tensors_of, trials_for
 from fedq_common.data.columns import Call
 from fedq_common.errors import InvalidInput, one_line, users_line
 from fedq_common.forms.graph_form import WrongShape
@@ -66,7 +66,7 @@ class RoundTrip:
 
     def try_original(self) -> list[tuple[Trial, list[Observation]]]:
         """The trials that the original can do, and what it does in them."""
-        if self._expected:
+        if self._expected or not tensors_of(self.example):
             return self._expected
         expected = self._expected
         trials = trials_for(self.example, self.stretches)
@@ -126,6 +126,8 @@ class RoundTrip:
 
     @torch.no_grad()
     def _output_of(self, model: nn.Module) -> Observation:
+        if not tensors_of(self.example):
+            return {}
         seed_globals(self._seed)
         seen = observe_output(run(model.eval(), self.example))
         return {name: value for name, value in seen.items() if not isinstance(value, str)}

@@ -6,14 +6,16 @@ from pathlib import Path
 from typing import Any
 
 from fedq_common import code
-from fedq_common.data.readers import files_of
+from fedq_common.data.readers import Place, files_of
 from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
 from fedq_coordinator.state.plan import Plan
-from fedq_protos.job import LOSSES, Job
+from fedq_protos.job import Job
+from fedq_protos.sources import HELD_OUT, ImagesAndMasks
 
 # Compared by content, through their hashes.
 _PATH_KEYS = {"data.train", "data.test", "data.validation", "model.file", "model.weights"}
+_METRICS = "evaluate.metrics."
 
 
 def sources(job: Job) -> dict[str, str]:
@@ -21,24 +23,25 @@ def sources(job: Job) -> dict[str, str]:
     files = {"model.file": job.model.file, "model.weights": job.model.weights}
     try:
         hashes = {key: blob_of(Path(path)).sha256 for key, path in files.items() if path} | {
-            f"data.{split}": " ".join(_hash_of_data(Path(path), split) for path in paths)
+            f"data.{split}": " ".join(_hash_of_data(path, split) for path in paths)
             for split, paths in job.data.files.items()
         }
     except OSError as error:
         raise InvalidInput(f"cannot read {error.filename}: {error.strerror}") from error
-    loss = None if job.train.loss in LOSSES else job.train.loss
-    named = {
-        "model.factory": job.model.factory,
-        "data.factory": job.data.factory,
-        "train.loss": loss,
+    named = {"model.factory": job.model.factory, "data.factory": job.data.factory} | job.functions
+    digests = {
+        key: (code.identify_metric if key.startswith(_METRICS) else code.identify)(name).digest
+        for key, name in named.items()
+        if name
     }
-    digests = {key: code.identify(name).digest for key, name in named.items() if name}
     return hashes | {key: digest for key, digest in digests.items() if digest}
 
 
-def _hash_of_data(path: Path, split: str) -> str:
-    digest = hashlib.sha256()
-    for file in files_of(path, split):
+def _hash_of_data(source: Place, split: str) -> str:
+    digest, path = hashlib.sha256(), Path(source)
+    if isinstance(source, ImagesAndMasks):
+        digest.update(str(source.binary).encode())
+    for file in files_of(source, split):
         # An image's folder is its label.
         place = file.parent.relative_to(path) if file.parent.is_relative_to(path) else Path()
         digest.update(bytes(place) + blob_of(file).sha256.encode())
@@ -57,15 +60,27 @@ def changes(plan: Plan, job: Job, hashes: dict[str, str]) -> Iterator[str]:
                     f"rounds was {was}, now {now}, but the noise spreads the privacy target over "
                     f"{was}; to add rounds later, a job must give noise_multiplier and no target"
                 )
+            elif was != now and job.train.schedule.spans_the_run:
+                yield (
+                    f"rounds was {was}, now {now}, but the schedule is spread over {was}; to add "
+                    f"rounds later, give it a length of its own as `{job.train.schedule.unit}s`"
+                )
             continue
         if was != now and (key not in _PATH_KEYS or not (was and now)):
             yield f"{key.replace('strategy.args', 'strategy')} was {_shown(was)}, now {_shown(now)}"
         elif plan.sources.get(key) != hashes.get(key):
             yield f"{key}: the content behind {_shown(now)} has changed"
+    for key in (key for key in hashes if key.startswith(_METRICS) and key in plan.sources):
+        if plan.sources[key] != hashes[key]:
+            yield f"{key}: the content behind {job.functions[key]!r} has changed"
 
 
 def _keys(job: Job) -> dict[str, Any]:
-    return _flat(job.model_dump()) | _flat({"train": job.train.arithmetic.model_dump()})
+    keys = _flat(job.model_dump()) | _flat({"train": job.train.arithmetic.model_dump()})
+    for split in HELD_OUT:  # A table of paths counts as one.
+        keys = {k: v for k, v in keys.items() if not k.startswith(f"data.{split}.")}
+        keys[f"data.{split}"] = getattr(job.data, split) and str(getattr(job.data, split))
+    return keys
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -1,18 +1,22 @@
 """What the maker of a plan knows of its data: the examples themselves, or only sites' profiles."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
 
 from fedq_common.data.columns import TARGET, input_columns
+from fedq_common.data.datasets import collate_of
 from fedq_common.data.layout import agree
+from fedq_common.data.padding import is_shape_column
 from fedq_common.data.splits import DatasetSplits, ShardData, common_scale
+from fedq_common.data.structure import Structure, usual_structure
 from fedq_common.data.table import Table
+from fedq_common.data.text import MADE_UP_LENGTH
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.tensors import Tensors, dtype_name, dtype_named
-from fedq_protos.data import Layout
+from fedq_protos.data import Layout, Normalisation
 from fedq_protos.job import DataSettings
 from fedq_protos.names import Blob
 from fedq_protos.service import DatasetInfo
@@ -42,6 +46,11 @@ class DataSummary:
     divide_by: float
     # Those whose every label can be checked here.
     tables: list[Table] = field(default_factory=list)
+    normalisation: Normalisation | None = None
+    # Of a batch, unless the examples are a file's.
+    structure: Structure = None
+    is_text: bool = False
+    collate: str | None = None
 
     def __post_init__(self) -> None:
         if not any(each.rows for each in self.clients.values()):
@@ -52,15 +61,34 @@ def from_splits(splits: DatasetSplits) -> DataSummary:
     held_out = {split: parts for split, parts in splits.by_name.items() if split in HELD_OUT}
     for shard_data in (each for parts in held_out.values() for each in parts if not each.rows):
         raise InvalidInput(f"{shard_data.name} holds 0 examples")
-    wholes = {id(each.whole): ShardData(each.name, each.whole) for each in splits.parts()}
+    wholes = {id(each.whole): replace(each, picks=None) for each in splits.parts()}
+    is_text = bool(splits.reading.text)
     return DataSummary(
         clients={str(index): each for index, each in enumerate(splits.by_name["train"])},
         held_out={split: [*parts] for split, parts in held_out.items()},
-        samples=[_sample(shard_data) for shard_data in wholes.values()],
+        samples=[(_short_text if is_text else _sample)(each) for each in wholes.values()],
         layout=splits.layout,
         divide_by=splits.divide_by,
         tables=[each.whole for each in wholes.values() if isinstance(each.whole, Table)],
+        normalisation=splits.reading.normalisation,
+        structure=next(map(_structure, wholes.values()), None),
+        is_text=is_text,
+        collate=splits.reading.collate,
     )
+
+
+def _structure(shard_data: ShardData) -> Structure:
+    with users_code(f"cannot read {shard_data.name}"):
+        return shard_data.structure()
+
+
+def _short_text(shard_data: ShardData) -> Sample:
+    """A language model would take minutes over the trials, on rows of their real length."""
+    columns = {
+        name: Column(dtype=dtype_name(each.dtype), shape=[MADE_UP_LENGTH] * (each.ndim - 1))
+        for name, each in shard_data.take([0]).items()
+    }
+    return made_up_sample(shard_data.name, columns)
 
 
 def _sample(shard_data: ShardData) -> Sample:
@@ -94,23 +122,49 @@ def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> DataSumma
         samples=[made_up_sample(name, profile.columns) for name, profile in filled.items()],
         layout=layout,
         divide_by=common_scale({name: profile.divide_by for name, profile in filled.items()}),
+        normalisation=_agreed("`mean` and `std`", {k: v.normalisation for k, v in filled.items()}),
+        structure=next((each.structure for each in filled.values() if each.structure), None),
+        is_text=any(each.text for each in filled.values()),
+        collate=data.collate,
     )
 
 
-def from_uploads(datasets: Mapping[str, DatasetInfo]) -> DataSummary:
+def _agreed(what: str, by_site: Mapping[str, Normalisation | None]) -> Normalisation | None:
+    (first, value), *others = by_site.items() or [("", None)]
+    for other in (site for site, its in others if its != value):
+        raise InvalidInput(f"{first} and {other} differ in {what}; one model needs the same of all")
+    return value
+
+
+def _as_uploaded(info: DatasetInfo, collate: str | None) -> tuple[Sample, Structure]:
+    """Made-up rows, joined as a worker will join the real ones."""
+    columns = {k: v for k, v in info.profile.columns.items() if not is_shape_column(k)}
+    sample = made_up_sample(f"the dataset {info.name!r}", columns)
+    arrays = {name: each.numpy() for name, each in sample.columns.items()}
+    table = Table(
+        sample.source, arrays, structure=info.profile.structure or usual_structure(columns)
+    )
+    rows = ShardData(sample.source, table, collate=collate_of(collate))
+    with users_code(f"{collate} fails on made-up rows of {sample.source}"):
+        return Sample(sample.source, rows.take(range(_SAMPLE_ROWS))), rows.structure()
+
+
+def from_uploads(datasets: Mapping[str, DatasetInfo], collate: str | None = None) -> DataSummary:
     """By split. Only the service knows their blobs, so the shards here have just their sizes."""
 
     def shard(rows: int) -> Shard:
         return Shard(source=Uploaded(blob=Blob(sha256="0" * 64, size=0)), rows=rows)
 
     rows = {split: info.profile.rows["train"] for split, info in datasets.items()}
+    samples, structures = zip(
+        *(_as_uploaded(each, collate) for each in datasets.values()), strict=True
+    )
     return DataSummary(
         clients={str(index): shard(size) for index, size in enumerate(rows.pop("train"))},
         held_out={split: [shard(sum(sizes))] for split, sizes in rows.items()},
-        samples=[
-            made_up_sample(f"the dataset {info.name!r}", info.profile.columns)
-            for info in datasets.values()
-        ],
+        samples=list(samples),
+        structure=structures[0],
+        collate=collate,
         layout=Layout(),
         divide_by=1,
     )

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -34,7 +35,7 @@ _FOR_LANGUAGE = ', or use loss = "next_token" for a language model'
 def _fits(kind: ScoreKind | None, loss: str) -> bool:
     if loss == "nll":
         return kind == "log-probabilities"
-    return kind != "probabilities" or loss not in ("bce", "cross_entropy", "next_token")
+    return kind != "probabilities" or loss not in ("bce", "dice", "cross_entropy", "next_token")
 
 
 def require_fit(kind: ScoreKind | None, loss: str) -> None:
@@ -46,9 +47,9 @@ def require_fit(kind: ScoreKind | None, loss: str) -> None:
             f"nll needs log-probabilities, and cannot converge on the {found} that this model "
             'returns; use loss = "cross_entropy", or end the model with log_softmax'
         )
-    if loss == "bce":
+    if loss in ("bce", "dice"):
         raise InvalidInput(
-            "bce takes logits and applies the sigmoid itself, but this model returns "
+            f"{loss} takes logits and applies the sigmoid itself, but this model returns "
             "probabilities; remove its last sigmoid or softmax"
         )
     warnings.warn(
@@ -56,6 +57,21 @@ def require_fit(kind: ScoreKind | None, loss: str) -> None:
         "probabilities, so it will learn slowly; remove its last softmax or sigmoid",
         stacklevel=2,
     )
+
+
+def kind_of_scores(scores: Tensor, again: Callable[[], Tensor]) -> ScoreKind:
+    """`again` computes them anew, to see which function has made them."""
+    if not scores.is_floating_point():
+        return "raw"
+    if scores.ndim > 1 and scores.float().logsumexp(1).abs().max() <= 0.05:
+        return "log-probabilities"
+    if ((scores < 0) | (scores > 1)).any():
+        return "raw"
+    with torch.enable_grad():  # A new model's logits may lie between 0 and 1 too.
+        node: Any = again().grad_fn
+    while node and node.name().startswith(_REARRANGING):
+        node = node.next_functions[0][0]
+    return "probabilities" if node and node.name().startswith(("Sigmoid", "Softmax")) else "raw"
 
 
 def misplaced_classes(scores: Tensor, loss: str) -> InvalidInput:
@@ -82,6 +98,8 @@ class Meaning:
 
     def check(self, loss: Code | str) -> ScoreKind:
         kind = self._kind(self._scores)
+        if loss == "model":
+            return kind
         if isinstance(loss, Code):
             self._require_no_broadcast(loss)
             return kind
@@ -136,17 +154,9 @@ class Meaning:
         return otherwise
 
     def _kind(self, scores: Tensor) -> ScoreKind:
-        if not scores.is_floating_point():
-            return "raw"
-        if scores.ndim > 1 and scores.float().logsumexp(1).abs().max() <= 0.05:
-            return "log-probabilities"
-        if ((scores < 0) | (scores > 1)).any():
-            return "raw"
-        with torch.enable_grad():  # A new model's logits may lie between 0 and 1 too.
-            node: Any = scores_in(run(self.model, self.example), self.objective.entry).grad_fn
-        while node and node.name().startswith(_REARRANGING):
-            node = node.next_functions[0][0]
-        return "probabilities" if node and node.name().startswith(("Sigmoid", "Softmax")) else "raw"
+        return kind_of_scores(
+            scores, lambda: scores_in(run(self.model, self.example), self.objective.entry)
+        )
 
     def _loss_on(self, scores: Tensor, labels: Tensor) -> float:
         """With these in place of the real ones. NaN if the loss does not take them."""

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from fedq import serde
 from fedq_common import code
 from fedq_common.errors import InvalidInput, users_code
+from fedq_common.layer_names import freeze
 from fedq_common.models import build_model, parts_of
 from fedq_common.tensors import Spec, Tensors, load_tensors, mismatches
 from fedq_protos.forms import RecipeForm
@@ -19,6 +20,12 @@ _TORCH_SUFFIXES = (".pt", ".pth", ".bin")
 
 
 def model_of(job: Job) -> tuple[nn.Module, RecipeForm | None]:
+    model, factory = _as_built(job)
+    freeze(model, job.model.freeze)
+    return model, factory and factory.model_copy(update={"freeze": job.model.freeze})
+
+
+def _as_built(job: Job) -> tuple[nn.Module, RecipeForm | None]:
     if job.model.factory:
         factory = RecipeForm(factory=code.identify(job.model.factory), args=job.model.args)
         with users_code(f"{job.model.factory} failed"):
@@ -40,7 +47,7 @@ def model_of(job: Job) -> tuple[nn.Module, RecipeForm | None]:
 def load_weights(model: nn.Module, path: Path) -> None:
     parts = parts_of(model)
     # A tied tensor may have been saved under any of its names.
-    given = {parts.aliases.get(name, name): value for name, value in _read(path).items()}
+    given = {parts.aliases.get(name, name): value for name, value in read_weights(path).items()}
     wanted = parts.parameters | parts.buffers | parts.frozen
     expected = {name: Spec.of(value) for name, value in wanted.items()}
     found = {name: Spec(wanted.get(name, t).dtype, tuple(t.shape)) for name, t in given.items()}
@@ -51,7 +58,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
             value.copy_(given[name])
 
 
-def _read(path: Path) -> Tensors:
+def read_weights(path: Path) -> Tensors:
     try:
         if path.suffix not in _TORCH_SUFFIXES:
             return load_tensors(path)

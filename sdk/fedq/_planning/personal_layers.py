@@ -1,11 +1,10 @@
 """Which of a model's tensors stay with each client."""
 
-from fnmatch import fnmatchcase
-
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedq_common.errors import InvalidInput
+from fedq_common.layer_names import is_named_by
 from fedq_common.models import Parts
 from fedq_protos.job import PersonalSettings
 from fedq_protos.settings import unknown
@@ -19,7 +18,7 @@ def personal_names(settings: PersonalSettings, model: nn.Module, parts: Parts) -
     modules = dict(model.named_modules(remove_duplicate=False))
     chosen = set()
     for pattern in settings.layers:
-        matched = {n for n in names if fnmatchcase(n, pattern) or fnmatchcase(n, f"{pattern}.*")}
+        matched = {n for n in names if is_named_by(n, pattern)}
         if not matched:
             holders = {name.rpartition(".")[0] or name for name in names}
             raise InvalidInput(f"personal.layers: {unknown('trainable layer', pattern, holders)}")

@@ -7,21 +7,17 @@ from pathlib import Path
 import torch
 
 from fedq._models.choice import PackedModel
+from fedq._planning.pretrained import base_model_of
 from fedq._planning.rehearsal.rehearsal import Findings, Rehearsal
 from fedq_common import code
 from fedq_common.data.splits import ShardData
 from fedq_common.data.table import Table
+from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.models import parts_of
 from fedq_coordinator.state.blobs import BlobFolder
-from fedq_coordinator.state.plan import Head, Plan
-from fedq_protos.job import LOSSES, Job
-from fedq_protos.names import Code
+from fedq_coordinator.state.plan import Head, Origin, Plan
+from fedq_protos.job import Job
 from fedq_protos.shards import FromFactory, Shard, Uploaded
-from fedq_protos.tasks import ModelSpec
-
-
-def loss_of(job: Job) -> Code | str:
-    return job.train.loss if job.train.loss in LOSSES else code.identify(job.train.loss)
 
 
 @dataclass
@@ -32,28 +28,38 @@ class PreparedPlan:
     packed: PackedModel
     rehearsal: Rehearsal
     findings: Findings
+    tokenizer: Tokenizer | None
 
-    def save(self, blobs: BlobFolder, sources: dict[str, str]) -> tuple[Plan, Head]:
+    def save(
+        self, blobs: BlobFolder, sources: dict[str, str], folder: Path | None = None
+    ) -> tuple[Plan, Head]:
         job, summary, signature = self.job, self.rehearsal.summary, self.rehearsal.signature
-        parts = parts_of(self.rehearsal.original).with_changing(self.findings.changing_frozen)
+        model, draft = self.rehearsal.original, self.rehearsal.blueprint
+        parts = parts_of(model).with_fixed(draft.frozen_buffers)
+        parts = parts.with_changing(self.findings.changing_frozen)
         shared = parts.parameters | parts.buffers
-        personal = {name: shared.pop(name) for name in self.rehearsal.personal}
+        personal = {name: shared.pop(name) for name in self.rehearsal.personal & shared.keys()}
         for content in self.packed.contents.values():
             blobs.add(partial(Path.write_bytes, data=content))
-        blueprint = ModelSpec(
-            form=self.packed.form,
-            frozen=blobs.save(parts.frozen) if parts.frozen else None,
-            personal=blobs.save(personal) if personal else None,
-            loss=loss_of(job),
-            output=job.model.output,
-            casting=signature.casting,
-            arithmetic=job.train.arithmetic,
-        ).model_copy(update=self.findings.blueprint_fields())
+        stored = {
+            "form": self.packed.form,
+            "frozen": blobs.save(parts.frozen) if parts.frozen else None,
+            "personal": blobs.save(personal) if personal else None,
+            "tokenizer": blobs.add(self.tokenizer.write) if self.tokenizer else None,
+        }
+        blueprint = draft.model_copy(update=stored | self.findings.blueprint_fields())
         plan = Plan(
             job=job,
             sources=sources,
             blueprint=blueprint,
             layout=summary.layout,
+            origin=Origin(
+                folder=folder and str(folder),
+                base_model=base_model_of(model),
+                input_shapes={
+                    k: [*summary.samples[0].columns[k].shape[1:]] for k in draft.casting.inputs
+                },
+            ),
             parameters=[name for name in parts.parameters if name in shared],
             aliases=parts.aliases,
             has_accuracy=signature.has_accuracy,

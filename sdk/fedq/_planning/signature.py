@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from itertools import islice, product
 from typing import Any, NamedTuple
 
@@ -10,59 +11,97 @@ from torch import Tensor, nn
 
 from fedq._models.borrowing import borrowed, copy_of, keeping_random_state
 from fedq._models.observing import Sketch
+from fedq._models.trials import run
 from fedq._planning.data import DataSummary, Sample, made_up_like
 from fedq._planning.meaning import Meaning, ScoreKind, misplaced_classes
-from fedq_common.data.casting import CLASS_AXES, cast, cast_inputs, cast_targets
+from fedq_common import code
+from fedq_common.data.casting import CLASS_AXES, cast, cast_inputs, cast_targets, labels_in
 from fedq_common.data.columns import TARGET, Call, call_for, input_columns
 from fedq_common.data.splits import blaming
 from fedq_common.errors import InvalidInput, user_error, users_code
 from fedq_common.models import grown, has_lazy_layers, materialise, shapes_of
 from fedq_common.tensors import Tensors, dtype_name, slices
 from fedq_common.training.losses import Objective, objective, scores_in
+from fedq_protos.data import PAD
+from fedq_protos.job import Job
 from fedq_protos.names import Code
-from fedq_protos.tasks import CallStyle, InputSpec
+from fedq_protos.tasks import CallStyle, InputSpec, LossOptions
 
 _MAX_TRIALS = 32
+_BY_CLASS = ("cross_entropy", "token_classes", "next_token")
+_FOR_PRETRAINED = "; list them as data.classes"
 _CHECKED_LABELS = 2**22
+
+
+class Scoring(NamedTuple):
+    """A job's loss, as workers are told it."""
+
+    loss: Code | str
+    entry: str | int | None = None
+    options: LossOptions = LossOptions()
+    ignore_index: int | None = None
+
+    @classmethod
+    def of(cls, job: Job) -> "Scoring":
+        given = job.train.loss
+        loss = (
+            {"mse": "l2"}.get(given.name, given.name)
+            if given.is_built_in
+            else code.identify(given.name)
+        )
+        pos_weight = (
+            [given.pos_weight] if isinstance(given.pos_weight, int | float) else given.pos_weight
+        )
+        options = LossOptions(  # Balanced weights are added once the holders have counted.
+            label_smoothing=given.label_smoothing or 0,
+            weight=given.weight if isinstance(given.weight, list) else None,
+            pos_weight=pos_weight if isinstance(pos_weight, list) else None,
+        )
+        return cls(loss, job.model.output, options, given.ignore_index)
+
+    def objective(self) -> Objective:
+        with users_code("cannot make the loss"):
+            return objective(self.loss, self.entry, self.options)
 
 
 class ModelSignature(NamedTuple):
     casting: InputSpec
+    # It has no arguments if only the user's own code can call the model.
     example: Call
     has_accuracy: bool
     # None if the output has no tensor to score.
     scores: ScoreKind | None
+    # The built-in loss that the model's own equals.
+    like: str | None = None
 
 
 @torch.no_grad()
 def infer_signature(
     model: nn.Module,
     summary: DataSummary,
-    loss: Code | str,
-    entry: str | int | None,
+    scoring: Scoring | None,
     known: InputSpec | None = None,
     *,
     is_private: bool = False,
 ) -> ModelSignature:
     """The model gains only what a first call makes, such as the weights of lazy layers.
 
-    `known` is how a stored graph takes its inputs.
+    `known` is how a stored graph takes its inputs. Without `scoring`, labels are not looked at.
     """
     shapes, first = shapes_of(model), summary.samples[0]
     # This model is shipped, so with private records not even what cannot be undone may stay in it.
     is_copied = is_private or has_lazy_layers(model)
     with keeping_random_state(), borrowed(copy_of(model) if is_copied else model) as stand_in:
-        signature = _signature_of(stand_in.eval(), summary, loss, entry, known)
+        signature = _signature_of(stand_in.eval(), summary, scoring, known)
         made = {name: Sketch.of(each) for name, each in grown(stand_in, shapes).items()}
     casting = signature.casting
     if made:
         other = (made_up_like(first, seed=1) if is_private else first).without_first_row()
-        materialise(model, lambda: _output(model, other, casting))
+        materialise(model, lambda: _output(model, other, casting, scoring))
         _require_same_start(made, grown(model, shapes))
     if not is_private:
         return signature
-    inputs = cast_inputs(made_up_like(first).columns, casting)
-    return signature._replace(example=call_for(inputs, casting.call))
+    return signature._replace(example=_call(made_up_like(first), casting, scoring))
 
 
 def _require_same_start(made: Mapping[str, Sketch], again: Tensors) -> None:
@@ -77,51 +116,101 @@ def _require_same_start(made: Mapping[str, Sketch], again: Tensors) -> None:
 
 
 def _signature_of(
-    model: nn.Module,
-    summary: DataSummary,
-    loss: Code | str,
-    entry: str | int | None,
-    known: InputSpec | None,
+    model: nn.Module, summary: DataSummary, scoring: Scoring | None, known: InputSpec | None
 ) -> ModelSignature:
-    with users_code("cannot make the loss"):
-        scoring = objective(loss, entry)
-    casting = (
-        known.model_copy(update={"divide_by": summary.divide_by})
-        if known
-        else _choose_casting(model, summary)
-    )
+    if scoring:
+        scoring.objective()
+        for sample in summary.samples:
+            _require_labels(sample)
+    casting = known or _choose_casting(model, summary, scoring)
+    casting = casting.model_copy(update=_preparation(model, summary, scoring))
+    if not scoring:
+        return ModelSignature(casting, _call(summary.samples[0], casting, None), False, None)
+    loss, entry, like = scoring.loss, scoring.entry, None
+    if loss == "model":
+        like = _built_in_like(model, _call(summary.samples[0], casting, scoring), entry)
+        scoring = scoring._replace(options=LossOptions(like=like))
+    checked_as = {"token_classes": "next_token"}.get(like, like) if like in _BY_CLASS else loss
+    its_objective = scoring.objective()
     for sample in reversed(summary.samples):
-        output = _output(model, sample, casting)
+        output = _output(model, sample, casting, scoring)
         shape = _output_shape(output, loss, entry)
         casting = casting.model_copy(update={"output_shape": shape})
-        if isinstance(loss, str):
-            _check_output(scores_in(output, entry), sample.columns[TARGET], loss, summary)
+        if isinstance(checked_as, str) and checked_as != "model":
+            _check_output(scores_in(output, entry), sample.columns[TARGET], checked_as, summary)
         with blaming(sample.source):
             batch = cast(sample.columns, casting, loss)
-        _check_loss(scoring, output, batch, sample.source)
-    example = call_for(batch, casting.call)
-    meaning = Meaning(model, example, scoring, output, batch)
+        _check_loss(its_objective, output, batch, sample.source)
+    example = its_objective.call(batch, casting.call)
+    meaning = Meaning(model, example, its_objective, output, batch)
     kind = None if shape is None else meaning.check(loss)
-    for table in summary.tables:
+    for table in summary.tables if summary.collate in (None, PAD) else ():
         labels = table.columns[TARGET]
         with blaming(table.source):
             for part in slices(table.rows, max(1, _CHECKED_LABELS // labels[0].size)):
-                cast_targets(torch.tensor(labels[part]), casting, loss)
-    return ModelSignature(casting, example, meaning.has_accuracy(loss), kind)
+                cast_targets(torch.tensor(labels[part]), casting, checked_as)
+    return ModelSignature(casting, example, meaning.has_accuracy(loss), kind, like)
 
 
-def _choose_casting(model: nn.Module, summary: DataSummary) -> InputSpec:
+def _require_labels(sample: Sample) -> None:
+    with blaming(sample.source):
+        if labels_in(sample.columns) is None:
+            raise InvalidInput(
+                "it has no labels. A file needs an array named y, and a dataset's items are "
+                '(x, y), (x, y, weight) or a dict with the key "labels"; '
+                "to do without, give train.step"
+            )
+
+
+def _preparation(
+    model: nn.Module, summary: DataSummary, scoring: Scoring | None
+) -> dict[str, object]:
+    """The fields of an `InputSpec` that follow from the job, and not from trying the model."""
+    padding = getattr(getattr(model, "config", None), "pad_token_id", None)
+    is_padded = summary.is_text or summary.collate == PAD
+    return {
+        "divide_by": summary.divide_by,
+        "normalisation": summary.normalisation,
+        "ignore_index": scoring and scoring.ignore_index,
+        "padding_token": padding
+        if is_padded and isinstance(padding, int) and padding > 0
+        else None,
+    }
+
+
+def _built_in_like(model: nn.Module, call: Call, entry: str | int | None) -> str | None:
+    """Found by value. It tells which label goes with which output, and how batches are weighed."""
+    labels, gaps = call.kwargs["labels"], {}
+    if not labels.is_floating_point():  # They differ from their neighbours, so that a shift shows.
+        labels = (torch.arange(labels.numel()) % 3 % 2).view(labels.shape)
+    try:
+        output = run(model, Call(call.args, call.kwargs | {"labels": labels}))
+        own = objective("model").loss(output, {TARGET: labels})
+    except Exception:  # The real batch will show what is wrong.
+        return None
+    for name in _BY_CLASS if not labels.is_floating_point() else ("bce", "l2"):
+        with suppress(Exception):
+            ours = objective(name, "logits" if entry is None else entry).loss(
+                output, {TARGET: labels}
+            )
+            tolerance = max(1e-5, 4 * torch.finfo(ours.dtype).eps)
+            if (gap := abs(ours.item() / own.item() - 1)) < tolerance:
+                gaps[name] = gap
+    return min(gaps, key=gaps.__getitem__, default=None)
+
+
+def _choose_casting(model: nn.Module, summary: DataSummary, scoring: Scoring | None) -> InputSpec:
     errors = []
-    for casting in islice(_castings(model, summary), _MAX_TRIALS):
+    for casting in islice(castings(model, summary), _MAX_TRIALS):
         try:
-            _output(model, summary.samples[0], casting)
+            _output(model, summary.samples[0], casting, scoring)
             return casting
         except InvalidInput as error:
             errors.append(error)
     raise errors[0]
 
 
-def _castings(model: nn.Module, summary: DataSummary) -> Iterator[InputSpec]:
+def castings(model: nn.Module, summary: DataSummary) -> Iterator[InputSpec]:
     """The ways in which the model might take these columns, the likeliest first."""
     dtypes = (each.dtype for each in model.parameters() if each.is_floating_point())
     floats = dtype_name(next(dtypes, torch.float32))
@@ -142,17 +231,24 @@ def _castings(model: nn.Module, summary: DataSummary) -> Iterator[InputSpec]:
     by_name = not all(name[2:].isdigit() or not name[2:] for name in choices)
     styles: list[CallStyle] = ["keywords", "dict"] if by_name else ["positional"]
     for chosen, style in product(product(*choices.values()), styles):
-        if summary.divide_by == 1 or floats in chosen:
+        if (summary.divide_by == 1 and not summary.normalisation) or floats in chosen:
             inputs = dict(zip(choices, chosen, strict=True))
-            yield InputSpec(inputs=inputs, floats=floats, divide_by=summary.divide_by, call=style)
+            casting = InputSpec(inputs=inputs, floats=floats, call=style)
+            yield casting.model_copy(update=_preparation(model, summary, None))
 
 
-def _output(model: nn.Module, sample: Sample, casting: InputSpec) -> Any:
+def _call(sample: Sample, casting: InputSpec, scoring: Scoring | None) -> Call:
     with blaming(sample.source):
-        inputs = {name: each.clone() for name, each in cast_inputs(sample.columns, casting).items()}
-    args, kwargs = call_for(inputs, casting.call)
+        if not (scoring and scoring.loss == "model"):
+            return call_for(cast_inputs(sample.columns, casting), casting.call)
+        casting = casting.model_copy(update={"ignore_index": scoring.ignore_index})
+        return objective("model").call(cast(sample.columns, casting, "model"), casting.call)
+
+
+def _output(model: nn.Module, sample: Sample, casting: InputSpec, scoring: Scoring | None) -> Any:
+    call, inputs = _call(sample, casting, scoring), {k: sample.columns[k] for k in casting.inputs}
     try:
-        return model(*args, **kwargs)
+        return run(model, call)
     except Exception as error:
         shapes = ", ".join(
             f"{tuple(each.shape[1:])}{f' in {name}' if name[1:] else ''}"
@@ -167,14 +263,16 @@ def _output_shape(output: Any, loss: Code | str, entry: str | int | None) -> lis
     try:
         return list(scores_in(output, entry).shape[1:])
     except InvalidInput:
-        if isinstance(loss, Code) and entry is None:  # The user's own loss takes anything.
+        if (
+            isinstance(loss, Code) or loss == "model"
+        ) and entry is None:  # The user's own loss takes anything.
             return None
         raise
 
 
 def _check_output(scores: Tensor, y: Tensor, loss: str, summary: DataSummary) -> None:
     named = len(summary.layout.classes or [])
-    if named and (loss == "l2" or (loss == "bce" and named > 2)):
+    if named and (loss in ("l2", "l1") or (loss == "bce" and named > 2)):
         raise InvalidInput(f'the labels are {named} classes; use loss = "cross_entropy"')
     if loss not in CLASS_AXES:
         return
@@ -185,7 +283,10 @@ def _check_output(scores: Tensor, y: Tensor, loss: str, summary: DataSummary) ->
             'for two classes or "l2" for regression'
         )
     if named > classes:
-        raise InvalidInput(f"the model has {classes} outputs, but the data has {named} classes")
+        raise InvalidInput(
+            f"the model has {classes} outputs, but the data has {named} classes"
+            + _FOR_PRETRAINED * summary.is_text
+        )
     if loss != "next_token" and scores.shape[1:-1] == y.shape[1:] != scores.shape[2:]:
         raise misplaced_classes(scores, loss)
 

@@ -43,7 +43,7 @@ async def run_job(
     sys.path[:0] = [str(folder), str(Path.cwd())]
     torch.set_num_threads(job.train.threads)  # Sums and initialisers round differently on more.
     with ExitStack() as resources:
-        run_folder = await in_thread(RunFolder, job, out, resources)
+        run_folder = await in_thread(RunFolder, job, out, resources, folder)
         watch = watch or Watch(Monitor(), [])
         command = _Command(run_folder, job, out, settings, watch)
         name = folder.name if job_file.stem == "job" else job_file.stem

@@ -13,12 +13,17 @@ from rich.text import Text
 
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.engine import Engine
+from fedq_coordinator.monitoring.status_source import figure_keys
 from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.state import outputs
 from fedq_coordinator.state.plan import Record
 from fedq_coordinator.state.store import StoredRun
+from fedq_coordinator.status.figures import figure
+from fedq_protos.service import latest_figures
 
 _REFRESH_SECONDS = 0.2
+_HEADLINE_FIGURES = 4
+_CLASSES_SHOWN = 4
 
 
 class Display:
@@ -59,23 +64,17 @@ class Display:
         return self.dispatcher.progress.obstacle() if self.dispatcher else "starting up"
 
 
-def _figure(record: Record, key: str) -> str | None:
-    value = record.get(key)
-    if not isinstance(value, float):
-        return None
-    form = ".2%" if key.endswith("accuracy") else ".4g"
-    uncertainty = record.get(f"{key}_uncertainty")
-    return f"{value:{form}}" + (f" ± {uncertainty:{form}}" if uncertainty else "")
-
-
 def _headline(history: list[Record]) -> str:
-    last = history[-1] if history else {}
-    figures = {
-        "loss": _figure(last, "train_loss"),
-        "accuracy": _figure(last, "test_accuracy") or _figure(last, "validation_accuracy"),
-        "epsilon": _figure(last, "epsilon"),
+    last = latest_figures(history)
+    scores = {
+        key.partition("_")[2]: key
+        for key in sorted(figure_keys(last), key=lambda k: k.startswith("test"))
     }
-    return "  ".join(f"{name} {figure}" for name, figure in figures.items() if figure)
+    scores |= {key.partition("_")[2]: key for key in ("train_loss",) if key in last}
+    shown = [*list(scores.items())[:_HEADLINE_FIGURES], ("epsilon", "epsilon")]
+    return "  ".join(
+        f"{name} {figure(last, key)}" for name, key in shown if last.get(key) is not None
+    )
 
 
 def _by_site(record: Record) -> dict[str, Record]:
@@ -91,19 +90,15 @@ def summary(run: StoredRun, out: Path) -> str:
         return sum(value for value in values if isinstance(value, int | float))
 
     job, last = run.plan.job, run.history[-1]
-    rows = {
-        key.replace("_", " "): _figure(last, key) or "not finite"
-        for key in last
-        if key.endswith(("_loss", "_accuracy"))
-    }
+    rows = {key.replace("_", " "): figure(last, key) for key in figure_keys(last)}
+    for key in (key for key in last if key.endswith("_confusion")):
+        is_small = isinstance(matrix := last[key], list) and len(matrix) <= _CLASSES_SHOWN
+        rows[key.replace("_", " ")] = str(matrix) if is_small else "see the history"
     for site, scores in _by_site(last).items():
-        keys = [key for key in scores if key.endswith(("_loss", "_accuracy"))]
-        figures = (
-            f"{key.replace('_', ' ')} {_figure(scores, key) or 'not finite'}" for key in keys
-        )
+        figures = (f"{key.replace('_', ' ')} {figure(scores, key)}" for key in figure_keys(scores))
         rows[f"site {site}"] = ", ".join(figures)
     if privacy := run.plan.privacy:
-        epsilon = _figure(last, "epsilon")
+        epsilon = figure(last, "epsilon")
         rows["privacy"] = f"epsilon {epsilon} at delta {privacy.delta:.3g}, for each {job.protects}"
     up = total("bytes_up", "bytes_state_up")
     down = total("bytes_down", "bytes_state_down", "bytes_data")

@@ -8,7 +8,7 @@ from fedq._toml import read_tables, validated
 from fedq_common.errors import InvalidInput
 from fedq_protos.job import Job
 
-_NAMED_TABLES = {"partition", "optimizer", "schedule", "strategy"}
+_NAMED_TABLES = {"partition", "optimizer", "schedule", "strategy", "loss"}
 
 
 def load_job(path: Path, overrides: list[str]) -> Job:

@@ -32,6 +32,8 @@ async def predict_at_sites(
         run = store.find_run()
         if run is None or not run.head.round or not run.plan.job.data.sites:
             raise InvalidInput(f"{out} holds no round that was trained on private sites")
+        if run.plan.blueprint.is_flower:
+            raise InvalidInput("a Flower client has no way to predict")
         await in_thread(run.verify)
         data = run.plan.job.data
         data = data.model_copy(

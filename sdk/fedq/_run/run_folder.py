@@ -6,7 +6,9 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from fedq._planning.changes import changes, sources
-from fedq._planning.planner import Planner, planner_of, require_installed
+from fedq._planning.checks import require_installed
+from fedq._planning.flower import FlowerPlanner
+from fedq._planning.planner import Planner, planner_of
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import scratch_folder
@@ -26,19 +28,23 @@ from fedq_protos.surveys import Survey, SurveyOutcome
 class RunFolder:
     """Checks everything when made, and changes `out` only in `admitted_run`."""
 
-    def __init__(self, job: Job, out: Path, resources: ExitStack) -> None:
+    def __init__(
+        self, job: Job, out: Path, resources: ExitStack, modules: Path | None = None
+    ) -> None:
+        """`modules` is the folder from which the job's own code is imported."""
+        self._modules = modules
         self._job, self._out, self._resources = job, out, resources
         require_installed(job)
         self._sources = sources(job)
         self._planning = resources.enter_context(ExitStack())
         self._store = self._open() if (out / "state" / DATABASE).exists() else None
-        self._start: StoredRun | Planner = self._resumable() or self._planner()
+        self._start: StoredRun | Planner | FlowerPlanner = self._resumable() or self._planner()
         self.id = self._start.id if isinstance(self._start, StoredRun) else new_run_id()
 
         self.is_resumed = isinstance(self._start, StoredRun)
 
     def question(self, *, pool_trusts: bool) -> Survey | None:
-        if isinstance(self._start, Planner):
+        if not isinstance(self._start, StoredRun):
             return self._start.question(self.id, pool_trusts=pool_trusts)
         return None
 
@@ -73,7 +79,7 @@ class RunFolder:
             f"model.weights can start the new run from {outputs.MODEL}."
         )
 
-    def _planner(self) -> Planner:
+    def _planner(self) -> Planner | FlowerPlanner:
         for name in (outputs.MODEL, outputs.BEST, outputs.HISTORY, outputs.CHECKPOINTS):
             path = self._out / name
             if path.exists() and path.stat().st_size:
@@ -89,7 +95,7 @@ class RunFolder:
     async def admitted_run(self, ask: AskSites, question: Survey | None = None) -> StoredRun:
         """The sites are asked only if there is a question, or `needs_sites_to_resume`."""
         try:
-            if isinstance(self._start, Planner):
+            if not isinstance(self._start, StoredRun):
                 sites = self._job.data.sites or [POOL]
                 answers = await ask(dict.fromkeys(sites, question), None) if question else {}
                 with self._planning:
@@ -101,14 +107,14 @@ class RunFolder:
         return self._start
 
     async def _new_run(
-        self, planner: Planner, answers: Mapping[str, SurveyOutcome], ask: AskSites
+        self, planner: Planner | FlowerPlanner, answers: Mapping[str, SurveyOutcome], ask: AskSites
     ) -> StoredRun:
-        prepared = await in_thread(planner.plan, answers, is_final=True)
+        prepared = await in_thread(lambda: planner.plan(answers, is_final=True))
         if self._job.data.sites:  # They may yet refuse, and `out` must then be as it was.
             blobs = BlobFolder(self._planning.enter_context(scratch_folder("fedq-plan-")) / "blobs")
         else:
             blobs = (await in_thread(self._store_for_new_run)).blobs
-        plan, head = await in_thread(prepared.save, blobs, self._sources)
+        plan, head = await in_thread(prepared.save, blobs, self._sources, self._modules)
         plan = await admit(self.id, plan, Facts.of(plan), ask, calibrated)
         store = await in_thread(self._store_for_new_run)
         for blob in plan.blobs() | head.blobs() if blobs is not store.blobs else ():

@@ -3,7 +3,7 @@
 from fedq_common.forms import policy
 from fedq_protos.names import Code
 from fedq_protos.settings import unknown
-from fedq_protos.shards import AtSite, FromFactory, Shard
+from fedq_protos.shards import AtSite, FlowerData, FromFactory, Shard
 from fedq_protos.site import Site
 from fedq_protos.tasks import Task
 
@@ -27,13 +27,16 @@ def unlisted(name: str, allowed: list[str]) -> str | None:
 
 def _imports(task: Task) -> list[Code]:
     sources = (shard.source for shard in task.work.shards())
-    named = [task.blueprint.loss, *(s.factory for s in sources if isinstance(s, FromFactory))]
-    return [each for each in named if isinstance(each, Code)]
+    factories = [each.factory for each in sources if isinstance(each, FromFactory)]
+    return [*task.blueprint.functions(), *factories]
 
 
 def _about_data(shard: Shard, site: Site) -> str | None:
     if shard.site != site.name:
         return f"its data belongs to site {shard.site}"
+    limited = [name for name, dataset in site.datasets.items() if dataset.privacy_limit]
+    if isinstance(shard.source, FlowerData) and limited:
+        return f"its dataset {limited[0]} has a privacy_limit, and a Flower client could read it"
     if isinstance(source := shard.source, AtSite) and source.dataset not in site.datasets:
         return unknown("dataset", source.dataset, site.datasets)
     return None

@@ -4,6 +4,7 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,16 +12,21 @@ from typing import Any
 from cachetools import LRUCache
 from torch.utils.data import Dataset
 
+from fedq_common.code import Unavailable
 from fedq_common.data import datasets, readers
 from fedq_common.data.splits import DatasetSplits, ShardData, open_splits
 from fedq_common.data.table import open_table
+from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import load_tensors
-from fedq_protos.data import PREDICT, Layout, ReadOptions
+from fedq_protos.data import PAD, PREDICT, Layout, ReadOptions
+from fedq_protos.names import Blob
 from fedq_protos.settings import unknown
-from fedq_protos.shards import AtSite, FromFactory, Shard, Uploaded
+from fedq_protos.shards import AtSite, FlowerData, FromFactory, Shard, Uploaded
 from fedq_protos.site import SiteDataset
 from fedq_protos.tasks import Task
+from fedq_worker.site.policy import unlisted
+from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer.site_code import logging_errors_of, redacting
 from fedq_worker.trainer_protocol import Setup
 
@@ -46,6 +52,10 @@ class DatasetCache:
                 shard_data = self._from_factory(source, task.seed)
             case AtSite():
                 shard_data = self._at_site(source, task)
+            case FlowerData():
+                raise InvalidInput("only a Flower client can read its own data")
+        if collate := task.blueprint.collate:  # The very version that the job has.
+            shard_data = replace(shard_data, collate=datasets.collate_of(collate))
         if shard_data.rows != shard.rows:
             raise InvalidInput(
                 f"{shard_data.name} has {shard_data.rows} examples, "
@@ -54,7 +64,14 @@ class DatasetCache:
         return shard_data
 
     def open_dataset(
-        self, name: str, asked: ReadOptions, seed: int, layout: Layout | None, *, predicting: bool
+        self,
+        name: str,
+        asked: ReadOptions,
+        seed: int,
+        layout: Layout | None,
+        *,
+        predicting: bool,
+        tokenizer: Blob | None = None,
     ) -> DatasetSplits:
         """One of the site's own, as its files are now."""
         if name not in self._setup.datasets:
@@ -64,13 +81,20 @@ class DatasetCache:
             dataset = dataset.model_copy(update={"predict": None})
         reading = _reading(dataset, asked)
         _require_listed_columns(name, dataset, asked)
+        is_the_jobs_code = asked.collate not in (None, PAD, dataset.collate)
+        if is_the_jobs_code and (reason := unlisted(asked.collate or "", self._setup.policy.allow)):
+            raise Unavailable(reason)
         if layout is None and asked.label and asked.classes is None and not dataset.label:
             _require_numeric_labels(name, dataset, asked)
         if layout and dataset.features and set(layout.features or []) - set(dataset.features):
             raise InvalidInput(f"the job asks for columns beyond datasets.{name}.features")
         scratch = Path(tempfile.mkdtemp(prefix="data-", dir=self._setup.scratch))
-        opened = partial(open_splits, dataset, reading, dataset.seed_for(seed), scratch, layout)
         try:
+            tokens = (
+                self._tokenizer(name, dataset, tokenizer) if tokenizer and reading.text else None
+            )
+            seed = dataset.seed_for(seed)
+            opened = partial(open_splits, dataset, reading, seed, scratch, layout, tokens)
             if dataset.factory:
                 with logging_errors_of(f"the data of {dataset.factory}"):
                     splits = redacting(opened())
@@ -83,18 +107,36 @@ class DatasetCache:
         weakref.finalize(splits, shutil.rmtree, scratch, ignore_errors=True)
         return splits
 
+    def _tokenizer(self, name: str, dataset: SiteDataset, sent: Blob) -> Tokenizer:
+        jobs = Tokenizer.read(self._setup.path(sent))
+        if not dataset.tokenizer:
+            return jobs
+        if (
+            own := Tokenizer.named(dataset.tokenizer)
+        ).loaded.get_vocab() != jobs.loaded.get_vocab():
+            raise Refused(f"datasets.{name}.tokenizer has another vocabulary than the job's")
+        return own
+
     def splits(self, task: Task, source: AtSite) -> DatasetSplits:
-        predicting = source.split == PREDICT
+        predicting, tokenizer = source.split == PREDICT, task.blueprint.tokenizer
         splits: DatasetSplits = self._once(
             (
                 task.run,
                 predicting,
+                tokenizer,
                 source.model_dump_json(include={"dataset", "reading", "layout"}),
             ),
             lambda: self.open_dataset(
-                source.dataset, source.reading, task.seed, source.layout, predicting=predicting
+                source.dataset,
+                source.reading,
+                task.seed,
+                source.layout,
+                predicting=predicting,
+                tokenizer=tokenizer,
             ),
         )
+        if splits.reading.text and not tokenizer:
+            raise Refused(f"the dataset {source.dataset} holds text, but the job has no tokenizer")
         return splits
 
     def _at_site(self, source: AtSite, task: Task) -> ShardData:
@@ -137,7 +179,7 @@ def _require_numeric_labels(name: str, dataset: SiteDataset, asked: ReadOptions)
     """Or a job could call any column its label, and be told every text in it."""
     reading = _reading(dataset, asked)
     for split, paths in dataset.files.items():
-        if any(readers.inspect(Path(path), split, reading).classes for path in paths):
+        if any(readers.inspect(path, split, reading).classes for path in paths):
             raise InvalidInput(
                 f"the values in column {asked.label!r} stay at the site unless its own file names "
                 f"it as datasets.{name}.label; or else list them as data.classes"
@@ -148,7 +190,7 @@ def _reading(dataset: SiteDataset, asked: ReadOptions) -> ReadOptions:
     """The site's keys, and the job's where the site leaves one open."""
     own, wanted = (each.model_dump(exclude_none=True) for each in (dataset.reading, asked))
     for key, value in wanted.items():
-        if dataset.factory:
+        if dataset.factory and key in asked.file_keys:
             raise InvalidInput(f"data.{key} is for files, but this dataset comes from a factory")
         if own.get(key, value) != value:
             raise InvalidInput(

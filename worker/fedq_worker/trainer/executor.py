@@ -10,14 +10,16 @@ from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import load_tensors, save_tensors
 from fedq_common.updates.patches import apply_patch
+from fedq_protos.abilities import JOB_ABILITIES
 from fedq_protos.reports import (
     Outcome,
 )
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Patch, Predict, Task
-from fedq_worker.trainer import survey
+from fedq_worker.trainer import flower, survey
 from fedq_worker.trainer.privacy.budget import SiteBudget
 from fedq_worker.trainer.privacy.enforcer import PrivacyEnforcer
+from fedq_worker.trainer.privacy.limits import code_objection
 from fedq_worker.trainer.privacy.redaction import keeping_errors_here
 from fedq_worker.trainer.pytorch.backend import TorchBackend
 from fedq_worker.trainer_protocol import Setup, Tier
@@ -26,9 +28,10 @@ HANDLERS: dict[str, Callable[[TorchBackend, Task], Outcome]] = {
     "train": TorchBackend.train,
     "evaluate": TorchBackend.evaluate,
     "predict": TorchBackend.predict,
+    "count_labels": TorchBackend.count_labels,
 }
 _FEATURES = ("compression", "personal", "shared", "privacy", "bf16", "channels_last", "model_state")
-ABILITIES = frozenset({*HANDLERS, "survey", *_FEATURES})
+ABILITIES = frozenset({*HANDLERS, *flower.HANDLERS, "survey", *_FEATURES, *JOB_ABILITIES})
 
 
 class Executor:
@@ -36,6 +39,7 @@ class Executor:
 
     def __init__(self, setup: Setup, device: torch.device, pulse: Callable[[], None]) -> None:
         self._setup, self.backend = setup, TorchBackend(setup, device, pulse)
+        self._pulse = pulse
         self._budget = SiteBudget(setup, self.backend.cache.datasets, pulse, self.backend.forget)
         self._enforcer = PrivacyEnforcer(setup, self._budget, self.backend)
 
@@ -52,6 +56,8 @@ class Executor:
             return survey.answer(task, self._setup, cache.datasets, self._budget)
         if task.uses_dp and (reason := task.blueprint.arithmetic.privacy_objection()):
             raise InvalidInput(reason)
+        if task.is_limited and (reason := code_objection(task.blueprint)):
+            raise InvalidInput(f"the data has a privacy_limit, so {reason}")
         if isinstance(task.work, Predict):  # New records may have come since the last time.
             cache.close_site_data(task.run)
         try:
@@ -64,4 +70,6 @@ class Executor:
     def _compute(self, task: Task) -> Outcome:
         shutil.rmtree(self._setup.outbox, ignore_errors=True)
         self._setup.outbox.mkdir()
+        if task.blueprint.is_flower:
+            return flower.perform(task, self._setup, self._pulse)
         return self.backend.run(HANDLERS[task.kind], task)

@@ -8,6 +8,7 @@ import structlog
 
 from fedq_common.code import Unavailable
 from fedq_common.data.splits import BatchPlan, DatasetSplits, ShardData
+from fedq_common.data.structure import Structure
 from fedq_common.errors import FedqError, InvalidInput, users_traceback
 from fedq_common.tensors import Tensors
 
@@ -30,6 +31,10 @@ def logging_errors_of(what: str) -> Iterator[None]:
 
 
 class _RedactingShardData(ShardData):
+    def structure(self) -> Structure:
+        with logging_errors_of(self.name):
+            return super().structure()
+
     def batches(self, plan: BatchPlan) -> Iterator[Tensors]:
         with logging_errors_of(self.name):
             yield from super().batches(plan)

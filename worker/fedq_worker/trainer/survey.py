@@ -8,8 +8,10 @@ from fedq_common.data.columns import input_columns
 from fedq_common.data.labels import MAX_CLASSES
 from fedq_common.data.numbering import hashed
 from fedq_common.data.splits import DatasetSplits
+from fedq_common.data.structure import Structure
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.forms import loading, policy
+from fedq_common.privacy.objections import MASKS_MUST_SAY
 from fedq_common.tensors import dtype_name
 from fedq_protos.forms import PolicyReport
 from fedq_protos.surveys import Column, Profile, Survey, SurveyOutcome
@@ -41,6 +43,10 @@ def answer(
         budget.refuse(name, limits.reading_objection(survey.reading, survey.layout, dataset))
     with budget.redacting():
         splits = opened()
+        if splits.reading.collate:
+            raise Refused("with `collate`, its shapes would be a record's own; pad all items alike")
+        if dataset.finds_mask_values:
+            raise Refused(f"{MASKS_MUST_SAY} in the site's file")
         if splits.layout.classes and not (
             survey.layout or dataset.classes or survey.reading.classes
         ):
@@ -62,9 +68,10 @@ def _with_numbering(splits: DatasetSplits) -> Profile:
 
 def _profile(splits: DatasetSplits) -> Profile:
     columns: dict[str, Column] = {}
+    structure: Structure = None
     for shard_data in splits.parts():
         with users_code(f"cannot read {shard_data.name}"):
-            example = shard_data.take([0])
+            example, structure = shard_data.take([0]), structure or shard_data.structure()
         if columns and input_columns(example) != input_columns(columns):
             raise InvalidInput(f"{shard_data.name} has other inputs than the rest of its dataset")
         for name, value in example.items():
@@ -76,4 +83,7 @@ def _profile(splits: DatasetSplits) -> Profile:
         columns=columns,
         layout=splits.layout,
         divide_by=splits.divide_by,
+        normalisation=splits.reading.normalisation,
+        structure=structure,
+        text=splits.reading.text,
     )

@@ -14,7 +14,7 @@ from fedq._planning.rehearsal.examples import repeated
 from fedq._planning.rehearsal.loss_by_record import LossByRecord
 from fedq._planning.rehearsal.model_copy import ModelCopy, listed
 from fedq._planning.rehearsal.state import ModelState
-from fedq_common.data.columns import TARGET, input_columns
+from fedq_common.data.columns import TARGET, input_columns, rows_in
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import Tensors
 from fedq_worker.trainer.pytorch.dp_sgd.gradients import NoisedGradients
@@ -110,7 +110,7 @@ class ByRecord:
         """Without records that have no loss at all, as those with an ignored label."""
         with suppress(Exception):
             if loss := self._loss_of(batch, self._trains):
-                rows = range(len(batch[TARGET]))
+                rows = range(rows_in(batch))
                 alone = [self._loss_of(repeated(batch, 1, row), self._trains) for row in rows]
                 kept = [row for row in rows if math.isfinite(alone[row])]
                 kept = kept if len(kept) > 1 else list(rows)
@@ -134,7 +134,7 @@ class ByRecord:
 
     def _by_row(self, batch: Tensors, ours: list[Tensor]) -> list[bool]:
         """For each tensor of the output, whether its first axis runs over the records."""
-        rows = len(batch[TARGET])
+        rows = rows_in(batch)
         more = _tensors(self._output(repeated(batch, rows + 1)))
         pairs = zip(ours, more, strict=True)
         return [(a.shape[:1], b.shape[:1]) == ((rows,), (rows + 1,)) for a, b in pairs]
@@ -155,7 +155,7 @@ class ByRecord:
 
     def _differing(self, batch: Tensors, training: bool) -> list[str]:
         """The parameters whose gradient is neither the mean nor the sum of the records' own."""
-        replica, rows = self._copy.replica, len(batch[TARGET])
+        replica, rows = self._copy.replica, rows_in(batch)
         self._begin(training)
         mean = NoisedGradients(replica, lambda: None, tolerant=False).noised_mean(
             [batch], expected=rows, max_grad_norm=_NO_CLIPPING, noise=0

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from fedq_common.data.columns import TARGET
+from fedq_common.data.columns import TARGET, rows_in
 from fedq_common.tensors import Tensors
 from fedq_protos.job import Job
 
@@ -61,13 +61,14 @@ def training_paces(job: Job, rows: Mapping[str, int]) -> dict[str, Pace]:
 
 
 def repeated(batch: Tensors, rows: int, start: int = 0) -> Tensors:
-    picks = torch.arange(start, start + rows) % len(batch[TARGET])
+    picks = torch.arange(start, start + rows) % rows_in(batch)
     return {name: column[picks] for name, column in batch.items()}
 
 
 def relabelled(batch: Tensors, classes: int) -> Iterator[Tensors]:
     """With labels that differ between rows, of each kind that a loss of the user's might take."""
-    labels = batch[TARGET]
+    if (labels := batch.get(TARGET)) is None:
+        return
     cycle = torch.tensor([0, 1, 0, 2])[torch.arange(len(labels)) % 4] % classes
     if labels.is_floating_point():
         fractions = torch.rand(labels.shape, generator=torch.Generator().manual_seed(0))

@@ -13,22 +13,34 @@ from fedq._models.trials import run
 from fedq._planning.rehearsal.model_copy import listed
 from fedq_common.data.columns import Call
 from fedq_common.snapshots import Snapshot
+from fedq_common.training.lightning import CALLED, defines
 from fedq_common.training.losses import Objective
+from fedq_protos.job import Job
+from fedq_protos.optimizers import Sgd
+from fedq_protos.tasks import LIGHTNING
 
 _LIGHTNING_HOOKS = ("training_step", "configure_optimizers")
+_HOOK_NAMES = (
+    *("on_", "configure_", "setup", "prepare_data", "backward", "optimizer_", "lr_scheduler_step"),
+    *("transfer_batch_to_device", "test_step", "train_dataloader", "val_dataloader"),
+)
 
 
-def ignored_settings(model: nn.Module, example: Call, objective: Objective) -> Iterator[str]:
+def ignored_settings(
+    model: nn.Module, example: Call, objective: Objective, job: Job
+) -> Iterator[str]:
+    yield from _left_to_own_code(model, job)
     if names := _switched_to_training(model, example):
         yield (
             f"the model has layers in eval mode ({listed(map(repr, names))}), but workers call "
             "train() on all of it, so their statistics will move or their dropout will act; to "
             "keep them in eval mode, override the model's train() to call eval() on them"
         )
-    if hooks := [name for name in _LIGHTNING_HOOKS if _defines(model, name)]:
+    hooks = [name for name in _LIGHTNING_HOOKS if defines(model, name)]
+    if hooks and not (job.train.step or job.train.fit):
         yield (
             f"the model's {' and '.join(hooks)} will not be used: fedq calls forward, with the "
-            "loss and the optimizer that the job names"
+            'loss and the optimizer that the job names; to use them, set train.step = "lightning"'
         )
     known = set(model.parameters())
     held = Snapshot({"": model, "loss": objective.rule}, without_values=None).tensors
@@ -44,9 +56,20 @@ def ignored_settings(model: nn.Module, example: Call, objective: Objective) -> I
         )
 
 
-def _defines(model: nn.Module, method: str) -> bool:
-    owner = next((each for each in type(model).__mro__ if method in vars(each)), None)
-    return owner is not None and "lightning" not in owner.__module__.partition(".")[0]
+def _left_to_own_code(model: nn.Module, job: Job) -> Iterator[str]:
+    train = job.train
+    settings = train.optimizer.model_dump(exclude_defaults=True, exclude={"lr"})
+    if train.fit and (settings or train.optimizer.name != "sgd"):
+        yield f"{train.fit} has its own optimizers, so of train.optimizer it is told only the lr"
+    if train.step != LIGHTNING:
+        return
+    if train.optimizer != Sgd():
+        yield "the module's configure_optimizers is used, and not train.optimizer"
+    hooks = (
+        name for name in dir(type(model)) if name.startswith(_HOOK_NAMES) and name not in CALLED
+    )
+    if unused := [name for name in hooks if defines(model, name)]:
+        yield f'step = "lightning" does not call the module\'s {listed(unused)}'
 
 
 def _switched_to_training(model: nn.Module, example: Call) -> list[str]:

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fedq._planning.rehearsal.model_copy import agree
-from fedq_common.data.columns import TARGET
+from fedq_common.data.columns import TARGET, rows_in
 from fedq_common.tensors import Tensors
 from fedq_worker.trainer.pytorch.replica import Replica
 
@@ -30,7 +30,7 @@ class LossByRecord:
         if not self._cut or self._is_random(batch):
             return False
         if self._has_only_rows:
-            whole, rows = self._loss(batch, slice(None))[0].item(), len(batch[TARGET])
+            whole, rows = self._loss(batch, slice(None))[0].item(), rows_in(batch)
             total = sum(self._loss(batch, slice(row, row + 1))[0].item() for row in range(rows))
             if not any(agree(whole, total / n, self._tolerance / 10) for n in (1, rows)):
                 return True
@@ -38,7 +38,7 @@ class LossByRecord:
 
     def weighs_some_class(self, batch: Tensors) -> bool:
         """A few rows show only a few classes, and any one may have a weight of its own."""
-        if batch[TARGET].is_floating_point() or not self._cut or self._is_random(batch):
+        if not self._cut or batch[TARGET].is_floating_point() or self._is_random(batch):
             return False
         return any(map(self._weighs_rows_unequally, self._with_every_class(batch)))
 
@@ -62,7 +62,7 @@ class LossByRecord:
     def _weighs_rows_unequally(self, batch: Tensors) -> bool:
         """By gradients, since a new model's losses are all alike and any mean of them agrees."""
         with suppress(Exception):  # The loss may not take these labels, or have no gradient.
-            rows = range(len(batch[TARGET]))
+            rows = range(rows_in(batch))
             alone = torch.cat([self._gradient(batch, slice(row, row + 1)) for row in rows])
             counted = alone.isfinite().all(1)
             whole, alone = self._gradient(batch, slice(None))[counted], alone[counted]

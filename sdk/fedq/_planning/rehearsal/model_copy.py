@@ -11,32 +11,42 @@ from torch import Tensor, nn
 
 from fedq_common.models import Parts, parts_of
 from fedq_common.tensors import Tensors
-from fedq_common.training.losses import Objective
+from fedq_common.training.choice import Objectives
+from fedq_common.training.own_steps import OwnLoop
 from fedq_protos.tasks import CallStyle
 from fedq_worker.trainer.pytorch.devices import CPU
 from fedq_worker.trainer.pytorch.replica import Replica
 
 # An optimizer, a strategy and a merge keep a dozen copies of what they are given.
 _FOLLOWED_BYTES = 2**21
+# So that a few made-up rows cannot throw the weights far.
+MAX_LR = 1e-3
 
 
 class ModelCopy:
     """The whole model runs, but of a large one the replica trains only the smallest tensors."""
 
     def __init__(
-        self, model: nn.Module, weights: Tensors, objective: Objective, call: CallStyle
+        self,
+        model: nn.Module,
+        weights: Tensors,
+        objectives: Objectives,
+        call: CallStyle,
+        client: str,
     ) -> None:
         """`weights` are the original's, and are only read."""
         self.model, self._weights, self.parts = model, weights, parts_of(model)
+        self._client = client
         self._load_all()
-        self.replica = Replica(model, objective, CPU, call, parts=partial(_followed, self.parts))
+        self.replica = Replica(model, objectives, CPU, call, parts=partial(_followed, self.parts))
         self.replica.log = structlog.wrap_logger(structlog.ReturnLogger())
         self.start = {name: each.detach().clone() for name, each in self.replica.tensors().items()}
         self.is_whole = self.parts.parameters.keys() <= self.start.keys()
         self._hooks = [
             parameter.register_post_accumulate_grad_hook(_drop_gradient)
             for name, parameter in self.parts.parameters.items()
-            if name not in self.start
+            # The user's own loop may look at any gradient.
+            if name not in self.start and not isinstance(objectives.training, OwnLoop)
         ]
 
     def close(self) -> None:
@@ -48,6 +58,9 @@ class ModelCopy:
         self.replica.load(self.start)
         self._load_all()
         self.replica.enter_train_mode()
+        self.context = self.replica.set_context(
+            self.start, round=1, client=self._client, lr=MAX_LR, state={}
+        )
 
     def loss(self, batch: Tensors, *, seed: int = 0) -> Tensor:
         self.replica.seed(seed)

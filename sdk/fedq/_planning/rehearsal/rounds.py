@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from fedq._planning.rehearsal.examples import Pace, repeated
-from fedq._planning.rehearsal.model_copy import ModelCopy, listed
-from fedq_common.errors import InvalidInput, user_error
+from fedq._planning.rehearsal.model_copy import MAX_LR, ModelCopy, listed
+from fedq_common.errors import InvalidInput, one_line, user_error, users_traceback
 from fedq_common.models import shapes_of
 from fedq_common.strategies import BUILT_IN, strategy_named, takes_the_mean
 from fedq_common.tensors import (
@@ -19,6 +19,7 @@ from fedq_common.tensors import (
     save_tensors,
     under,
 )
+from fedq_common.training.own_steps import OwnObjective
 from fedq_common.updates.transforms import transforms_of
 from fedq_coordinator.aggregation.checks import CheckedUpdate
 from fedq_coordinator.aggregation.merge import Merge
@@ -30,16 +31,14 @@ from fedq_protos.reports import ClientOutcome
 from fedq_protos.shards import Shard, Uploaded
 from fedq_protos.tasks import Assignment, Named, Train
 from fedq_worker.trainer.privacy.redaction import Refused
-from fedq_worker.trainer.pytorch.client import LocalClient
-from fedq_worker.trainer.pytorch.dp_sgd.client import DpSgdClient
 from fedq_worker.trainer.pytorch.feeds import Feed, Resident
+from fedq_worker.trainer.pytorch.group import client_class
 from fedq_worker.trainer.pytorch.lanes import Lane
 from fedq_worker.trainer.pytorch.streams import Streams
 
 _NO_BLOB = Blob(sha256="0" * 64, size=0)
-# So that a few made-up rows cannot throw the weights far.
-_MAX_LR = 1e-3
 _MAX_CLIENTS = 64
+_LONG_RUN = 1000
 _ADVICE = {
     "does not require grad": "no trainable parameter leads to the loss",
     "through the graph a second time": "detach what the model keeps from one batch to the next",
@@ -54,7 +53,7 @@ class _Context:
     def __init__(
         self, copy: ModelCopy, personal: Collection[str], examples: Tensors, updates_itself: bool
     ) -> None:
-        self.seed, self.updates_itself = 0, updates_itself
+        self.seed, self.round, self.updates_itself = 0, 1, updates_itself
         self.personal = {name: each for name, each in copy.start.items() if name in personal}
         self.weights = {name: each for name, each in copy.start.items() if name not in personal}
         self.shared: Tensors = {}
@@ -85,12 +84,17 @@ class Rounds:
         context = _Context(self._copy, self._personal, repeated(batch, pace.rows), updates_itself)
         server_state: Tensors = {}
         for number in (1, 2) if merges else (1,):
+            context.round = min(number, self._job.rounds)
             update = self._train(context, pace, real.sizes())
             if not (merges and all(each.isfinite().all() for each in self._parameters.values())):
                 return
             with self._blaming(lambda: f"the strategy {self._named.name} fails"):
                 server_state = self._merge(context, update, number, server_state)
             pace, real = (each._replace(last_rows=0, steps=1) for each in (pace, real))
+
+    def upload(self, batch: Tensors, pace: Pace) -> Tensors:
+        context = _Context(self._copy, self._personal, repeated(batch, pace.rows), False)
+        return self._train(context, pace, pace.sizes())
 
     @property
     def _parameters(self) -> Tensors:
@@ -106,7 +110,10 @@ class Rounds:
 
         copy.reset()
         shapes = shapes_of(copy.model)
-        kind, pulse = (DpSgdClient, lambda: None) if work.privacy else (LocalClient, after_step)
+        kind, pulse = (
+            client_class(work, copy.replica),
+            (lambda: None) if work.privacy else after_step,
+        )
         client = kind(context, work, self._strategy, work.clients[0], lane, pulse)
         with self._blaming(lambda: self._failure(sizes, len(finite), bool(lane.steppers))):
             try:
@@ -123,6 +130,7 @@ class Rounds:
 
     def _work(self, pace: Pace) -> Train:
         job = self._job
+        lr, *group_lrs = (min(rate, MAX_LR) for rate in job.rates(1))
         assignment = Assignment(
             client=self._client,
             position=0,
@@ -131,12 +139,15 @@ class Rounds:
             first_step=pace.first_step,
             steps=pace.steps,
             state=None,
+            optimizer_steps_in_all=_LONG_RUN,
         )
         return Train(
             clients=[assignment],
             strategy=self._named,
             optimizer=job.train.named_optimizer,
-            lr=min(job.lr(1), _MAX_LR),
+            lr=lr,
+            group_lrs=group_lrs,
+            options=job.train.step_options,
             shuffle=False,
             keep_optimizer_state=job.keeps_optimizer_state,
             compression=job.resolved_compression,
@@ -146,9 +157,7 @@ class Rounds:
     def _merge(self, context: _Context, update: Tensors, number: int, kept: Tensors) -> Tensors:
         strategy, job = self._strategy, self._job
         start = {name: each for name, each in context.weights.items() if name in self._parameters}
-        specs = _specs(context.weights) | {
-            f"{extra}/{name}": Spec.of(start[name]) for extra in strategy.extras for name in start
-        }
+        specs = _specs(context.weights) | strategy.further_specs(_specs(start))
         for transform in reversed(transforms_of(strategy, job.resolved_compression)):
             update = transform.decode(update, start.items(), specs)
         for problem in mismatches(specs, _specs(update)).values():
@@ -176,6 +185,8 @@ class Rounds:
     def _failure(self, sizes: list[int], steps_done: int, has_begun: bool) -> str:
         if self._job.protects == "record":
             return "training fails under DP-SGD, which runs each record alone, as a batch of one"
+        if fit := self._job.train.fit:
+            return f"{fit} fails on {len(sizes)} batches of up to {sizes[0]}"
         if not has_begun or steps_done >= len(sizes):
             return f"the strategy {self._named.name} fails"
         size = sizes[steps_done]
@@ -194,7 +205,20 @@ class Rounds:
             raise
         except Exception as error:
             advice = "".join(f"; {each}" for sign, each in _ADVICE.items() if sign in str(error))
-            raise InvalidInput(f"{user_error(what(), error)}{advice}") from error
+            is_own = (
+                isinstance(self._copy.replica.objective, OwnObjective) or ":" in self._named.name
+            )
+            raise explained(what(), error, advice, with_traceback=is_own) from error
+
+
+def explained(
+    what: str, error: Exception, advice: str = "", *, with_traceback: bool
+) -> InvalidInput:
+    if not with_traceback:
+        return InvalidInput(f"{user_error(what, error)}{advice}")
+    if isinstance(error, InvalidInput):
+        return error
+    return InvalidInput(f"{what}: {one_line(error)}{advice}\n\n{users_traceback(error).rstrip()}")
 
 
 class _Resized(InvalidInput):

@@ -3,16 +3,17 @@
 The failure would be an exact answer to "is any label above k?", for a k of the job's choosing.
 """
 
+import math
+
 import structlog
 import torch
 from torch import Tensor
 from torch.nn.functional import one_hot
 
 from fedq_common.data.casting import CLASS_AXES, cast
-from fedq_common.data.columns import TARGET
+from fedq_common.data.columns import IGNORED_LABEL, TARGET, WEIGHT
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import Tensors, dtype_named
-from fedq_common.training.losses import IGNORED_LABEL
 from fedq_protos.names import Code
 from fedq_protos.tasks import InputSpec
 
@@ -32,12 +33,21 @@ def cast_regardless(stored: Tensors, casting: InputSpec, loss: Code | str) -> Te
             and not dtype_named(casting.inputs[name]).is_floating_point
         ):
             columns[name] = stored[name].round()
-    if TARGET in stored and isinstance(loss, str):
-        columns[TARGET] = _fitting(stored[TARGET].double(), casting.output_shape or [], loss)
+    if WEIGHT in stored:
+        columns[WEIGHT] = stored[WEIGHT].clamp(min=0)
+    if TARGET in stored and isinstance(loss, str) and loss != "model":
+        y = stored[TARGET].double()
+        if casting.ignore_index is not None:
+            y = y.masked_fill(y == casting.ignore_index, IGNORED_LABEL)
+        columns[TARGET] = _fitting(y, casting.output_shape or [], loss)
     return cast(columns, casting, loss)
 
 
 def _fitting(y: Tensor, output_shape: list[int], loss: str) -> Tensor:
+    if loss == "dice":
+        is_by_class = output_shape[0] > 1 and y[0].numel() == math.prod(output_shape[1:])
+        fits = (y == y.round()) & (y < output_shape[0]) if is_by_class else y <= 1
+        return y.where(fits & (y >= 0), IGNORED_LABEL)
     if loss not in CLASS_AXES:
         return y.clamp(0, 1) if loss == "bce" else y
     classes = output_shape[CLASS_AXES[loss]]

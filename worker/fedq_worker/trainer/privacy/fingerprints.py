@@ -2,10 +2,9 @@
 
 import hashlib
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import NamedTuple
 
-from fedq_common.data.readers import files_of
+from fedq_common.data.readers import Place, files_of
 from fedq_common.data.splits import DatasetSplits
 from fedq_common.files import blob_of
 from fedq_protos.canonical import canonical_json
@@ -43,9 +42,9 @@ def _mark(hashes: list[str]) -> str:
     return " ".join(sorted(hashes))
 
 
-def _hashes(path: str, split: str, pulse: Callable[[], None]) -> list[str]:
+def _hashes(path: Place, split: str, pulse: Callable[[], None]) -> list[str]:
     hashes = []
-    for file in files_of(Path(path), split):
+    for file in files_of(path, split):
         hashes.append(blob_of(file).sha256)
         pulse()
     return hashes

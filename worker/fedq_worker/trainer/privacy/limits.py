@@ -7,10 +7,10 @@ from fedq_common.data.casting import CLASS_AXES
 from fedq_protos.data import PREDICT, Layout, ReadOptions
 from fedq_protos.shards import AtSite
 from fedq_protos.site import SiteDataset
-from fedq_protos.tasks import ModelSpec, Task
+from fedq_protos.tasks import LIGHTNING, ModelSpec, Task
 
 # With these a job could test a column for a value, by whether the data can still be read.
-_SITES_OWN_KEYS = ("label", "classes", "sample_weight")
+_SITES_OWN_KEYS = ("label", "classes", "sample_weight", "text", "task", "collate")
 
 
 def needs_cpu(task: Task, datasets: Mapping[str, SiteDataset]) -> bool:
@@ -24,6 +24,8 @@ def needs_cpu(task: Task, datasets: Mapping[str, SiteDataset]) -> bool:
 def task_objection(task: Task, source: AtSite, dataset: SiteDataset) -> str | None:
     if task.blueprint.form.kind == "code":
         return "a model that is shipped as code could do anything with the records"
+    if reason := code_objection(task.blueprint):
+        return reason
     if not task.uses_dp:
         without_noise = _WITHOUT_NOISE.get(task.kind)
         if reason := without_noise(source, dataset) if without_noise else _noise_is_needed(task):
@@ -32,6 +34,19 @@ def task_objection(task: Task, source: AtSite, dataset: SiteDataset) -> str | No
         # Or the task would fail only if some record had a class that the model lacks.
         return "the model and its loss must allow for each of the listed classes"
     return reading_objection(source.reading, source.layout, dataset)
+
+
+def code_objection(blueprint: ModelSpec) -> str | None:
+    """DP-SGD clips and noises whatever a loss or a step does. Nothing guards any other code."""
+    step = blueprint.own and blueprint.own.step
+    for each in blueprint.functions():
+        if each is not blueprint.loss and each is not step:
+            return f"{each.name} is refused: of a job's own code, only a loss or train.step may run"
+    return (
+        'step = "lightning" is refused: its hooks would see the records'
+        if step == LIGHTNING
+        else None
+    )
 
 
 def _noise_is_needed(task: Task) -> str:
@@ -57,6 +72,8 @@ _WITHOUT_NOISE = {"predict": _prediction_objection}
 
 def _fits_every_class(blueprint: ModelSpec, layout: Layout) -> bool:
     classes, loss, shape = len(layout.classes or []), blueprint.loss, blueprint.casting.output_shape
+    if blueprint.own and blueprint.own.evaluate != "loss":
+        return True  # A record on which the step fails is left out.
     if isinstance(loss, str) and loss in CLASS_AXES:
         return bool(shape and shape[CLASS_AXES[loss]] >= classes)
     return loss != "bce" or classes <= 2
@@ -68,6 +85,8 @@ def reading_objection(
     for key in _SITES_OWN_KEYS:
         if getattr(asked, key) not in (None, getattr(dataset, key)):
             return f"only the site's own file may set `{key}`"
+    if dataset.text and not dataset.tokenizer:
+        return "a job's tokenizer could test its text; the site's own file must set `tokenizer`"
     if layout:
         own, agreed = set(dataset.classes or []), set(layout.classes or [])
         if bool(own) != bool(agreed) or own - agreed:

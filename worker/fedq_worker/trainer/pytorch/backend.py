@@ -8,12 +8,14 @@ import structlog
 import torch
 
 from fedq_common.files import blob_of
+from fedq_common.metrics.tally import Tally
 from fedq_common.models import seed_globals
 from fedq_common.privacy.objections import form_objection, model_objection
 from fedq_common.seeds import derive_seed
 from fedq_common.tensors import Tensors, save_tensors, slices
 from fedq_protos.reports import (
     ClientOutcome,
+    CountOutcome,
     EvaluateOutcome,
     Outcome,
     PredictOutcome,
@@ -21,7 +23,7 @@ from fedq_protos.reports import (
     Upload,
 )
 from fedq_protos.shards import AtSite
-from fedq_protos.tasks import PREDICTIONS_UPLOAD, Evaluate, Predict, Task, Train
+from fedq_protos.tasks import PREDICTIONS_UPLOAD, CountLabels, Evaluate, Predict, Task, Train
 from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer.pytorch import inference
 from fedq_worker.trainer.pytorch.device_cache import DeviceCache, TaskContext
@@ -60,7 +62,8 @@ class TorchBackend:
             raise Refused(reason)
         if isinstance(task.work, Train) and self.cache.is_limited(task, shard):
             context = TaskContext(self.cache, task, shard)
-            require_working_model(context.loaded_replica(None), context.feed(shard), self._pulse)
+            replica = context.loaded_replica(None, task.work.clients[0].client)
+            require_working_model(replica, context.feed(shard), self._pulse)
 
     def run(self, handler: Callable[["TorchBackend", Task], Outcome], task: Task) -> Outcome:
         """The handler's outcome, computed as repeatably as the model allows."""
@@ -90,10 +93,12 @@ class TorchBackend:
         seed_globals(seed)
         seed_device(self.device, seed)
 
-    def _in_order(self, task: Task, work: Evaluate | Predict) -> tuple[Replica, Iterator[Tensors]]:
+    def _in_order(
+        self, task: Task, work: Evaluate | Predict | CountLabels
+    ) -> tuple[Replica, Iterator[Tensors]]:
         """The model with the task's weights, and every example of its shard."""
         context = TaskContext(self.cache, task, work.shard)
-        replica = context.loaded_replica(work.state)
+        replica = context.loaded_replica(work.state, work.client)
         rows = np.arange(work.shard.rows)
         parts = enumerate(slices(len(rows), work.batch_size))
         plan = [(derive_seed(task.seed, "held out", index), rows[part]) for index, part in parts]
@@ -110,11 +115,27 @@ class TorchBackend:
     def evaluate(self, task: Task) -> EvaluateOutcome:
         work = task.work
         assert isinstance(work, Evaluate)
+        blueprint = task.blueprint
+        if blueprint.own and blueprint.own.evaluate == "nothing":
+            raise Refused(
+                "the job's loss does not suit the model, so scoring needs [evaluate] step"
+            )
         if work.privacy is None:
-            return inference.evaluate(*self._in_order(task, work))
+            tally = Tally(blueprint.metrics, are_probabilities=blueprint.gives_probabilities)
+            if work.totals:
+                return EvaluateOutcome(
+                    loss=0, accuracy=None, numbers=tally.values_from(work.totals)
+                )
+            return inference.evaluate(*self._in_order(task, work), tally)
         context = TaskContext(self.cache, task, work.shard)
         replica = context.loaded_replica(work.state)
-        return score_with_noise(context, replica, work.shard, work.privacy, self._pulse)
+        return score_with_noise(
+            context, replica, replica.scoring, work.shard, work.privacy, self._pulse
+        )
+
+    def count_labels(self, task: Task) -> CountOutcome:
+        assert isinstance(task.work, CountLabels)
+        return inference.count_labels(self._in_order(task, task.work)[1], task.blueprint)
 
     def predict(self, task: Task) -> PredictOutcome:
         work = task.work
@@ -126,7 +147,8 @@ class TorchBackend:
         picks = self.cache.datasets.shard_data(task, work.shard).picks if is_at_site else None
         if as_table := isinstance(source, AtSite) and len(shape or []) <= 1:
             rows = range(work.shard.rows) if picks is None else picks.tolist()
-            inference.write_table(outputs, rows, task.blueprint.loss, source.layout.classes, path)
+            loss = task.blueprint.loss_options.like or task.blueprint.loss
+            inference.write_table(outputs, rows, loss, source.layout.classes, path)
         else:
             numbers = {} if picks is None else {"row": torch.tensor(picks) + 1}
             save_tensors({"outputs": torch.cat(list(outputs))} | numbers, path)

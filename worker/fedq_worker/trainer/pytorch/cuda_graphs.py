@@ -7,7 +7,7 @@ only while the model holds what it held at the capture, and only after it has ma
 import random
 import time
 from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -15,15 +15,19 @@ import structlog
 import torch
 from torch import Tensor, UntypedStorage
 
-from fedq_common.data.columns import TARGET
+from fedq_common.data.columns import rows_in
 from fedq_common.errors import one_line
 from fedq_common.models import keeping_globals
 from fedq_common.snapshots import Snapshot
 from fedq_common.tensors import Tensors, prefixed
+from fedq_common.training.context import NotRepeatable, asked_of, on_trial
+from fedq_common.training.lightning import LightningStep
+from fedq_common.training.own_steps import OwnObjective
 from fedq_worker.trainer.pytorch import graph_recording
 from fedq_worker.trainer.pytorch.devices import CPU, free_bytes, held_bytes, seed_device
 from fedq_worker.trainer.pytorch.feeds import pick
 from fedq_worker.trainer.pytorch.graph_inputs import inputs_of, storages_in
+from fedq_worker.trainer.pytorch.lightning_stepper import LightningStepper
 from fedq_worker.trainer.pytorch.replica import Replica
 from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule, why_not_fused
 
@@ -35,6 +39,8 @@ _MAX_GRAPHS = 4
 
 
 def stepper_for(replica: Replica, rule: StepRule, *, may_capture: bool) -> Stepper:
+    if isinstance(replica.objective, LightningStep):
+        return LightningStepper(replica, rule, replica.objective)
     if replica.device.type != "cuda":
         return Stepper(replica, rule, fused=False)
     reason = why_not_fused(replica, rule.optimizer)
@@ -76,6 +82,8 @@ class _Graph(NamedTuple):
     assumptions: _Assumptions
     # The model's other uses before this last matched eager steps.
     checked_after: frozenset[str]
+    # The parameters whose gradients it accumulates.
+    accumulates: frozenset[str]
 
 
 class CapturingStepper(Stepper):
@@ -90,18 +98,18 @@ class CapturingStepper(Stepper):
         self._last_replayed: _Graph | None = None
         self.replayed_steps = 0
 
-    def begin(self, lr: float, optimizer_state: Tensors, anchors: Tensors) -> None:
-        super().begin(lr, optimizer_state, anchors)
+    def _reset_optimizer(self) -> None:
+        super()._reset_optimizer()
         self._last_replayed = None
 
-    def step(self, examples: Tensors, rows: Tensor, *, seed: int, short: bool) -> None:
+    def _run(self, examples: Tensors, rows: Tensor, *, seed: int, short: bool) -> None:
         graph = None if short or self.why_eager else self._graph_for(examples, rows)
         self._last_replayed = graph
         if graph:
             self._replay(graph, examples, rows, seed)
             self.replayed_steps += 1
         else:
-            super().step(examples, rows, seed=seed, short=short)
+            super()._run(examples, rows, seed=seed, short=short)
             self.replica.other_uses.add("an eager step")
 
     def _replay(self, graph: _Graph, examples: Tensors, rows: Tensor, seed: int) -> None:
@@ -110,6 +118,7 @@ class CapturingStepper(Stepper):
         for name, column in examples.items():
             torch.index_select(column, 0, rows, out=graph.batch[name])
         graph.replay()
+        self._have_gradients |= graph.accumulates
 
     def _graph_for(self, examples: Tensors, rows: Tensor) -> _Graph | None:
         shapes = (rows.shape, *[(k, v.dtype, v.shape[1:]) for k, v in examples.items()])
@@ -151,14 +160,18 @@ class CapturingStepper(Stepper):
         )
         optimizer_start = _on_host(self.optimizer_state())
 
+        have_gradients = set(self._have_gradients)
+
         def rewind() -> None:
+            self.numbers.clear()  # Those that the trials have added are not in the snapshot.
             start.restore()
+            self._have_gradients = set(have_gradients)
             self.load_optimizer_state(optimizer_start)
 
         # Only a lane's first client comes here, and its strategy may draw after the steps.
-        with keeping_globals():
+        with keeping_globals(), self._on_trial():
             try:
-                trials = [(rows + shift) % len(examples[TARGET]) for shift in range(_CHECKED_STEPS)]
+                trials = [(rows + shift) % rows_in(examples) for shift in range(_CHECKED_STEPS)]
                 assumptions = self._assumptions()
                 eager = self._eager_result(examples, trials, assumptions)
                 with _any_error_as_uncapturable():
@@ -170,6 +183,12 @@ class CapturingStepper(Stepper):
                 raise
         rewind()
         return graph._replace(checked_after=frozenset(self.replica.other_uses))
+
+    @contextmanager
+    def _on_trial(self) -> Iterator[None]:
+        objective = self.replica.objective
+        with on_trial(objective.context) if isinstance(objective, OwnObjective) else nullcontext():
+            yield
 
     def _assumptions(self) -> _Assumptions:
         held = Snapshot(self.replica.holders, without_values=None).tensors
@@ -184,24 +203,33 @@ class CapturingStepper(Stepper):
         for seed, rows in enumerate(trials):
             self._seed(seed)
             before = _host_generators()
-            self._train_on(pick(examples, rows))
+            self._try_step(pick(examples, rows))
             if _host_generators() != before:
                 raise _Uncapturable("each step draws random numbers on the host")
             assumptions.require()
         return _on_host(self._changing())
+
+    def _try_step(self, batch: Tensors) -> None:
+        with suppress(NotRepeatable):
+            self._train_on(batch)
+        objective = self.replica.objective
+        for name in asked_of(objective.context) if isinstance(objective, OwnObjective) else ():
+            raise _Uncapturable(f"the step reads ctx.{name}, which varies")
 
     def _record(self, batch: Tensors, assumptions: _Assumptions) -> _Graph:
         def step() -> None:
             self._train_on(batch)
 
         now = Snapshot(self.replica.holders, without_values=None)
+        self._have_gradients = set()
         inputs = inputs_of(step)
         held = [each.memory for each in assumptions.model.tensors]
         if strays := inputs.difference(storages_in([held, batch, self.own_tensors()])):
             raise _Uncapturable(f"the step reads {_name_of(strays, now)}")
         assumptions.memory.update(inputs)
         assumptions.require()
-        return _Graph(batch, graph_recording.record(step), assumptions, frozenset())
+        replay = graph_recording.record(step)
+        return _Graph(batch, replay, assumptions, frozenset(), frozenset(self._have_gradients))
 
     def _require_same_result(
         self, graph: _Graph, examples: Tensors, trials: list[Tensor], eager: Tensors
@@ -214,7 +242,12 @@ class CapturingStepper(Stepper):
                 raise _Uncapturable(f"replayed and eager steps disagree on {name}")
 
     def _sums(self) -> Tensors:
-        return {"loss": self.loss_sum} | prefixed("gradient", self.gradient_sums)
+        return (
+            {"loss": self.loss_sum}
+            | prefixed("gradient", self.gradient_sums)
+            | prefixed("accumulated", self._accumulated)
+            | prefixed("number", self.numbers.sums)
+        )
 
     def _changing(self) -> Tensors:
         kept = prefixed("sum", self._sums()) | prefixed("optimizer", self.optimizer_state())

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -11,17 +11,18 @@ import torch
 from cachetools import LRUCache
 from safetensors.torch import load_file
 
-from fedq_common.data.casting import cast
-from fedq_common.data.columns import call_for
+from fedq_common.data.casting import cast, cast_for_own_code
+from fedq_common.data.columns import input_columns
 from fedq_common.forms.loading import load_model
 from fedq_common.models import converted, has_lazy_layers, materialise, parts_of
 from fedq_common.tensors import Spec, Tensors, under
-from fedq_common.training.losses import objective
+from fedq_common.training.choice import objectives_of
 from fedq_protos.names import Blob
 from fedq_protos.shards import AtSite, Shard, Uploaded
-from fedq_protos.tasks import Task
+from fedq_protos.tasks import Evaluate, Predict, Task, Train
 from fedq_worker.trainer.datasets import DatasetCache
 from fedq_worker.trainer.privacy.coercion import cast_regardless
+from fedq_worker.trainer.pytorch.client import OWN_STATE
 from fedq_worker.trainer.pytorch.devices import free_bytes
 from fedq_worker.trainer.pytorch.feeds import Feed, Streamed, pick
 from fedq_worker.trainer.pytorch.lanes import Lanes
@@ -94,7 +95,10 @@ class DeviceCache:
         return weights
 
     def feeds(self, task: Task) -> Callable[[Shard], Feed]:
-        how = task.blueprint.model_dump_json(include={"casting", "loss"})
+        how = task.blueprint.model_dump_json(
+            include={"casting", "loss", "own", "collate", "tokenizer"}
+        )
+        how += _reader_of(task)
 
         def feed(shard: Shard) -> Feed:
             source, is_limited = shard.source, self.is_limited(task, shard)
@@ -107,11 +111,18 @@ class DeviceCache:
         return feed
 
     def _load_feed(self, task: Task, shard: Shard, *, is_limited: bool) -> tuple[Feed, int | None]:
-        casting = partial(
-            cast_regardless if is_limited else cast,
-            casting=task.blueprint.casting,
-            loss=task.blueprint.loss,
-        )
+        blueprint, reader = task.blueprint, _reader_of(task)
+
+        def casting(stored: Tensors) -> Tensors:
+            if reader == "own code":
+                assert blueprint.own
+                return cast_for_own_code(stored, blueprint.casting, blueprint.own)
+            if reader == "model":
+                stored = {name: stored[name] for name in input_columns(stored)}
+            return (cast_regardless if is_limited else cast)(
+                stored, blueprint.casting, blueprint.loss
+            )
+
         streamed = Streamed(
             self.datasets.shard_data(task, shard), casting, self._device, self.streams
         )
@@ -152,20 +163,23 @@ class DeviceCache:
 
         def run_once() -> None:
             (first,) = self.feeds(task)(shard).batches([(0, np.zeros(2, np.intp))])
-            args, kwargs = call_for(pick(*first), blueprint.casting.call)
-            module(*args, **kwargs)
+            objectives.plain.output(module, pick(*first), blueprint.casting.call)
 
         module = converted(load_model(blueprint.form, self._setup.path, task.seed), self._device)
+        objectives = objectives_of(blueprint)
         if has_lazy_layers(module):
             materialise(module, run_once)
-        scoring = objective(blueprint.loss, blueprint.output)
         replica = Replica(
             module,
-            scoring,
+            objectives,
             self._device,
             blueprint.casting.call,
             blueprint.arithmetic,
-            lambda model: parts_of(model).with_changing(blueprint.changing_frozen),
+            lambda model: (
+                parts_of(model)
+                .with_fixed(blueprint.frozen_buffers)
+                .with_changing(blueprint.changing_frozen)
+            ),
         )
         replica.load_frozen(
             load_file(self._setup.path(blueprint.frozen)) if blueprint.frozen else {}
@@ -183,12 +197,23 @@ class DeviceCache:
         return value
 
 
+def _reader_of(task: Task) -> Literal["loss", "own code", "model"]:
+    """What takes the task's batches, and so decides their types."""
+    own = task.blueprint.own
+    if isinstance(task.work, Predict):
+        return "model"
+    if own and isinstance(task.work, Evaluate):
+        return "loss" if own.evaluate == "loss" else "own code"
+    return "own code" if own and own.trains and isinstance(task.work, Train) else "loss"
+
+
 class TaskContext:
     """A task's `ClientContext`, on the device."""
 
     def __init__(self, cache: DeviceCache, task: Task, shard: Shard) -> None:
         self._cache = cache
-        self.seed = task.seed
+        self.seed, self.round, self._uses_dp = task.seed, task.round, task.uses_dp
+        self.strategy_version = task.blueprint.strategy
         self.updates_itself = task.blueprint.updates_itself
         self.is_limited = cache.is_limited(task, shard)
         self.streams = cache.streams
@@ -209,6 +234,9 @@ class TaskContext:
             self.model.replica.check(first)
         return kept, first
 
-    def loaded_replica(self, state: Blob | None) -> Replica:
-        self.model.replica.load(self.for_client(state)[1])
-        return self.model.replica
+    def loaded_replica(self, state: Blob | None, client: str | None = None) -> Replica:
+        replica, (kept, first) = self.model.replica, self.for_client(state)
+        replica.load(first)
+        own_state = None if self._uses_dp else under(OWN_STATE, kept)
+        replica.set_context(first, round=self.round, client=client, lr=0, state=own_state)
+        return replica

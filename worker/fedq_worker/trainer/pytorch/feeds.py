@@ -18,6 +18,8 @@ _LOADING_BYTES = 2**26
 class Feed(Protocol):
     # Whether it uses the seeds in a plan.
     may_draw: bool
+    # Whether an example's shape or values may depend on the others in its batch.
+    joins_rows: bool
 
     def batches(self, plan: BatchPlan) -> Iterator[tuple[Tensors, Tensor]]:
         """For each batch, some columns on the device, and which of their rows it is."""
@@ -44,6 +46,7 @@ class Streamed:
             device,
             streams,
         )
+        self.joins_rows = shard_data.joins_rows
 
     def batches(self, plan: BatchPlan) -> Iterator[tuple[Tensors, Tensor]]:
         for stored, (_, rows) in zip(self._shard_data.batches(plan), plan, strict=True):
@@ -52,7 +55,7 @@ class Streamed:
 
     def held(self, room: int) -> "Resident | None":
         """None if it does not fit, or is a Dataset, whose transforms must run for every batch."""
-        if not isinstance(self._shard_data.whole, Table):
+        if self.joins_rows or not isinstance(self._shard_data.whole, Table):
             return None
         rows, first = self._shard_data.rows, self._cast(self._shard_data.take([0]))
         row_bytes = sum(column.nbytes for column in first.values())
@@ -71,7 +74,7 @@ class Streamed:
 
 
 class Resident:
-    may_draw = False
+    may_draw = joins_rows = False
 
     def __init__(self, columns: Tensors, streams: Streams) -> None:
         self._columns, self._streams, self._filled = columns, streams, streams.mark()

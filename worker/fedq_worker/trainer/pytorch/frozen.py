@@ -1,6 +1,7 @@
 """A replica's frozen tensors, which a model may write to although no optimizer does."""
 
 from collections import defaultdict
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -24,6 +25,13 @@ class FrozenWeights:
             self._checksums = None
         else:
             self._saved, self._checksums = saved, checksums(live)
+
+    def written(self) -> list[str]:
+        """The names of those that are no longer as they were saved."""
+        if not self._live:
+            return []
+        saved = checksums(self._saved) if self._checksums is None else self._checksums
+        return list(compress(self._live, checksums(self._live).ne(saved).tolist()))
 
     def restore(self) -> None:
         if self._checksums is None or not checksums(self._live).equal(self._checksums):

@@ -10,6 +10,7 @@ from fedq_common.data.batches import examples_in
 from fedq_common.seeds import derive_seed
 from fedq_common.strategies import strategy_named
 from fedq_common.tensors import Tensors
+from fedq_common.training.own_steps import OwnLoop
 from fedq_protos.reports import ClientOutcome, TrainOutcome, Upload
 from fedq_protos.shards import AtSite
 from fedq_protos.tasks import UPDATE_UPLOAD, Assignment, Train, state_upload
@@ -17,7 +18,15 @@ from fedq_worker.trainer.pytorch.client import LocalClient
 from fedq_worker.trainer.pytorch.device_cache import TaskContext
 from fedq_worker.trainer.pytorch.dp_sgd.client import DpSgdClient
 from fedq_worker.trainer.pytorch.lanes import Lane
+from fedq_worker.trainer.pytorch.own_loop import OwnLoopClient
 from fedq_worker.trainer.pytorch.partial_sum import PartialSum
+from fedq_worker.trainer.pytorch.replica import Replica
+
+
+def client_class(work: Train, replica: Replica) -> type[LocalClient]:
+    if work.privacy:
+        return DpSgdClient
+    return OwnLoopClient if isinstance(replica.objective, OwnLoop) else LocalClient
 
 
 class Group:
@@ -31,8 +40,9 @@ class Group:
         save: Callable[[Tensors, str], Upload],
     ) -> None:
         self._context, self._work, self._pulse, self._save = context, work, pulse, save
-        self._strategy = strategy_named(work.strategy)
+        self._strategy = strategy_named(work.strategy, context.strategy_version)
         self._losses: list[Tensor] = []
+        self._numbers: list[Callable[[], dict[str, float]]] = []
         self._deviations: list[float] = []
         # By lane, the position of its last client and that client's state, on its way to the host.
         self._leaving: dict[int, tuple[int, Callable[[], Tensors]]] = {}
@@ -57,8 +67,11 @@ class Group:
                 loss_sum=loss,
                 loss_deviation=deviation,
                 state=self._states.get(done.position),
+                numbers=numbers(),
             )
-            for done, loss, deviation in zip(clients, losses, self._deviations, strict=True)
+            for done, loss, deviation, numbers in zip(
+                clients, losses, self._deviations, self._numbers, strict=True
+            )
         ]
         return TrainOutcome(
             clients=outcomes,
@@ -84,7 +97,7 @@ class Group:
         return total.total()
 
     def _train_one(self, assignment: Assignment, lane: Lane) -> Tensors:
-        context, kind = self._context, DpSgdClient if self._work.privacy else LocalClient
+        context, kind = self._context, client_class(self._work, lane.replica)
         if lane.index in self._leaving:
             self._save_state(lane.index)
         with lane.turn():
@@ -99,6 +112,7 @@ class Group:
             context.streams.follow(context.streams.mark(), keeping=client.received)
         self._losses.append(client.loss_sum)
         self._deviations.append(client.loss_deviation)
+        self._numbers.append(client.numbers)
         return update
 
     def _save_state(self, lane: int) -> None:

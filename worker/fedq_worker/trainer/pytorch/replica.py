@@ -9,11 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from fedq_common.code import Unavailable
-from fedq_common.data.columns import TARGET, call_for, input_columns
+from fedq_common.data.columns import input_columns, rows_in
+from fedq_common.errors import InvalidInput
 from fedq_common.models import Parts, converted, parts_of, seed_globals, tolerating_one_value
 from fedq_common.snapshots import Snapshot
 from fedq_common.tensors import Spec, Tensors, mismatches
+from fedq_common.training.choice import Objectives
+from fedq_common.training.context import Context
 from fedq_common.training.losses import Objective
+from fedq_common.training.own_steps import OwnObjective
 from fedq_common.training.precision import autocasting, lay_out_input, lay_out_model
 from fedq_protos.tasks import Arithmetic, CallStyle
 from fedq_worker.trainer.pytorch.devices import seed_device
@@ -31,7 +35,7 @@ class Replica:
     def __init__(
         self,
         model: nn.Module,
-        objective: Objective,
+        objectives: Objectives | Objective,
         device: torch.device,
         call: CallStyle = "positional",
         arithmetic: Arithmetic = _PLAIN,
@@ -40,14 +44,16 @@ class Replica:
         self.call = call
         self.arithmetic = arithmetic
         self.model = lay_out_model(arithmetic, converted(model, device))
-        self.objective = objective
-        if isinstance(objective.rule, nn.Module):  # It may hold class weights.
-            converted(objective.rule, device)
+        if isinstance(objectives, Objective):
+            objectives = Objectives(objectives, objectives, objectives)
+        self.objective, self.scoring, self.plain = objectives
+        for each in set(objectives):
+            each.move_to(device)
         self.device = device
         self._parts = parts(self.model)
         self.parameters, self.frozen = self._parts.parameters, self._parts.frozen
         # Whatever a step may read or change is reached from these.
-        self.holders: dict[str, object] = {"": self.model, "loss": objective.rule}
+        self.holders: dict[str, object] = {"": self.model} | self.objective.held()
         # Ways in which it has run besides full training batches, each of which may change it.
         self.other_uses: set[str] = set()
         # Walking the tree of modules for each client would cost more than launching its steps.
@@ -101,6 +107,20 @@ class Replica:
         """Whether `load` can take these."""
         _require_alike(weights, self.tensors())
 
+    def require_nothing_lost(self, culprit: str) -> None:
+        """What is uploaded is read from the trainable tensors that the model was built with."""
+        for name in self._frozen_weights.written():
+            raise InvalidInput(
+                f"{culprit} has changed the frozen {name}, which it did not when the job was "
+                "rehearsed, so that would be lost; make it trainable, or a buffer, from the start"
+            )
+        live = set(self.model.parameters())
+        for name in (k for k, each in self.parameters.items() if k and each not in live):
+            raise InvalidInput(
+                f"{culprit} has replaced the model's parameter {name}, so its training would be "
+                "lost; change the parameters in place, as load_state_dict does"
+            )
+
     def forget_unsaved(self) -> None:
         """Put back all that is not in the state dict."""
         self._as_built.restore()
@@ -118,17 +138,50 @@ class Replica:
     def autocasting(self) -> AbstractContextManager[Any]:
         return autocasting(self.arithmetic, self.device)
 
-    def output(self, batch: Tensors) -> Any:
+    def laid_out(self, batch: Tensors) -> Tensors:
+        if not self.arithmetic.channels_last:
+            return batch
+        return batch | {k: lay_out_input(self.arithmetic, batch[k]) for k in input_columns(batch)}
+
+    def output(self, batch: Tensors, objective: Objective | None = None) -> Any:
         """Call it while `autocasting`."""
-        if self.arithmetic.channels_last:
-            batch = {k: lay_out_input(self.arithmetic, batch[k]) for k in input_columns(batch)}
-        args, kwargs = call_for(batch, self.call)
-        return self.model(*args, **kwargs)
+        return (objective or self.objective).output(self.model, self.laid_out(batch), self.call)
+
+    def loss_and_numbers(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+        is_alone = rows_in(batch) == 1
+        with tolerating_one_value(self.model) if is_alone else nullcontext(), self.autocasting():
+            output = self.output(batch)
+            return self.objective.loss(output, batch), self.objective.numbers(output)
 
     def loss(self, batch: Tensors) -> Tensor:
-        is_alone = len(batch[TARGET]) == 1
-        with tolerating_one_value(self.model) if is_alone else nullcontext(), self.autocasting():
-            return self.objective.loss(self.output(batch), batch)
+        return self.loss_and_numbers(batch)[0]
+
+    def set_context(
+        self, first: Tensors, *, round: int, client: str | None, lr: float, state: Tensors | None
+    ) -> Context | None:
+        """For the user's own code, if there is any. `first` is what this was loaded with."""
+        own = [each for each in (self.objective, self.scoring) if isinstance(each, OwnObjective)]
+        if not own:
+            return None
+
+        def start() -> Tensors:
+            known = self._parts.frozen | first
+            aliases = self._parts.aliases
+            whole = self.model.state_dict().items()
+            return {k: known.get(aliases.get(k, k), v).detach().clone() for k, v in whole}
+
+        context = Context(
+            round=round,
+            client=client,
+            device=self.device,
+            lr=lr,
+            args=own[0].args,
+            start=start,
+            state=state,
+        )
+        for each in own:
+            each.context = context
+        return context
 
 
 def _has_plain_mode(module: nn.Module) -> bool:

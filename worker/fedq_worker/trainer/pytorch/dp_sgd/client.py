@@ -9,13 +9,15 @@ import structlog
 import torch
 
 from fedq_common.data.batches import examples_in
-from fedq_common.data.columns import input_columns
+from fedq_common.data.columns import TOKENS, input_columns
 from fedq_common.data.partitions import Rows
+from fedq_common.data.text import MADE_UP_LENGTH
 from fedq_common.errors import users_traceback
 from fedq_common.privacy.accounting import sampling_rate
 from fedq_common.privacy.randomness import poisson_sample
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Tensors, slices
+from fedq_common.training.losses import Objective
 from fedq_protos.privacy import ScoreNoise, StepNoise
 from fedq_protos.reports import EvaluateOutcome
 from fedq_protos.shards import Shard
@@ -57,6 +59,13 @@ def require_working_model(replica: Replica, feed: Feed, pulse: Callable[[], None
 def _made_up_record(feed: Feed, value: int) -> Tensors:
     (first,) = _read(feed, [np.zeros(1, np.intp)])
     inputs = input_columns(first)
+    if feed.joins_rows:  # Its length is the record's own.
+        first = {
+            k: v.new_empty(1, MADE_UP_LENGTH)
+            if v.ndim == 2 and (TOKENS in first or k in inputs)
+            else v
+            for k, v in first.items()
+        }
     return {k: torch.full_like(v, value if k in inputs else 0) for k, v in first.items()}
 
 
@@ -93,6 +102,7 @@ class DpSgdStepper(Stepper):
         self._gradients = NoisedGradients(replica, pulse, tolerant=tolerant)
 
     def noised_step(self, batch: Iterable[Tensors], expected: float, privacy: StepNoise) -> None:
+        self._before_batch()
         self._seed(_secret_seed())
         mean = self._gradients.noised_mean(
             batch, expected=expected, max_grad_norm=privacy.max_grad_norm, noise=privacy.noise
@@ -102,20 +112,23 @@ class DpSgdStepper(Stepper):
                 self.replica.loss({name: each.clone() for name, each in self._made_up.items()})
         for name, parameter in self.replica.parameters.items():
             parameter.grad = mean[name] if parameter.requires_grad else None
-        self._use_gradients()
+        self._take_gradients()
+        self._after_batch()
 
 
 def score_with_noise(
     context: ClientContext,
     replica: Replica,
+    objective: Objective,
     shard: Shard,
     privacy: ScoreNoise,
     pulse: Callable[[], None],
     rate: float = 1,
 ) -> EvaluateOutcome:
     rows = np.arange(shard.rows) if rate == 1 else poisson_sample(shard.rows, rate)
-    batches = _read(context.feed(shard), _cut(rows, piece_size(replica.device)))
-    records = PerRecordModel(replica, pulse, tolerant=context.is_limited)
+    feed = context.feed(shard)
+    batches = _read(feed, _cut(rows, piece_size(replica.device, feed)))
+    records = PerRecordModel(replica, pulse, tolerant=context.is_limited, objective=objective)
     replica.seed(_secret_seed())
     return noised_scores(replica, records, batches, privacy, expected=rate * shard.rows)
 
@@ -143,6 +156,7 @@ class DpSgdClient(LocalClient):
             scored = score_with_noise(
                 self._context,
                 self._replica,
+                self._replica.objective,
                 self._assignment.shard,
                 ScoreNoise(noise=noise, accuracy=False),
                 self._pulse,
@@ -168,9 +182,11 @@ class DpSgdClient(LocalClient):
 
     def _step_through(self, stepper: Stepper) -> None:
         assert isinstance(stepper, DpSgdStepper)
-        shard, size = self._assignment.shard, piece_size(self._replica.device)
+        shard = self._assignment.shard
+        feed = self._context.feed(shard)
+        size = piece_size(self._replica.device, feed)
         batches = [_cut(poisson_sample(shard.rows, self._rate), size) for _ in range(self.steps)]
-        pieces = _read(self._context.feed(shard), [rows for batch in batches for rows in batch])
+        pieces = _read(feed, [rows for batch in batches for rows in batch])
         for batch in batches:
             stepper.noised_step(islice(pieces, len(batch)), self._rate * shard.rows, self._privacy)
             self._pulse()

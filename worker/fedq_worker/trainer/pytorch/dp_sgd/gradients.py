@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.linalg import vector_norm
 
-from fedq_common.data.columns import TARGET
+from fedq_common.data.columns import rows_in
 from fedq_common.errors import one_line
 from fedq_common.privacy.randomness import noised
 from fedq_common.tensors import Tensors, slices
@@ -14,13 +14,16 @@ from fedq_common.updates.pairwise_sum import sum_dtype
 from fedq_worker.trainer.pytorch.devices import free_bytes
 from fedq_worker.trainer.pytorch.dp_sgd.layerwise import Gradients, Layerwise, Outer
 from fedq_worker.trainer.pytorch.dp_sgd.per_record import PerRecordModel
+from fedq_worker.trainer.pytorch.feeds import Feed
 from fedq_worker.trainer.pytorch.replica import Replica
 
 _CPU_BYTES = 2**28
 
 
-def piece_size(device: torch.device) -> int:
+def piece_size(device: torch.device, feed: Feed) -> int:
     """A CPU is fastest on pieces of a batch that stay in its cache, and a GPU on large ones."""
+    if feed.joins_rows:  # Or one record's length could change the others' gradients.
+        return 1
     return 128 if device.type == "cpu" else 2048
 
 
@@ -68,7 +71,7 @@ class NoisedGradients:
             else:
                 yield found
                 return
-        for part in slices(len(piece[TARGET]), self._at_once):
+        for part in slices(rows_in(piece), self._at_once):
             some = {name: column[part] for name, column in piece.items()}
             yield from map(Gradients, self._records.gradients(some))
 

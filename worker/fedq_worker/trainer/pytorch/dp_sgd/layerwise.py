@@ -39,6 +39,7 @@ class Layerwise:
         self._names = {id(parameter): name for name, parameter in replica.parameters.items()}
         used = [id(parameter) for layer in self._layers for parameter in layer.parameters()]
         self._is_plain = all(map(_is_known, self._layers)) and len(used) == len(set(used))
+        self._is_plain &= replica.objective.is_plain
 
     def suits(self, batch: Tensors) -> bool:
         """A layer that is given too few axes takes the batch's for one of its own."""

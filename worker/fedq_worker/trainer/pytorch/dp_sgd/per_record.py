@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 from torch.func import grad, vmap
 
-from fedq_common.data.columns import TARGET, call_for
+from fedq_common.data.columns import rows_in
 from fedq_common.errors import one_line
 from fedq_common.tensors import Tensors
+from fedq_common.training.losses import Objective
 from fedq_worker.trainer.pytorch.devices import is_device_fault
 from fedq_worker.trainer.pytorch.replica import Replica
 
@@ -29,7 +30,15 @@ class PerRecordModel:
     task could tell whether that record exists.
     """
 
-    def __init__(self, replica: Replica, pulse: Callable[[], None], *, tolerant: bool) -> None:
+    def __init__(
+        self,
+        replica: Replica,
+        pulse: Callable[[], None],
+        *,
+        tolerant: bool,
+        objective: Objective | None = None,
+    ) -> None:
+        self.objective = objective or replica.objective
         self._replica, self._pulse, self._tolerant = replica, pulse, tolerant
         self._originals = replica.parameters | replica.frozen | replica.live_buffers()
         self._places: list[tuple[Any, Any, str]] = []
@@ -42,7 +51,7 @@ class PerRecordModel:
         """Of each record's own loss, for some of the records at a time, one in each row."""
 
         def loss(trained: Tensors, record: Tensors) -> Tensor:
-            return self._replica.objective.loss(self._output(trained, record), record).reshape(())
+            return self.objective.loss(self._output(trained, record), record).reshape(())
 
         def trained() -> Tensors:
             parameters = self._replica.parameters.items()
@@ -74,17 +83,16 @@ class PerRecordModel:
 
     def _output(self, trained: Tensors, record: Tensors) -> Any:
         inputs = {name: column.clone() for name, column in record.items()}
-        args, kwargs = call_for(inputs, self._replica.call)
         tensors = self._copies | trained
         for holder, key, name in self._places:  # `_isolated` puts the originals back.
             holder[key] = tensors[name]
-        return self._replica.model(*args, **kwargs)
+        return self.objective.output(self._replica.model, inputs, self._replica.call)
 
     def _each(
         self, batch: Tensors, together: Callable[[Tensors], Any], alone: Callable[[Tensors], Any]
     ) -> Iterator[Any]:
         records = {name: column.unsqueeze(1) for name, column in batch.items()}
-        row, rows = 0, len(batch[TARGET])
+        row, rows = 0, rows_in(batch)
         self._take_snapshot()
         while row < rows and self._at_once > 1:
             self._pulse()

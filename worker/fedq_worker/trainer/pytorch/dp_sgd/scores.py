@@ -24,8 +24,8 @@ def noised_scores(
     """The means are left unclamped, so that a mean of several has no bias."""
 
     def measure(output: Any, record: Tensors) -> Tensor:
-        loss = replica.objective.loss(output, record).reshape(()).double() / MAX_LOSS
-        hits = replica.objective.hits(output, record) if privacy.accuracy else None
+        loss = records.objective.loss(output, record).reshape(()).double() / MAX_LOSS
+        hits = records.objective.hits(output, record) if privacy.accuracy else None
         accuracy = torch.zeros_like(loss) if hits is None else hits.double().nanmean()
         return torch.stack([loss.nan_to_num(1), accuracy.nan_to_num(0)]).clamp(0, 1)
 

@@ -1,0 +1,83 @@
+"""What only the holders can add to a plan. It is asked for before round one, and committed."""
+
+import numpy as np
+
+from fedq_common.concurrency import in_thread, task_group
+from fedq_common.errors import RunFailed
+from fedq_common.tensors import TensorFile
+from fedq_common.updates.pairwise_sum import is_averaged
+from fedq_coordinator.dispatch.dispatcher import Dispatcher
+from fedq_coordinator.rounds import tasks
+from fedq_coordinator.state.store import StoredRun
+from fedq_protos.reports import CountOutcome, Failed, Result, TrainOutcome
+from fedq_protos.tasks import CountLabels, Initialize
+
+
+async def prepare(run: StoredRun, dispatcher: Dispatcher) -> None:
+    blueprint = run.plan.blueprint
+    if blueprint.is_flower and not run.plan.parameters:
+        await _fetch_first_weights(run, dispatcher)
+    options = blueprint.loss_options
+    if run.plan.job.train.loss.is_balanced and not (options.weight or options.pos_weight):
+        await _balance_the_loss(run, dispatcher)
+
+
+async def _ask(
+    run: StoredRun, dispatcher: Dispatcher, kind: type[CountLabels | Initialize], client: str
+) -> Result:
+    task = tasks.inference_task(
+        run, dispatcher.inbox, kind, run.plan.clients[client], client, "prepare"
+    )
+    result = await dispatcher.perform(task)
+    if result.outcome.kind == kind.outcome_kind:
+        return result
+    await in_thread(dispatcher.spool.discard, result)
+    why = result.outcome.explained if isinstance(result.outcome, Failed) else "it gave no answer"
+    raise RunFailed(f"client {client} failed before the first round: {why}")
+
+
+async def _fetch_first_weights(run: StoredRun, dispatcher: Dispatcher) -> None:
+    """From one client, as Flower's server takes them."""
+    result = await _ask(run, dispatcher, Initialize, next(iter(run.plan.clients)))
+
+    def adopt() -> None:
+        assert isinstance(result.outcome, TrainOutcome)
+        try:
+            if not (upload := result.outcome.update):
+                raise ValueError("there are none")
+            specs = TensorFile(path := dispatcher.spool.path(result, upload.id)).specs
+            if not (
+                parameters := [name for name, spec in specs.items() if is_averaged(spec.dtype)]
+            ):
+                raise ValueError("none of them holds floats")
+        except ValueError as error:
+            dispatcher.spool.discard(result)
+            raise RunFailed(f"the client's first parameters cannot be trained: {error}") from None
+        run.blobs.adopt(upload.blob, path)
+        plan = run.plan.model_copy(update={"parameters": parameters})
+        run.amend(plan, {}, run.head.model_copy(update={"weights": upload.blob}))
+
+    await in_thread(adopt)
+
+
+async def _balance_the_loss(run: StoredRun, dispatcher: Dispatcher) -> None:
+    async with task_group() as group:
+        asked = [
+            group.create_task(_ask(run, dispatcher, CountLabels, client))
+            for client, shard in run.plan.clients.items()
+            if shard.rows
+        ]
+    outcomes = (each.result().outcome for each in asked)
+    by_client = [each.counts for each in outcomes if isinstance(each, CountOutcome)]
+    if len(set(map(len, by_client))) > 1:
+        raise RunFailed("the clients have counted different numbers of classes")
+    counts, blueprint = np.sum(by_client, 0), run.plan.blueprint
+    if blueprint.loss == "bce":
+        no, yes = counts.reshape(-1, 2).T
+        found = {"pos_weight": np.where(no * yes > 0, no / np.maximum(yes, 1), 1.0).tolist()}
+    else:  # As scikit-learn has them. A class that nobody trains on keeps a weight of 1.
+        shares = counts.sum() / (max(1, np.count_nonzero(counts)) * np.maximum(counts, 1))
+        found = {"weight": np.where(counts > 0, shares, 1.0).tolist()}
+    options = blueprint.loss_options.model_copy(update=found)
+    blueprint = blueprint.model_copy(update={"loss_options": options})
+    await in_thread(run.amend, run.plan.model_copy(update={"blueprint": blueprint}), {})

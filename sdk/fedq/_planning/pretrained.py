@@ -1,0 +1,125 @@
+"""A job's model.pretrained, with its LoRA adapters and its tokenizer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+
+from fedq._planning.data import DataSummary
+from fedq_common.data.columns import TARGET, TOKENS
+from fedq_common.data.tokenizers import Tokenizer, transformers
+from fedq_common.errors import InvalidInput, one_line
+from fedq_common.forms.builders import LORA_KEYS
+from fedq_common.models import seed_globals
+from fedq_protos.job import Job
+from fedq_protos.settings import unknown
+
+# By task, transformers' class and peft's name for it.
+_TASKS = {
+    "causal_lm": ("AutoModelForCausalLM", "CAUSAL_LM"),
+    "seq2seq": ("AutoModelForSeq2SeqLM", "SEQ_2_SEQ_LM"),
+    "classification": ("AutoModelForSequenceClassification", "SEQ_CLS"),
+    "token_classification": ("AutoModelForTokenClassification", "TOKEN_CLS"),
+}
+
+
+def pretrained_model(
+    job: Job, tokenizer: Tokenizer | None, classes: list[str] | int | None
+) -> nn.Module:
+    """`classes` are their names or their number, if known. model.args go to from_pretrained."""
+    name, (class_name, task_type) = job.model.pretrained, _TASKS[job.model.task or "causal_lm"]
+    settings: dict[str, Any] = {"dtype": torch.float32}  # Half precision would lose small updates.
+    if isinstance(classes, list):
+        settings |= {
+            "id2label": dict(enumerate(classes)),
+            "label2id": {k: i for i, k in enumerate(classes)},
+        }
+    elif classes:
+        settings["num_labels"] = classes
+    kind = getattr(transformers(), class_name)
+    seed_globals(job.seed)
+    with _blaming(f"model.pretrained: cannot load {name} as a {class_name}"):
+        model = kind.from_pretrained(name, **settings | job.model.args, trust_remote_code=False)
+    if tokenizer and getattr(model.config, "pad_token_id", None) is None and task_type == "SEQ_CLS":
+        # By this it finds each row's last token.
+        loaded = tokenizer.loaded
+        model.config.pad_token_id = loaded.pad_token_id if loaded.pad_token else loaded.eos_token_id
+    built: nn.Module = model if job.model.lora is None else _with_lora(model, job, task_type)
+    return built
+
+
+def _with_lora(model: Any, job: Job, task_type: str) -> Any:
+    if not find_spec("peft"):
+        raise InvalidInput("model.lora needs peft: pip install 'fedq[models]'")
+    import peft
+
+    settings: dict[str, Any] = {"task_type": task_type, **(job.model.lora or {})}
+    for key in sorted(settings.keys() - LORA_KEYS):
+        raise InvalidInput(f"model.lora: {unknown('key', key, LORA_KEYS)}")
+    with _blaming("model.lora"):
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**settings))
+    targets = settings.get("target_modules")
+    for target in targets if isinstance(targets, list) else ():  # peft is content if any one fits.
+        if not any(f".{name}".endswith(f".{target}") for name in adapted.targeted_module_names):
+            layers = {name.rpartition(".")[2] for name, _ in model.named_modules()}
+            raise InvalidInput(f"model.lora.target_modules: {unknown('layer', target, layers)}")
+    return adapted
+
+
+@contextmanager
+def _blaming(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub, the files and their classes fail in many ways.
+        raise InvalidInput(f"{what}: {one_line(error)}") from error
+
+
+def classes_of(job: Job, data: DataSummary | None) -> list[str] | int | None:
+    if job.model.task != "classification" or "num_labels" in job.model.args:
+        return None
+    if not data or data.layout.classes:
+        return data.layout.classes if data else job.data.classes
+    if not data.is_text or job.privacy:  # The highest label could reveal a record.
+        return None
+    return max(2, *(int(table.columns[TARGET].max()) + 1 for table in data.tables))
+
+
+def base_model_of(model: nn.Module) -> str | None:
+    """The name or folder that a transformers model was loaded from."""
+    return getattr(getattr(model, "config", None), "_name_or_path", None) or None
+
+
+def tokenizer_of(job: Job, model: nn.Module | None, *, is_needed: bool) -> Tokenizer | None:
+    """Where the data needs none, a pretrained model's own is still kept for its export."""
+    name = job.data.tokenizer or job.model.pretrained or (base_model_of(model) if model else None)
+    if is_needed:
+        if not name:
+            raise InvalidInput(
+                "the data is text, so it needs data.tokenizer: a hub name or a folder"
+            )
+        return Tokenizer.named(name)
+    if job.data.tokenizer:
+        raise InvalidInput("data.tokenizer is for rows of text, which `text` names")
+    with suppress(InvalidInput):
+        return Tokenizer.named(job.model.pretrained) if job.model.pretrained else None
+    return None
+
+
+def check_text(job: Job, model: Any, tokenizer: Tokenizer, data: DataSummary) -> None:
+    """The model is tried on short rows of made-up tokens, which show none of this."""
+    config = getattr(model, "config", None)
+    if getattr(config, "is_encoder_decoder", False) and not (job.data.task or job.data.sites):
+        raise InvalidInput('the model has an encoder and a decoder; set data.task = "seq2seq"')
+    tokens, known = len(tokenizer.loaded), getattr(config, "vocab_size", None)
+    if isinstance(known, int) and tokens > known:
+        raise InvalidInput(
+            f"the tokenizer has {tokens:,} tokens, but the model knows only {known:,}"
+        )
+    longest = max((table.columns[TOKENS].shape[1] for table in data.tables), default=0)
+    if isinstance(most := getattr(config, "max_position_embeddings", None), int) and longest > most:
+        raise InvalidInput(
+            f"some rows have more tokens than the model's {most}; lower text.max_length"
+        )
