@@ -72,6 +72,12 @@ class Linear(_ToAFloor):
 class Cosine(_ToAFloor):
     name: Literal["cosine"] = "cosine"
 
+    @model_validator(mode="after")
+    def _has_its_rounds(self) -> Self:
+        if self.unit == "round" and not self.rounds:
+            raise ValueError("train.schedule.rounds is required, so that the run can be extended")
+        return self
+
     def _height(self, share: float) -> float:
         return (1 + math.cos(math.pi * share)) / 2
 

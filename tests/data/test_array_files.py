@@ -85,7 +85,7 @@ def test_safetensors_may_hold_several_inputs_and_bfloat16(tmp_path):
 @pytest.mark.parametrize(
     ("named", "keys", "message"),
     [
-        ({"x": X}, {}, "needs an array named y"),
+        ({"x": X, "Y": Y}, {}, "needs an array named y"),
         ({"X": X, "y": Y}, {}, "needs an array named x"),
         ({"x": X, "y": Y}, {"sample_weight": "w"}, "needs an array named w"),
         ({"x": X, "y": Y[:3]}, {}, "x has 4 rows but y has 3"),

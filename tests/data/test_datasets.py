@@ -219,14 +219,13 @@ def test_images_of_several_depths_or_frames_are_refused(tmp_path):
 @pytest.mark.parametrize(
     ("item", "message"),
     [
-        (ONES, "item 1 of the dataset is a Tensor that is neither"),
-        ({"x": ONES, "y": 0}, 'nor a dict with the key "labels"'),
+        (ONES, "item 1 of the dataset has x, but others have x, y"),
+        ({"x": ONES, "y": 0}, "has x.x, x.y, but others have x, y"),
         ((ONES, 2**63), "y in item 1 of the dataset has a number too large for int64"),
         ((ONES, "cat"), "y in item 1 of the dataset holds text"),
         ((ONES / 0, 0), "x in item 1 of the dataset has a NaN or an infinity"),
         ((torch.ones(3), 0), r"x has shape \(3,\) in item 1 .* resize or pad"),
         ((ONES, 0, 1), "item 1 of the dataset has x, y, w, but others have x, y"),
-        ((ONES, 0, -1), "must be one number and not negative"),
     ],
 )
 def test_an_unsuitable_item_is_explained(item, message):

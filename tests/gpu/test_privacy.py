@@ -66,7 +66,7 @@ async def test_a_model_that_fails_on_every_record_is_refused_at_no_cost(tmp_path
             raise RuntimeError("a library is missing here")
         return call_for(*args)
 
-    monkeypatch.setattr("fedq_worker.trainer.pytorch.dp_sgd.per_record.call_for", failing)
+    monkeypatch.setattr("fedq_common.training.losses.call_for", failing)
     site, job = job_at_site(tmp_path / "it", "support.zoo:Unpooling", NOISY, privacy_limit=8.0)
 
     with pytest.raises(RunFailed, match="fails here even on made-up records"):

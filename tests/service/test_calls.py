@@ -178,10 +178,10 @@ async def test_knowing_a_hash_gives_no_access(harness):
     ("content", "message"),
     [
         (b"not tensors", "cannot be read"),
-        (save({"x": torch.ones(2)}), "needs inputs and labels"),
+        (save({"y": torch.ones(2)}), "needs inputs"),
         (save({"x": torch.ones(2), "y": torch.ones(3)}), "differ in their number of rows"),
     ],
-    ids=["garbage", "no labels", "uneven"],
+    ids=["garbage", "no inputs", "uneven"],
 )
 async def test_an_upload_that_is_no_dataset_is_refused(harness, content, message):
     with pytest.raises(fedq.InvalidInput, match=message):

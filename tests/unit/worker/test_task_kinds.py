@@ -14,6 +14,7 @@ from fedq_protos.reports import EvaluateOutcome, Failed, Outcome, PredictOutcome
 from fedq_protos.shards import AtSite, Shard
 from fedq_protos.site import SiteDataset
 from fedq_worker.site.egress import keep_at_site
+from fedq_worker.trainer import flower
 from fedq_worker.trainer.executor import ABILITIES, HANDLERS
 from fedq_worker.trainer.privacy.limits import task_objection
 
@@ -31,6 +32,8 @@ WORK = [
     tasks.Train(clients=[CLIENT], **NAMED, lr=1, shuffle=True, keep_optimizer_state=False),
     tasks.Evaluate(shard=SHARD, batch_size=3),
     tasks.Predict(shard=SHARD, batch_size=3),
+    tasks.CountLabels(shard=SHARD, batch_size=3),
+    tasks.Initialize(shard=SHARD, batch_size=3),
 ]
 
 
@@ -57,7 +60,7 @@ def test_every_kind_is_in_every_table():
     outcomes = {each.model_fields["kind"].default for each in members_of(Outcome)}
 
     assert [type(work) for work in WORK] == list(members_of(tasks.Work))
-    assert {work.kind for work in WORK} == HANDLERS.keys() <= ABILITIES
+    assert {work.kind for work in WORK} == (HANDLERS | flower.HANDLERS).keys() <= ABILITIES
     for work in WORK:
         assert work.outcome_kind in outcomes
         assert work.may_leave_site <= work.upload_limits(task_of(work)).keys()
