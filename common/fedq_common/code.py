@@ -7,7 +7,7 @@ import json
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from functools import reduce
+from functools import lru_cache, reduce
 from importlib.util import decode_source, find_spec
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,8 @@ from typing import Any
 from fedq_common.errors import InvalidInput, users_code
 from fedq_protos.names import Code
 from fedq_protos.settings import unknown
+import gc
+from contextlib import ExitStack
 
 # Sites upgrade these at their own pace. Their builders are checked by the tensors they produce.
 _LIBRARIES = {"torch", "torchvision", "transformers"}
@@ -25,7 +27,7 @@ _METRIC_LIBRARIES = {"sklearn", "torchmetrics"}
 _WAY_OUT = "define it in a module of its own, such as losses.py, and import it from there"
 
 _sources_at_import: dict[str, str] = {}
-_parsing = threading.Lock()  # Python 3.11's ast.parse fails when two threads are in it.
+_parsing = threading.Lock()
 
 
 class Unavailable(InvalidInput):
@@ -145,12 +147,21 @@ def _sources(name: str) -> dict[str, str]:
     return sources
 
 
+@lru_cache(maxsize=1024)
+def _import_statements(source: str, file: Path) -> list[ast.AST]:
+    # Python 3.11's ast.parse fails if another thread enters it, as one can during a collection.
+    with _parsing, ExitStack() as undo:
+        if gc.isenabled():
+            undo.callback(gc.enable)
+        gc.disable()
+        tree = ast.parse(source, str(file))
+    return [node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom)]
+
+
 def _imports(source: str, file: Path, root: Path) -> Iterator[str]:
     """Every dotted name that the file's import statements might load."""
     package = file.parent.relative_to(root).parts
-    with _parsing:
-        tree = ast.parse(source, str(file))
-    for node in ast.walk(tree):
+    for node in _import_statements(source, file):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):

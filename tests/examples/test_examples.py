@@ -1,44 +1,20 @@
 """The examples, from a copy of their folders, as their own comments say to run them."""
 
 import json
-import runpy
-import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from fedq._run.command import run_job
-from fedq._run.job_file import load_job
-from fedq._run.local_cluster import ClusterSettings
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_worker.worker import Worker, WorkerSettings
 from support import oracle
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-class Example:
-    def __init__(self, name, parent):
-        leftovers = shutil.ignore_patterns("runs", "state")
-        self.folder = Path(shutil.copytree(EXAMPLES / name, parent / name, ignore=leftovers))
-        self.file, self.out = self.folder / "job.toml", self.folder / "out"
-        runpy.run_path(self.folder / "prepare.py")
-
-    async def run(self, *overrides, broker=None):
-        cluster = ClusterSettings(broker, None, "auto" if broker else "cpu", "warning")
-        await run_job(load_job(self.file, list(overrides)), self.file, self.out, cluster)
-
-    @property
-    def history(self):
-        return [json.loads(line) for line in (self.out / "history.jsonl").read_text().splitlines()]
+from support.examples import Example
 
 
 @pytest.fixture(autouse=True)
@@ -59,31 +35,6 @@ async def test_two_sites_with_differently_saved_tables(tmp_path, fleet):
     assert min(site["test_accuracy"] for site in example.history[-1]["sites"].values()) > 0.9
     layout = json.loads((example.out / "layout.json").read_text())
     assert layout["classes"] == ["benign", "malignant"]
-
-
-@pytest.mark.slow
-async def test_lora_on_distilgpt2_sends_its_base_once_to_a_default_worker(tmp_path, url):
-    try:
-        snapshot_download("distilbert/distilgpt2", allow_patterns="config.json")
-    except OSError as error:
-        pytest.skip(f"needs the Hugging Face hub: {error}")
-    example = Example("lora", tmp_path)
-    worker = Worker(RabbitTransport(url), WorkerSettings("cpu", in_process=True))
-
-    await race(example.run("rounds=2", "train.steps=1", broker=url), worker.serve())
-
-    first, second = example.history
-    base, adapters = 81_912_576 * 4, 6 * 8 * (768 + 3 * 768) * 4
-    assert first["bytes_down"] == pytest.approx(base + adapters, rel=0.001)
-    assert second["bytes_down"] == pytest.approx(adapters, rel=0.01)
-    assert second["bytes_up"] < 2.1 * adapters
-    assert second["test_loss"] < first["test_loss"]
-    model = runpy.run_path(example.folder / "model.py")["build"]().eval()
-    model.load_state_dict(load_file(example.out / "model.safetensors"))
-    tokens = load_file(example.folder / "test.safetensors")["y"]
-    with torch.no_grad():
-        its_own_loss = model(input_ids=tokens, labels=tokens).loss.item()
-    assert second["test_loss"] == pytest.approx(its_own_loss, rel=1e-4)
 
 
 def two_files(example, rows):

@@ -10,7 +10,8 @@ import pytest
 _STARTING_FIXTURES = {"shared_broker", "lasting_broker", "fleet", "fed", "embedded", "engine"}
 _STARTING_EVENTS = {"subprocess.Popen", "os.fork"}
 _LENGTHY = """
-    deploy models gpu/test_lanes.py gpu/test_models.py operating/test_restoring.py
+    deploy models own_training/test_language_models.py examples/test_own_training.py
+    gpu/test_lanes.py gpu/test_models.py operating/test_restoring.py
     privacy/test_clients.py privacy/test_ledger.py privacy/test_runs.py privacy/test_sites.py
     privacy/test_stored.py runs/test_any_model.py runs/test_arithmetic.py runs/test_bad_updates.py
     runs/test_differential.py runs/test_long_runs.py runs/test_same_bits.py

@@ -28,6 +28,11 @@ _ASSISTANT = "assistant"
 Messages = list[dict[str, Any]]
 
 
+def made_up_length(column: str, reading: ReadOptions) -> int:
+    """An answer for a decoder has a length of its own, which no trial may take for the input's."""
+    return MADE_UP_LENGTH - 3 * (column == TARGET and reading.task == "seq2seq")
+
+
 class TextRows:
     """Without a tokenizer it checks every row, and makes up tokens that tell nothing of them."""
 
@@ -99,11 +104,10 @@ class TextRows:
     def _examples(self, reading: ReadOptions) -> Iterator[Columns]:
         fields, cut, untaught, rows = self._fields(reading), 0, [], 0
         encoder = _Encoder(self._tokenizer.loaded, fields, reading) if self._tokenizer else None
+        made_up = [[0] * made_up_length(column, reading) for column in (TOKENS, TARGET)]
         for row in rows_of(self._path):
             content, rows = _content(row, fields), rows + 1
-            tokens, labels = (
-                encoder.encode(row, content) if encoder else ([0] * MADE_UP_LENGTH,) * 2
-            )
+            tokens, labels = encoder.encode(row, content) if encoder else made_up
             cut += max(len(tokens), len(labels)) > fields.max_length
             example = Columns({TOKENS: _first(tokens, fields.max_length)})
             example[TOKEN_MASK] = np.ones(len(example[TOKENS]), np.uint8)

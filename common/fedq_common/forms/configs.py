@@ -29,7 +29,7 @@ _NEUTRAL: dict[str, Any] = {
 
 def known_settings(config_class: Any, config: dict[str, Any]) -> dict[str, Any]:
     """A config sets any key as an attribute, so it gets only those that its class declares."""
-    declared = config_class().to_dict()
+    declared = {*config_class().to_dict(), "decoder_start_token_id"}  # T5 reads it undeclared.
     return {k: value for k, value in config.items() if k in declared and not reaches_outside(k)}
 
 

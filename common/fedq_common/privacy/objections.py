@@ -108,7 +108,5 @@ def _by_record_objections(job: Job) -> Iterator[str]:
         yield 'with step = "lightning", hooks and logs would see the records; use a step function'
     if job.train.loss.name == "cox":
         yield "the loss cox compares records, but DP-SGD runs each alone"
-    if job.data.collate:
-        yield "with data.collate, a record's shape would depend on the others; pad them all alike"
     if job.data.finds_mask_values:
         yield f"{MASKS_MUST_SAY} in data.train"

@@ -13,10 +13,10 @@ from fedq_common.data.padding import is_shape_column
 from fedq_common.data.splits import DatasetSplits, ShardData, common_scale
 from fedq_common.data.structure import Structure, usual_structure
 from fedq_common.data.table import Table
-from fedq_common.data.text import MADE_UP_LENGTH
+from fedq_common.data.text import made_up_length
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.tensors import Tensors, dtype_name, dtype_named
-from fedq_protos.data import Layout, Normalisation
+from fedq_protos.data import Layout, Normalisation, ReadOptions
 from fedq_protos.job import DataSettings
 from fedq_protos.names import Blob
 from fedq_protos.service import DatasetInfo
@@ -66,7 +66,10 @@ def from_splits(splits: DatasetSplits) -> DataSummary:
     return DataSummary(
         clients={str(index): each for index, each in enumerate(splits.by_name["train"])},
         held_out={split: [*parts] for split, parts in held_out.items()},
-        samples=[(_short_text if is_text else _sample)(each) for each in wholes.values()],
+        samples=[
+            _short_text(each, splits.reading) if is_text else _sample(each)
+            for each in wholes.values()
+        ],
         layout=splits.layout,
         divide_by=splits.divide_by,
         tables=[each.whole for each in wholes.values() if isinstance(each.whole, Table)],
@@ -82,10 +85,12 @@ def _structure(shard_data: ShardData) -> Structure:
         return shard_data.structure()
 
 
-def _short_text(shard_data: ShardData) -> Sample:
+def _short_text(shard_data: ShardData, reading: ReadOptions) -> Sample:
     """A language model would take minutes over the trials, on rows of their real length."""
     columns = {
-        name: Column(dtype=dtype_name(each.dtype), shape=[MADE_UP_LENGTH] * (each.ndim - 1))
+        name: Column(
+            dtype=dtype_name(each.dtype), shape=[made_up_length(name, reading)] * (each.ndim - 1)
+        )
         for name, each in shard_data.take([0]).items()
     }
     return made_up_sample(shard_data.name, columns)
