@@ -1,12 +1,14 @@
 """Importing the user's functions by name, and noticing another version of them."""
 
 import ast
+import gc
 import hashlib
 import importlib
 import json
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import lru_cache, reduce
 from importlib.util import decode_source, find_spec
 from pathlib import Path
@@ -15,8 +17,6 @@ from typing import Any
 from fedq_common.errors import InvalidInput, users_code
 from fedq_protos.names import Code
 from fedq_protos.settings import unknown
-import gc
-from contextlib import ExitStack
 
 # Sites upgrade these at their own pace. Their builders are checked by the tensors they produce.
 _LIBRARIES = {"torch", "torchvision", "transformers"}

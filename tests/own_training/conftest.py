@@ -1,6 +1,9 @@
 import pytest
 
+from fedq._run import command
 from fedq_common.errors import FedqError, with_notes
+from fedq_coordinator import engine
+from fedq_coordinator.dispatch.leases import Timeouts
 
 
 @pytest.fixture
@@ -13,3 +16,9 @@ def failure(tmp_path):
         return with_notes(failed.value).replace(str(tmp_path), "")
 
     return fail
+
+
+@pytest.fixture(autouse=True)
+def _refusals_are_final(monkeypatch):
+    for module in (engine, command):
+        monkeypatch.setattr(module, "Timeouts", lambda: Timeouts(refusal=0))

@@ -75,7 +75,9 @@ def test_balanced_accuracy_confusion_and_perplexity():
 
     assert value("balanced_accuracy") == pytest.approx(sk.balanced_accuracy_score(labels, chosen))
     assert value("confusion") == sk.confusion_matrix(labels, chosen).tolist()
-    assert value("perplexity") == pytest.approx(np.exp(sk.log_loss(labels, scores.double().softmax(1))))
+    assert value("perplexity") == pytest.approx(
+        np.exp(sk.log_loss(labels, scores.double().softmax(1)))
+    )
 
 
 @pytest.mark.parametrize("rows", [12, 200_000])

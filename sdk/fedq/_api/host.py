@@ -28,6 +28,7 @@ from fedq_worker.worker import Worker, WorkerSettings
 
 _LOG_LEVEL = "error"
 _ANSWER_SECONDS = 600
+_STARTING_SECONDS = 0.01
 
 
 async def host(settings: HostSettings, caller: socket.socket) -> None:
@@ -77,6 +78,8 @@ async def _relay(
     async def relay(ticket: int, body: bytes) -> None:
         for worker in workers:
             await worker.warm.wait()
+        while not transport.is_served:  # Or the caller would wait for seconds to try again.
+            await asyncio.sleep(_STARTING_SECONDS)
         with suppress(Gone, TimeoutError):  # The caller will send it again.
             outbound.write(frame(ticket, await link.call(body, _ANSWER_SECONDS)))
 
