@@ -11,10 +11,14 @@ from torch.nn.modules.batchnorm import _NormBase
 from fedq_common.errors import InvalidInput
 from fedq_protos.settings import unknown
 
+# What peft puts before the names of the model that it wraps.
+_PEFT_PREFIX = "base_model.model."
+
 
 def is_named_by(name: str, pattern: str) -> bool:
     """A pattern names a tensor, or a module that holds it. `*` stands for any text."""
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+    names = name, name.removeprefix(_PEFT_PREFIX)
+    return any(fnmatchcase(each, pattern) or fnmatchcase(each, f"{pattern}.*") for each in names)
 
 
 def stay_in_eval_mode(module: nn.Module, mode: bool = True) -> nn.Module:

@@ -296,6 +296,12 @@ class Job(Settings):
             )
         elif not data.has_examples:
             raise ValueError(f"data: {_ONE_ORIGIN}")
+        if data.text and self.model.task == "token_classification":
+            raise ValueError(
+                "data: token classification takes its items from a factory, not `text`"
+            )
+        if self.model.pretrained and data.task not in (None, self.model.task or "causal_lm"):
+            raise ValueError(f'data.task is "{data.task}", so model.task must be too')
         return self
 
     @model_validator(mode="after")

@@ -29,8 +29,6 @@ METRICS: dict[str, Mode | None] = {
     "perplexity": "min",
     "c_index": "max",
 }
-# These are reported without being asked for.
-USUAL_METRICS = ("loss", "accuracy")
 SPLITS = ("train", "validation", "test")
 # What may follow a split's name in a key of the history.
 FIGURE_NAME = r"\w[\w./@ -]{0,63}"
@@ -49,6 +47,8 @@ class MetricSettings(Settings):
     name: str
     takes: Literal["predictions", "outputs"] = "predictions"
     args: dict[str, JsonValue] = Field(default_factory=dict)
+    # In place of the function's own name, so that it can be listed twice.
+    label: str | None = None
 
     @property
     def is_built_in(self) -> bool:
@@ -58,7 +58,7 @@ class MetricSettings(Settings):
     def key(self) -> str:
         """In the history: a function's own name, or a class's in snake case."""
         own = self.name.rpartition(":")[2].rpartition(".")[2]
-        return _WORD_START.sub("_", own).lower()
+        return self.label or _WORD_START.sub("_", own).lower()
 
     @model_validator(mode="before")
     @classmethod
@@ -68,12 +68,14 @@ class MetricSettings(Settings):
     @model_validator(mode="after")
     def _is_known(self) -> Self:
         if self.is_built_in:
-            if self.args or self.takes != "predictions":
-                raise ValueError(f"`takes` and `args` are for your own metrics, not {self.name}")
+            if self.args or self.label or self.takes != "predictions":
+                raise ValueError(f"`takes`, `args` and `label` are for your own, not {self.name}")
         elif ":" not in self.name:
             raise ValueError(unknown("metric", self.name, METRICS))
-        elif (importable(self.name) and self.key in USUAL_METRICS) or not is_figure_name(self.key):
-            raise ValueError(f"the history cannot hold a metric called {self.key}; rename it")
+        elif (importable(self.name) and self.key in ("loss", "accuracy")) or not is_figure_name(
+            self.key
+        ):
+            raise ValueError(f"the history cannot hold a metric called {self.key}; give a `label`")
         return self
 
 
@@ -85,13 +87,13 @@ class EvaluateSettings(Settings):
 
     @property
     def further_metrics(self) -> list[MetricSettings]:
-        return [each for each in self.metrics if each.name not in USUAL_METRICS]
+        return [each for each in self.metrics if each.name != "loss"]
 
     @model_validator(mode="after")
     def _keys_differ(self) -> Self:
         keys = [each.key for each in self.metrics]
         for key in (key for key in keys if keys.count(key) > 1):
-            raise ValueError(f"two metrics would both be recorded as {key}")
+            raise ValueError(f"two metrics would both be recorded as {key}; give one a `label`")
         return self
 
 

@@ -131,6 +131,7 @@ class EvaluateOutcome(Message):
     accuracy: float | None
     loss_deviation: Deviation = 0
     accuracy_deviation: Deviation = 0
+    # Not if none of its labels counts, or the user's code gives no loss.
     has_loss: bool = added(True)
     # Those whose pooled value is their mean over the holders.
     numbers: Numbers = added({})

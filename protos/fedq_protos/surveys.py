@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
 
-from fedq_protos.data import Layout, Normalisation, ReadOptions, TextFields
+from fedq_protos.data import Layout, Normalisation, ReadOptions, TextFields, TextTask
 from fedq_protos.forms import PolicyReport, RecipeForm
 from fedq_protos.privacy import Balance, PlannedRelease
 from fedq_protos.tasks import Request
@@ -47,6 +47,7 @@ class Profile(Message):
     structure: JsonValue = added(None)
     # Its examples are text, so its tasks need a tokenizer.
     text: TextFields | None = added(None)
+    task: TextTask | None = added(None)
 
 
 class SurveyOutcome(Message):

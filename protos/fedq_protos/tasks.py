@@ -130,6 +130,8 @@ class ModelSpec(Message):
     needs_model_state: bool = added(False)
     # The running statistics of frozen layers. They travel with the frozen parameters.
     frozen_buffers: list[str] = added([])
+    # The module asks how long training is, so more rounds would change those already trained.
+    spans_the_run: bool = added(False)
     loss_options: LossOptions = added(LossOptions())
     metrics: list[MetricSpec] = added([])
     gives_probabilities: bool = added(False)
@@ -145,6 +147,16 @@ class ModelSpec(Message):
     def differs_by_client(self) -> bool:
         """Whether scoring needs what a client has kept."""
         return bool(self.personal or (self.own and self.own.scores_by_client))
+
+    @property
+    def loss_for_labels(self) -> Code | str:
+        """They are checked as for this. A model's own loss would quote one that is out of range."""
+        by_class = {
+            "cross_entropy": "cross_entropy",
+            "token_classes": "next_token",
+            "next_token": "next_token",
+        }
+        return by_class.get(self.loss_options.like or "", self.loss)
 
     def functions(self) -> list[Code]:
         """All that it has a worker import, besides the form's factory."""

@@ -104,11 +104,11 @@ def test_float32_means_float32_and_no_kernel_needs_a_compiler(gpu, monkeypatch):
 async def test_scoring_that_lacks_the_memory_of_a_graph_gets_it(
     tmp_path, monkeypatch, pretend_gpu, with_workers
 ):
-    def crowded(replica, batches):
+    def crowded(*arguments, **options):
         if pretend_gpu.replays:
             pretend_gpu.forget()
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return evaluate(replica, batches)
+        return evaluate(*arguments, **options)
 
     evaluate = inference.evaluate
     monkeypatch.setattr(inference, "evaluate", crowded)

@@ -11,7 +11,6 @@ from torch.testing import assert_close
 
 from fedq._budget import budget
 from fedq._worker import load_site
-from fedq_common.data.columns import call_for
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.training.losses import objective
 from fedq_worker.trainer.pytorch.device_choice import choose_device
@@ -61,12 +60,12 @@ async def test_an_operator_that_is_not_deterministic_drops_no_record(
 
 
 async def test_a_model_that_fails_on_every_record_is_refused_at_no_cost(tmp_path, monkeypatch):
-    def failing(*args):
+    def failing(*args, output=PerRecordModel._output):
         if not in_rehearsal():
             raise RuntimeError("a library is missing here")
-        return call_for(*args)
+        return output(*args)
 
-    monkeypatch.setattr("fedq_common.training.losses.call_for", failing)
+    monkeypatch.setattr(PerRecordModel, "_output", failing)
     site, job = job_at_site(tmp_path / "it", "support.zoo:Unpooling", NOISY, privacy_limit=8.0)
 
     with pytest.raises(RunFailed, match="fails here even on made-up records"):

@@ -11,14 +11,14 @@ from support.processes import TESTS
 
 async def test_the_recipe_in_the_docs_installs_and_trains(tmp_path, url, fleet):
     page = (TESTS.parent / "docs" / "custom-strategy.md").read_text()
-    *files, table = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
+    source, table, project = re.findall(r"```\w+\n(.*?)```", page, re.DOTALL)
     (package := tmp_path / "package").mkdir()
-    for content in files:
+    for content in (source, project):
         (package / content.splitlines()[0].removeprefix("# ")).write_text(content)
     site = tmp_path / "site"
     subprocess.run([sys.executable, "-m", "pip", "install", "-q", "-t", site, package], check=True)
     job = PulledJob(tmp_path, [[5, -1] * 500], rounds=2)
-    job.file.write_text(job.file.read_text() + table)
+    job.file.write_text(job.file.read_text() + table.replace("sign_strategy:SignSgd", "sign_sgd"))
     installed = {"PYTHONPATH": f"{TESTS}:{site}"}
 
     fleet.worker(url, **installed)

@@ -83,9 +83,14 @@ class MaskedImages:
         with Image.open(its_image, formats=FORMATS) as image:
             if ImageOps.exif_transpose(image).size != mask.size:
                 raise Unfit("differs in size from its image")
-        values = _classes_in(mask.resize((size[1], size[0]), Image.Resampling.NEAREST))
+        mask = mask.resize((size[1], size[0]), Image.Resampling.NEAREST)
+        if _has_two_colours(mask):
+            return np.asarray(mask.convert("L")).clip(max=_WHITE if self._binary is None else 1)
+        values = _classes_in(mask)
         if not self._binary:
             return values
+        if 1 < values.max() <= _WHITE // 2:
+            raise Unfit("has no white but several greys, as classes are; remove binary = true")
         # Grey is what compression or smoothing has left along an edge.
         return (values > (_WHITE // 2 if values.max() > 1 else 0)).astype(np.uint8)
 
@@ -102,16 +107,16 @@ def _by_name(folder: Path) -> dict[str, Path]:
     return files
 
 
+def _has_two_colours(mask: Image.Image) -> bool:
+    """Black and white, saved more compactly. Any other palette's indices are classes."""
+    palette = np.reshape(mask.getpalette() or [], (-1, 3)).tolist()
+    is_black_and_white = all(colour in ([0] * 3, [_WHITE] * 3) for colour in palette)
+    return mask.mode == "1" or (
+        mask.mode == "P" and is_black_and_white and np.asarray(mask).max() < 2
+    )
+
+
 def _classes_in(mask: Image.Image) -> Array:
-    if mask.mode == "1":
-        mask = mask.convert("L")
-    if mask.mode == "P":
-        # Its indices are classes, unless a program has only saved black and white more compactly.
-        colours = np.asarray(mask.convert("RGBA"))[..., :3]
-        if ((colours == 0).all(2) | (colours == _WHITE).all(2)).all() and np.asarray(
-            mask
-        ).max() < 2:
-            return colours[..., 0]
     values = np.asarray(mask)
     if values.ndim == 3:
         if mask.mode != "LA" and (values[..., :3] != values[..., :1]).any():

@@ -63,7 +63,9 @@ class TextRows:
             y = Classes(layout.classes, complain).indices(labels)
         else:
             for row in (row for row, label in enumerate(labels) if not label.isdecimal()):
-                raise complain(row, "its label is no whole number; list the classes in `classes`")
+                raise complain(
+                    row, "its label is no class: neither a whole number nor in `classes`"
+                )
             y = np.array(labels, np.int64)
         return _as_dicts(table.source, table.columns | {TARGET: y})
 
@@ -169,9 +171,7 @@ class _Encoder:
         if self._fields.messages:
             return self._conversation(row, content)
         if self._task in ("seq2seq", "classification"):
-            # Cut here, so that the special token that ends it stays.
-            limit = {"truncation": True, "max_length": self._fields.max_length}
-            tokens, *labels = (self._tokenizer(text, **limit).input_ids for text in content)
+            tokens, *labels = map(self._with_its_ending, content)
             return tokens, labels[0] if labels else []
         end = self._tokenizer.eos_token_id
         first = self._tokenizer(content[0], verbose=False).input_ids
@@ -179,6 +179,13 @@ class _Encoder:
         rest = self._plain(content[1]).input_ids if self._fields.prompt else []
         rest += [end] if end is not None and rest[-1:] != [end] else []
         return first + rest, ([IGNORED_LABEL] * len(first) if self._fields.prompt else first) + rest
+
+    def _with_its_ending(self, text: str) -> list[int]:
+        """Whatever is too long comes last, so that a cut keeps the special token that ends it."""
+        whole: list[int] = self._tokenizer(text, verbose=False).input_ids
+        if len(whole) <= (most := self._fields.max_length):
+            return whole
+        return [*self._tokenizer(text, truncation=True, max_length=most).input_ids, *whole[most:]]
 
     def _plain(self, text: str, **more: bool) -> Any:
         return self._tokenizer(text, add_special_tokens=False, verbose=False, **more)

@@ -25,6 +25,7 @@ class Tokenizer(BaseModel):
     definition: str
     special_tokens: dict[str, str]
     chat_template: str | None
+    model_max_length: int
 
     @classmethod
     def named(cls, name: str) -> "Tokenizer":
@@ -39,7 +40,12 @@ class Tokenizer(BaseModel):
         if backend.get_vocab_size() <= len(loaded.all_special_tokens) + 1:
             raise InvalidInput(f"{name} holds no tokenizer; name one as data.tokenizer")
         template = loaded.get_chat_template() if loaded.chat_template else None
-        return cls(definition=backend.to_str(), special_tokens=special, chat_template=template)
+        return cls(
+            definition=backend.to_str(),
+            special_tokens=special,
+            chat_template=template,
+            model_max_length=loaded.model_max_length,
+        )
 
     @classmethod
     def read(cls, path: Path) -> "Tokenizer":
@@ -58,5 +64,8 @@ class Tokenizer(BaseModel):
         backend.no_padding()
         backend.no_truncation()
         return kind(
-            tokenizer_object=backend, chat_template=self.chat_template, **self.special_tokens
+            tokenizer_object=backend,
+            chat_template=self.chat_template,
+            model_max_length=self.model_max_length,
+            **self.special_tokens,
         )

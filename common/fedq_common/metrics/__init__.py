@@ -19,6 +19,7 @@ class BuiltInMetric(NamedTuple):
 
 
 BUILT_IN = {
+    "accuracy": BuiltInMetric(classes.HITS, classes.accuracy),
     "balanced_accuracy": BuiltInMetric(classes.COUNTS, classes.balanced_accuracy),
     "precision": BuiltInMetric(classes.COUNTS, classes.precision),
     "recall": BuiltInMetric(classes.COUNTS, classes.recall),

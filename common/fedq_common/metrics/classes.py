@@ -44,6 +44,14 @@ def _matrix(rows: Rows) -> Arrays:
     return {"cells": np.bincount(actual * classes + predicted, minlength=classes**2)}
 
 
+def _hits(rows: Rows) -> Arrays:
+    if rows.kind == "classes":
+        right = rows.scores.argmax(1) == rows.labels
+    else:
+        right = yes_or_no(rows) == (rows.logits > 0)
+    return {"right": np.array([int(right.sum())]), "labels": np.array([right.numel()])}
+
+
 def _surprise(rows: Rows) -> Arrays:
     if rows.kind != "classes":
         raise Unfit("is for a model with a score for each token or class")
@@ -52,6 +60,7 @@ def _surprise(rows: Rows) -> Arrays:
 
 
 COUNTS = Statistic("counts", _counts)
+HITS = Statistic("hits", _hits)
 CONFUSION = Statistic("confusion", _matrix)
 SURPRISE = Statistic("surprise", _surprise)
 
@@ -84,6 +93,10 @@ def f1(totals: Arrays) -> float:
 def iou(totals: Arrays) -> float:
     union = _actual(totals) + totals["predicted"] - totals["right"]
     return _averaged(totals, totals["right"], union)
+
+
+def accuracy(totals: Arrays) -> float:
+    return float(totals["right"][0] / totals["labels"][0])
 
 
 def balanced_accuracy(totals: Arrays) -> float:

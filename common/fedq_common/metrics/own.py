@@ -25,23 +25,29 @@ class FunctionMetric:
     ) -> None:
         self._spec, self._function, self._name = spec, function, name
         self._threshold = 0.5 if are_probabilities else 0
-        self._parts: list[tuple[Tensor, Tensor]] = []
+        self._parts: list[Predictions] = []
 
     def add(self, predictions: Predictions) -> None:
-        scores, labels = _plain(predictions)
-        kind = kind_of(predictions)
-        is_binary = kind == "binary" or (kind is None and not labels.is_floating_point())
-        if self._spec.takes == "predictions" and kind == "classes":
-            scores = scores.argmax(1)
-        elif self._spec.takes == "predictions" and is_binary and scores.is_floating_point():
-            scores = (scores > self._threshold).long()
-        self._parts.append((labels, scores))
+        scores, labels, kind = _plain(predictions)
+        chooses = self._spec.takes == "predictions" and kind == "classes"
+        self._parts.append(Predictions(scores.argmax(1) if chooses else scores, labels, kind))
 
     def value(self) -> float:
-        if len({(labels.shape[1:], scores.shape[1:]) for labels, scores in self._parts}) > 1:
+        parts = self._parts
+        if len({each.labels.shape[1:] for each in parts}) > 1 or any(map(_has_ignored, parts)):
+            parts = [*map(_counted, parts)]
+        if len({(each.labels.shape[1:], each.scores.shape[1:]) for each in parts}) > 1:
             raise InvalidInput(f"{self._name} takes a whole split, but its batches differ in shape")
-        labels, scores = (torch.cat(each).numpy() for each in zip(*self._parts, strict=True))
-        returned = self._function(labels, scores, **self._spec.args)
+        scores, labels = (torch.cat([each[place] for each in parts]) for place in (0, 1))  # type: ignore[misc]
+        if not len(labels):
+            return torch.nan
+        # Where no built-in loss says what the outputs are, only the whole split's labels can.
+        is_yes_or_no = scores.shape == labels.shape and bool(((labels == 0) | (labels == 1)).all())
+        if parts[0].kind == "binary" or (parts[0].kind is None and is_yes_or_no):
+            labels = labels.long() if is_yes_or_no else labels
+            if self._spec.takes == "predictions" and scores.is_floating_point():
+                scores = (scores > self._threshold).long()
+        returned = self._function(labels.numpy(), scores.numpy(), **self._spec.args)
         return float(number(self._spec.key, returned, self._name))
 
     def totals(self) -> Totals | None:
@@ -68,18 +74,21 @@ class SummedMetric:
             raise InvalidInput(f"{name} has no states of its own to merge; give it as a function")
 
     def add(self, predictions: Predictions) -> None:
-        scores, labels = _plain(predictions)
-        if self._spec.takes == "predictions" and not self._are_probabilities:
+        plain = _plain(predictions)
+        scores, labels, kind = _counted(plain) if _has_ignored(plain) else plain
+        families = (each.__module__ for each in type(self._metric).__mro__)
+        classifies = any(each.startswith("torchmetrics.classification") for each in families)
+        is_binary = kind == "binary" or (kind is None and classifies)
+        if is_binary and labels.is_floating_point() and labels.equal(labels.round()):
+            labels = labels.long()
+        if (
+            self._spec.takes == "predictions"
+            and not self._are_probabilities
+            and scores.is_floating_point()
+        ):
             # TorchMetrics would take logits for probabilities, in a batch that lies within 0 and 1.
-            kind = kind_of(predictions)
-            is_binary = kind == "binary" or (kind is None and not labels.is_floating_point())
-            scores = (
-                scores.softmax(1)
-                if kind == "classes"
-                else scores.sigmoid()
-                if is_binary
-                else scores
-            )
+            scores = scores.softmax(1) if kind == "classes" else scores
+            scores = scores.sigmoid() if is_binary else scores
         if len(labels):
             self._metric.update(scores, labels)
 
@@ -121,15 +130,29 @@ def own_metric(
     return SummedMetric(spec, fresh, name, are_probabilities=are_probabilities)
 
 
-def _plain(predictions: Predictions) -> tuple[Tensor, Tensor]:
-    """On the host, without rows that do not count, and with a single column as a vector."""
-    scores, labels = (
-        each[:, 0] if each.shape[1:] == (1,) else each
-        for each in (predictions.scores.detach().cpu(), predictions.labels.detach().cpu())
-    )
+def _plain(predictions: Predictions) -> Predictions:
+    """On the host, and with a single column as a vector."""
+    scores, labels = (each.detach().cpu() for each in predictions[:2])
     scores = scores.float() if scores.dtype == torch.bfloat16 else scores
-    if predictions.kind == "binary" and labels.equal(labels.round()):
-        labels = labels.long()
-    if labels.ndim != 1 or labels.is_floating_point():
-        return scores, labels
-    return scores[labels != IGNORED_LABEL], labels[labels != IGNORED_LABEL]
+    scores, labels = (each[:, 0] if each.shape[1:] == (1,) else each for each in (scores, labels))
+    labels = labels.reshape(scores.shape) if labels.numel() == scores.numel() else labels
+    return Predictions(scores, labels, kind_of(predictions))
+
+
+def _has_ignored(predictions: Predictions) -> bool:
+    return predictions.kind in ("classes", "binary") and bool(
+        (predictions.labels == IGNORED_LABEL).any()
+    )
+
+
+def _counted(predictions: Predictions) -> Predictions:
+    """A row for each example, token or pixel whose label counts."""
+    scores, labels, kind = predictions
+    if kind not in ("classes", "binary"):
+        return predictions
+    counts = labels != IGNORED_LABEL
+    return Predictions(
+        (scores.movedim(1, -1) if scores.ndim > labels.ndim else scores)[counts],
+        labels[counts],
+        kind,
+    )

@@ -71,9 +71,10 @@ def job_objections(job: Job) -> Iterator[str]:
         yield "a Flower client does its own training and weighing; remove model.flower"
     if job.train.loss.is_balanced:
         yield 'the classes would be counted without noise; list weights in place of "balanced"'
-    if job.privacy.noises_metrics:
-        for key in _exact_scoring_keys(job):
-            yield f"only the job's loss and accuracy can be noised, in every round; remove {key}"
+    for key in _keys_without_noise(job):
+        yield f"only the job's loss and accuracy can be noised; remove {key}"
+    if job.privacy.noises_metrics and job.evaluate.every > 1:
+        yield "noised scores are charged for every round; remove evaluate.every"
     if job.privacy.unit == "record":
         yield from _by_record_objections(job)
         if not job.train.shuffle:
@@ -92,11 +93,11 @@ def job_objections(job: Job) -> Iterator[str]:
         yield "one client could decide whether another is counted; remove round.deadline"
 
 
-def _exact_scoring_keys(job: Job) -> Iterator[str]:
+def _keys_without_noise(job: Job) -> Iterator[str]:
     used = {
         "evaluate.metrics": job.evaluate.further_metrics,
         "evaluate.step": job.evaluate.step,
-        "evaluate.every": job.evaluate.every > 1,
+        'step = "lightning"': job.train.step == LIGHTNING,
     }
     return (key for key, is_used in used.items() if is_used)
 
@@ -104,8 +105,6 @@ def _exact_scoring_keys(job: Job) -> Iterator[str]:
 def _by_record_objections(job: Job) -> Iterator[str]:
     if job.train.fit:
         yield "DP-SGD needs the loop, which train.fit owns; use train.step"
-    if job.train.step == LIGHTNING:
-        yield 'with step = "lightning", hooks and logs would see the records; use a step function'
     if job.train.loss.name == "cox":
         yield "the loss cox compares records, but DP-SGD runs each alone"
     if job.data.finds_mask_values:

@@ -9,6 +9,7 @@ import torch
 from fedq_common.strategies.base import Client, Server, Strategy
 from fedq_common.tensors import Tensors
 from fedq_protos.job import Job
+from fedq_protos.tasks import LIGHTNING
 
 
 class FedNova(Strategy):
@@ -25,8 +26,8 @@ class FedNova(Strategy):
         return server.moved_by({name: steps * combined[name] for name in server.weights})
 
     def objection(self, job: Job) -> str | None:
-        if job.train.fit or job.model.flower:
-            return "it must know how many steps a client takes, which a loop of its own hides"
+        if job.train.fit or job.model.flower or job.train.step == LIGHTNING:
+            return "it must know a client's steps and optimizer, which here are its own"
         return None
 
 

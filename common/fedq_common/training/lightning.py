@@ -41,10 +41,21 @@ class Progress:
 
     def __init__(self) -> None:
         self.current_epoch = self.global_step = self.batch_index = 0
-        self.max_epochs = self.estimated_stepping_batches = 1
+        self.epochs_in_all = self.steps_in_all = 1
+        self.length_was_asked = False
         self.global_rank = self.local_rank = 0
         self.world_size, self.is_global_zero, self.sanity_checking = 1, True, False
         self.logger, self.loggers, self.progress_bar_callback = None, list[object](), None
+
+    @property
+    def max_epochs(self) -> int:
+        self.length_was_asked = True
+        return self.epochs_in_all
+
+    @property
+    def estimated_stepping_batches(self) -> int:
+        self.length_was_asked = True
+        return self.steps_in_all
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

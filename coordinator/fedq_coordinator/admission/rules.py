@@ -50,11 +50,15 @@ class Facts:
     limited: Sequence[LimitedData] = ()
     # The held-out splits that are known to hold training records.
     overlapping: Collection[str] = ()
+    # The user's step reads ctx.state or ctx.client, and is also what scores.
+    scores_by_client: bool = False
 
     @classmethod
     def of(cls, plan: Plan, *, trains: bool = True) -> "Facts":
         is_noised = not trains and plan.privacy is not None
-        return cls(plan.job, trains, form=plan.blueprint.form, noises_scores=is_noised)
+        form, own = plan.blueprint.form, plan.blueprint.own
+        by_client = bool(own and own.scores_by_client and plan.held_out)
+        return cls(plan.job, trains, form=form, noises_scores=is_noised, scores_by_client=by_client)
 
     @property
     def has_exact_scores(self) -> bool:
@@ -153,6 +157,11 @@ def _privacy(facts: Facts) -> Problems:
         return
     for reason in job_objections(job):
         yield InvalidInput(f"[privacy] does not suit this job: {reason}")
+    if facts.scores_by_client and job.protects == "client":
+        yield InvalidInput(
+            "[privacy] does not suit this job: its step reads ctx.state or ctx.client, so each "
+            "client would be scored on its own; name a train.loss to score by"
+        )
     flaw = None if facts.model is None else model_objection(facts.model)
     if flaw := flaw or (form_objection(facts.form) if facts.form else None):
         yield InvalidInput(flaw)

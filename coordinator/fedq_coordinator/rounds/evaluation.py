@@ -39,6 +39,9 @@ class _Score(NamedTuple):
     def weight(self) -> float:
         return self.share * self.examples
 
+    def has(self, metric: str) -> bool:
+        return self.scored.has_loss if metric == "loss" else self.scored.accuracy is not None
+
 
 def is_due(run: StoredRun) -> bool:
     number, job = run.head.round, run.plan.job
@@ -74,13 +77,12 @@ def _figures(plan: Plan, split: str, scores: list[_Score]) -> Record:
     if not scores:
         return {}
     figures: Record = {}
-    total = sum(each.weight for each in scores)
-    for metric in ("loss", "accuracy")[not scores[0].scored.has_loss :]:
-        values = [getattr(each.scored, metric) for each in scores]
-        if None not in values:
-            mean = sum(each.weight / total * v for each, v in zip(scores, values, strict=True))
+    for metric in ("loss", "accuracy"):
+        given = [each for each in scores if each.has(metric)]
+        if total := sum(each.weight for each in given):
+            mean = sum(each.weight / total * getattr(each.scored, metric) for each in given)
             deviations = [
-                each.weight / total * getattr(each.scored, f"{metric}_deviation") for each in scores
+                each.weight / total * getattr(each.scored, f"{metric}_deviation") for each in given
             ]
             figures |= reported(split, metric, mean, deviations)
     for name in (each.key for each in plan.blueprint.metrics if not each.function):

@@ -17,11 +17,8 @@ def next_schedule(
     plan: Plan, after_round: int, clients: Mapping[str, ClientProgress], pace: FitRequest
 ) -> tuple[ResumeSettings, FitSchedule]:
     job = _changed(plan.job, pace)
-    if after_round and job.train.schedule.spans_the_run:
-        raise InvalidInput(
-            "the schedule was spread over the first fit, and would jump back in another; "
-            f"to go on later, give it a length of its own as `{job.train.schedule.unit}s`"
-        )
+    if after_round and (reason := plan.why_not_extended()):
+        raise InvalidInput(f"a further fit cannot follow, since {reason}")
     per_epoch = max(_steps_per_epoch(plan, job).values())
     per_round = pace.steps_per_round or per_epoch * (pace.epochs_per_round or 1)
     intervals = [pace.checkpoint_steps, pace.checkpoint_epochs * per_epoch]

@@ -8,29 +8,23 @@ import torch
 
 from fedq_common.concurrency import in_thread, race
 from fedq_common.data.batches import steps_per_epoch
-from fedq_common.data.casting import CLASS_AXES
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import replacing
-from fedq_common.metrics import BUILT_IN
 from fedq_common.privacy.accounting import default_delta, require_opacus
 from fedq_common.tensors import load_tensors, save_tensors
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.dispatch.one_off import perform_all
 from fedq_coordinator.rounds import evaluation, tasks
+from fedq_coordinator.service.scoring import scoring_of
 from fedq_coordinator.state import privacy_cost
 from fedq_coordinator.state.outputs import Outputs, read_history
 from fedq_coordinator.state.plan import Calibration, ClientProgress, Commit, Head, Plan, Record
 from fedq_coordinator.state.store import StoredRun
-from fedq_protos.losses import LOSSES, Loss
-from fedq_protos.metrics import MetricSettings
 from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import PredictOutcome, Result
 from fedq_protos.service import PREDICTIONS, RunInfo, StartInference
-from fedq_protos.settings import unknown
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import PREDICTIONS_UPLOAD, LossOptions, MetricSpec, ModelSpec, Predict
-
-_NOISED = ("test_loss", "test_accuracy")
+from fedq_protos.tasks import PREDICTIONS_UPLOAD, Predict
 
 
 class Checkpoint(NamedTuple):
@@ -63,38 +57,20 @@ def aimed_at(
     sites = sorted({shard.site for shard in shards})
     if plan.blueprint.differs_by_client and not set(sites) <= set(plan.sites):
         raise InvalidInput("the model's personal layers are kept only where it was trained")
-    job = job.model_copy(
-        update={
-            "train": job.train.model_copy(
-                update={"batch_size": [call.batch_size], "loss": callers.job.train.loss}
-            ),
-            "evaluate": callers.job.evaluate.model_copy(update={"batch_size": None}),
-            "round": job.round.model_copy(update={"stall_timeout": call.stall_timeout}),
-        }
-    )
-    blueprint, has_accuracy = _scoring(plan.blueprint, callers, call.metric)
-    if call.metric_epsilon or call.metric_epsilon_per_batch:
-        if callers.job.evaluate.step or history_key(blueprint, call.metric) not in _NOISED:
-            raise InvalidInput(
-                "only a loss or the accuracy can be noised, and not by evaluate.step"
-            )
-        blueprint = blueprint.model_copy(update={"metrics": []})
-    if blueprint.metrics:  # So that a worker which would pass over them refuses.
-        asked = [
-            MetricSettings(name=m.function.name if m.function else m.key) for m in blueprint.metrics
-        ]
-        job = job.model_copy(
-            update={"evaluate": job.evaluate.model_copy(update={"metrics": asked})}
-        )
-    if isinstance(blueprint.loss, str) and blueprint.loss != callers.blueprint.loss:
-        job = job.model_copy(
-            update={"train": job.train.model_copy(update={"loss": Loss(name=blueprint.loss)})}
-        )
+    scoring = scoring_of(plan.blueprint, callers, call)
+    changes = {
+        "train": job.train.model_copy(
+            update={"batch_size": [call.batch_size], "loss": scoring.loss}
+        ),
+        "evaluate": scoring.evaluate,
+        "round": job.round.model_copy(update={"stall_timeout": call.stall_timeout}),
+    }
+    blueprint = scoring.blueprint
     plan = plan.model_copy(
         update={
-            "job": job,
+            "job": job.model_copy(update=changes),
             "blueprint": blueprint,
-            "has_accuracy": has_accuracy,
+            "has_accuracy": scoring.has_accuracy,
             "held_out": {"test": shards},
         }
     )
@@ -113,53 +89,12 @@ def _noise(
     per_batch = call.metric_epsilon_per_batch or 0
     if not (epsilon := call.metric_epsilon or per_batch * steps_per_epoch(rows, call.batch_size)):
         return None
-    if plan.blueprint.personal:
+    if plan.blueprint.differs_by_client:
         raise InvalidInput("with personal layers, only a fit's own scores can be noised")
     require_opacus()
     return privacy_cost.for_scoring(
         plan, epsilon, delta or default_delta(rows), has_accuracy=call.metric == "accuracy"
     )
-
-
-def _scoring(trained: ModelSpec, callers: Plan, metric: str | None) -> tuple[ModelSpec, bool]:
-    """And whether that has an accuracy."""
-    asked, own = callers.blueprint, callers.job.train.loss
-    shape = asked.casting.output_shape
-    of_labels = {"output_shape": shape, "ignore_index": asked.casting.ignore_index}
-    taken = ("loss", "output", "metrics", "gives_probabilities", "own")
-    blueprint = trained.model_copy(
-        update={key: getattr(asked, key) for key in taken}
-        | {"casting": trained.casting.model_copy(update=of_labels)}
-        # Only the trained model knows the balanced weights.
-        | (
-            {}
-            if own.is_balanced and asked.loss == trained.loss
-            else {"loss_options": asked.loss_options}
-        )
-    )
-    known = {own.name, *(each.key for each in asked.metrics)}
-    if metric in (None, "loss", *known) or (
-        metric == "accuracy" and (callers.has_accuracy or asked.own)
-    ):
-        return blueprint, callers.has_accuracy
-    if metric in BUILT_IN:
-        return blueprint.model_copy(
-            update={"metrics": [MetricSpec(key=metric)]}
-        ), callers.has_accuracy
-    if metric not in (*LOSSES, "accuracy") or (asked.own and asked.own.evaluate != "loss"):
-        raise InvalidInput(
-            unknown("metric", metric or "", {*LOSSES, *BUILT_IN, "accuracy", *known})
-        )
-    loss = {"accuracy": "cross_entropy", "mse": "l2"}.get(metric, metric)
-    if shape is None or (loss in CLASS_AXES and shape in ([], [1])):
-        raise InvalidInput(f"{metric} does not suit a model whose output has the shape {shape}")
-    changes = {"loss": loss, "loss_options": LossOptions(), "metrics": []}
-    return blueprint.model_copy(update=changes), loss not in ("l2", "l1", "cox")
-
-
-def history_key(blueprint: ModelSpec, metric: str | None) -> str:
-    is_scored = metric == "accuracy" or metric in [each.key for each in blueprint.metrics]
-    return f"test_{metric}" if is_scored else "test_loss"
 
 
 def sites_of(run: StoredRun) -> list[str]:

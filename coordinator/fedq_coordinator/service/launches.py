@@ -29,6 +29,7 @@ from fedq_coordinator.service.exports import Exports
 from fedq_coordinator.service.folders import Folders, make_durable
 from fedq_coordinator.service.inference import Checkpoint
 from fedq_coordinator.service.runs import RunSupervisor
+from fedq_coordinator.service.scoring import history_key
 from fedq_coordinator.service.sites import Sites
 from fedq_coordinator.service.transfers import Transfers, arrived
 from fedq_coordinator.state import privacy_cost
@@ -168,7 +169,7 @@ class Launches:
                 datasets,
                 kind=call.kind,
                 metric=call.metric or aimed.plan.job.train.loss.name,
-                metric_key=inference.history_key(aimed.plan.blueprint, call.metric),
+                metric_key=history_key(aimed.plan.job.train.loss, call.metric),
             )
             await self._launch(caller, run.model_copy(update={"bill": bill}))
             return run.info

@@ -107,6 +107,16 @@ class Plan(_Stored):
         rounds, rest = divmod(steps, max(1, per_round))
         return rounds * -(-per_round // together) + -(-rest // together)
 
+    def why_not_extended(self) -> str | None:
+        """Why more rounds would not go on as if they had been asked for at first."""
+        schedule = self.job.train.schedule
+        if self.blueprint.spans_the_run:
+            return "the module reads the length of the run from its trainer; give it a fixed one"
+        if schedule.spans_the_run:
+            key = f"`{schedule.unit}s`"
+            return f"the schedule is spread over the run; give it a length of its own as {key}"
+        return None
+
     @property
     def sites(self) -> list[str]:
         return self.job.data.sites or [POOL]

@@ -210,7 +210,7 @@ def _most_steps(plan: Plan, past: Past) -> dict[str, int]:
 
 def _scorings(plan: Plan, held_out: Shard) -> int:
     """In one round. With personal layers, each client's model is scored."""
-    if not plan.blueprint.personal:
+    if not plan.blueprint.differs_by_client:
         return 1
     if held_out.site == POOL:
         return plan.job.clients_per_round

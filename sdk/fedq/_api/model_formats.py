@@ -3,6 +3,7 @@
 import shutil
 import tempfile
 import warnings
+from collections import Counter
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
@@ -63,6 +64,12 @@ def _write_adapter(trained: TrainedModel, folder: Path) -> None:
     addresses, state = {each.data_ptr() for each in kept.values()}, model.state_dict()
     for name in (k for k in trained.plan.parameters if state[k].data_ptr() not in addresses):
         raise InvalidInput(f"{name} was trained but is no part of the adapter; use the format hf")
+    if trained.plan.job.model.weights and trained.plan.job.model.pretrained:
+        for name, first in trained.from_its_base().state_dict().items():
+            if state[name].data_ptr() not in addresses and not first.equal(state[name]):
+                raise InvalidInput(
+                    f"model.weights has replaced the base's {name}; use the format hf"
+                )
     base = trained.plan.origin.base_model
     model.active_peft_config.base_model_name_or_path = base
     model.get_base_model().name_or_path = base
@@ -71,8 +78,7 @@ def _write_adapter(trained: TrainedModel, folder: Path) -> None:
 
 
 def _write_transformers(trained: TrainedModel, folder: Path) -> None:
-    model: Any = trained.module()
-    model = model.merge_and_unload() if hasattr(model, "peft_config") else model
+    model = _merged(trained.module())
     if not hasattr(model, "save_pretrained"):
         raise InvalidInput(f"the format hf is for a transformers model, not a {_kind(model)}")
     for settings in (model.config, getattr(model, "generation_config", None)):
@@ -80,7 +86,22 @@ def _write_transformers(trained: TrainedModel, folder: Path) -> None:
             settings.use_cache = True  # type: ignore[union-attr]
     model.save_pretrained(folder)
     if tokenizer := trained.tokenizer:
-        tokenizer.loaded.save_pretrained(folder)
+        loaded, padding = tokenizer.loaded, getattr(model.config, "pad_token_id", None)
+        if not loaded.pad_token and padding is not None:
+            loaded.pad_token = loaded.convert_ids_to_tokens(padding)
+        loaded.save_pretrained(folder)
+
+
+def _merged(model: Any) -> Any:
+    """With any adapters added to its weights."""
+    if not hasattr(model, "peft_config"):
+        return model
+    uses = Counter(each for _, each in model.named_parameters(remove_duplicate=False))
+    for layer in (each.base_layer for each in model.modules() if hasattr(each, "base_layer")):
+        if uses[layer.weight] > 1:  # Or merging would change the layer that it is tied to as well.
+            layer.weight = nn.Parameter(layer.weight.detach().clone(), requires_grad=False)
+            model.config.tie_word_embeddings = False
+    return model.merge_and_unload()
 
 
 def _kind(model: nn.Module) -> str:
@@ -111,8 +132,11 @@ def _write_onnx(trained: TrainedModel, folder: Path) -> None:
     names = input_columns(blueprint.casting.inputs)
     columns = {k: Column(dtype=blueprint.casting.inputs[k], shape=shapes[k]) for k in names}
     example = call_for(made_up_sample("", columns).columns, "positional")
-    module: Any = trained.module()
-    module = module.merge_and_unload() if hasattr(module, "peft_config") else module
+    module = _merged(trained.module())
+    if getattr(getattr(module, "config", None), "is_encoder_decoder", False):
+        raise InvalidInput(
+            "an encoder and a decoder need more than one ONNX file; use the format hf"
+        )
     model = _ByPosition(module, blueprint.casting, blueprint.output).eval()
     axes: list[dict[int, Any]] = [{0: Dim.DYNAMIC} for _ in names]
     for stretch in stretches_of(model, example):

@@ -3,6 +3,7 @@
 import os
 import sqlite3
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from fedq._api.run import Run
 from fedq._api.transfer import transferring
 from fedq._models.borrowing import keeping_random_state
 from fedq._planning.model_files import model_of
-from fedq._planning.pretrained import pretrained_model
+from fedq._planning.pretrained import name_classes, pretrained_model
 from fedq_common import code
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput, NotFound, users_code
@@ -59,17 +60,28 @@ class TrainedModel:
         models.load_into(module, self.weights)
         return module.eval()
 
+    def from_its_base(self) -> nn.Module:
+        """As model.pretrained gives it, before any training."""
+        job, shape = self.plan.job, self.plan.blueprint.casting.output_shape
+        classes = shape[0] if shape and job.model.task == "classification" else None
+        name_classes(
+            model := pretrained_model(job, self.tokenizer, classes), self.plan.layout.classes
+        )
+        return model
+
     def _built(self) -> nn.Module:
         """The user's own class where it can be had, since a graph has no method but forward."""
         job, form = self.plan.job, self.plan.blueprint.form
         if isinstance(form, GraphForm) and job.model.pretrained:
-            return pretrained_model(job, self.tokenizer, self.plan.layout.classes)
+            return self.from_its_base()
         if isinstance(form, GraphForm) and job.model.factory and _is_importable(job.model.factory):
             return model_of(job)[0]
         if (
             isinstance(form, RecipeForm) and form.factory.digest
         ):  # Its file may have been edited since.
-            form = form.model_copy(update={"factory": code.identify(form.factory.name)})
+            if (now := code.identify(form.factory.name)) != form.factory:
+                warnings.warn(f"the source of {now.name} has changed since the run", stacklevel=4)
+            form = form.model_copy(update={"factory": now})
         return load_model(form, self.path_of, job.seed)
 
 
@@ -126,12 +138,28 @@ def _stored_run(folder: Path) -> Iterator[StoredRun]:
 
 @contextmanager
 def _importing_from(folder: str | None) -> Iterator[None]:
-    before = list(sys.path)
+    """The job's own modules, and not those of the same names that another job has brought."""
+
+    def is_shadowing(name: str) -> bool:
+        place, file = (
+            Path(folder or "", name.partition(".")[0]),
+            getattr(sys.modules[name], "__file__", None),
+        )
+        is_there = place.with_suffix(".py").is_file() or (place / "__init__.py").is_file()
+        return bool(folder and file and is_there and not Path(file).is_relative_to(folder))
+
+    path = list(sys.path)
+    others = {name: sys.modules.pop(name) for name in list(filter(is_shadowing, list(sys.modules)))}
     sys.path[:0] = [*filter(None, [folder]), str(Path.cwd())]
     try:
         yield
+    except code.Unavailable as error:
+        raise InvalidInput(
+            f"{error}; it is looked for in {folder or 'sys.path'} and here"
+        ) from error
     finally:
-        sys.path[:] = before
+        sys.path[:] = path
+        sys.modules.update(others)
 
 
 def _is_importable(name: str) -> bool:

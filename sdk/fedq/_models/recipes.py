@@ -56,7 +56,7 @@ def _from_config(model: nn.Module, likeness: Likeness | None) -> RecipeForm | No
     if "use_cache" in config:
         config["use_cache"] = False
     usual = type(base.config)().to_dict()
-    defaults = sorted(key for key, value in config.items() if value == usual[key])
+    defaults = sorted(key for key, value in config.items() if key in usual and value == usual[key])
     # For the first release's workers, which drop the spelling that their transformers lacks.
     config |= older_rope(config)
     trainable = [name for name, each in model.named_parameters() if each.requires_grad]

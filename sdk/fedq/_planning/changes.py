@@ -60,11 +60,8 @@ def changes(plan: Plan, job: Job, hashes: dict[str, str]) -> Iterator[str]:
                     f"rounds was {was}, now {now}, but the noise spreads the privacy target over "
                     f"{was}; to add rounds later, a job must give noise_multiplier and no target"
                 )
-            elif was != now and job.train.schedule.spans_the_run:
-                yield (
-                    f"rounds was {was}, now {now}, but the schedule is spread over {was}; to add "
-                    f"rounds later, give it a length of its own as `{job.train.schedule.unit}s`"
-                )
+            elif was != now and (reason := plan.why_not_extended()):
+                yield f"rounds was {was}, now {now}, but {reason}"
             continue
         if was != now and (key not in _PATH_KEYS or not (was and now)):
             yield f"{key.replace('strategy.args', 'strategy')} was {_shown(was)}, now {_shown(now)}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -16,13 +16,15 @@ from fedq_common.data.table import Table
 from fedq_common.data.text import made_up_length
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.tensors import Tensors, dtype_name, dtype_named
-from fedq_protos.data import Layout, Normalisation, ReadOptions
+from fedq_protos.data import Layout, Normalisation, ReadOptions, TextTask
 from fedq_protos.job import DataSettings
 from fedq_protos.names import Blob
 from fedq_protos.service import DatasetInfo
 from fedq_protos.shards import AtSite, Shard, Uploaded
 from fedq_protos.sources import HELD_OUT
 from fedq_protos.surveys import Column, Profile
+
+Value = TypeVar("Value")
 
 _SAMPLE_ROWS = 4
 
@@ -50,6 +52,7 @@ class DataSummary:
     # Of a batch, unless the examples are a file's.
     structure: Structure = None
     is_text: bool = False
+    task: TextTask | None = None
     collate: str | None = None
 
     def __post_init__(self) -> None:
@@ -76,6 +79,7 @@ def from_splits(splits: DatasetSplits) -> DataSummary:
         normalisation=splits.reading.normalisation,
         structure=next(map(_structure, wholes.values()), None),
         is_text=is_text,
+        task=splits.reading.task,
         collate=splits.reading.collate,
     )
 
@@ -130,11 +134,12 @@ def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> DataSumma
         normalisation=_agreed("`mean` and `std`", {k: v.normalisation for k, v in filled.items()}),
         structure=next((each.structure for each in filled.values() if each.structure), None),
         is_text=any(each.text for each in filled.values()),
+        task=_agreed("`task`", {name: each.task for name, each in filled.items()}),
         collate=data.collate,
     )
 
 
-def _agreed(what: str, by_site: Mapping[str, Normalisation | None]) -> Normalisation | None:
+def _agreed(what: str, by_site: Mapping[str, Value | None]) -> Value | None:
     (first, value), *others = by_site.items() or [("", None)]
     for other in (site for site, its in others if its != value):
         raise InvalidInput(f"{first} and {other} differ in {what}; one model needs the same of all")

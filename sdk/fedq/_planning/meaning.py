@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
 from fedq._models.borrowing import borrowed
@@ -59,6 +60,19 @@ def require_fit(kind: ScoreKind | None, loss: str) -> None:
     )
 
 
+class _Squashed(TorchFunctionMode):
+    """Notes all that a sigmoid or a softmax gives."""
+
+    def __init__(self) -> None:
+        self.values: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if getattr(func, "__name__", "").rstrip("_") in ("sigmoid", "softmax"):
+            self.values.append(result.detach().flatten().float())
+        return result
+
+
 def kind_of_scores(scores: Tensor, again: Callable[[], Tensor]) -> ScoreKind:
     """`again` computes them anew, to see which function has made them."""
     if not scores.is_floating_point():
@@ -67,8 +81,15 @@ def kind_of_scores(scores: Tensor, again: Callable[[], Tensor]) -> ScoreKind:
         return "log-probabilities"
     if ((scores < 0) | (scores > 1)).any():
         return "raw"
-    with torch.enable_grad():  # A new model's logits may lie between 0 and 1 too.
-        node: Any = again().grad_fn
+    with torch.enable_grad(), _Squashed() as squashed:  # A new model's logits may lie there too.
+        scores = again()
+    node: Any = scores.grad_fn
+    if node is None and squashed.values:  # They were detached, or made without gradients.
+        return (
+            "probabilities"
+            if torch.isin(scores.float(), torch.cat(squashed.values)).all()
+            else "raw"
+        )
     while node and node.name().startswith(_REARRANGING):
         node = node.next_functions[0][0]
     return "probabilities" if node and node.name().startswith(("Sigmoid", "Softmax")) else "raw"

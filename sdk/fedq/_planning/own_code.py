@@ -1,6 +1,8 @@
 """Planning for the user's own step, loop or evaluation step: their batches, and what scores."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
 from typing import NamedTuple
@@ -106,8 +108,12 @@ def with_scoring(job: Job, rehearsal: Rehearsal, misfit: InvalidInput | None) ->
     if function := _identified(job.evaluate.step):
         return _with_function(job, _changed(rehearsal, False, evaluate=function, has_loss=False))
     if train.step == LIGHTNING and defines(rehearsal.original, "validation_step"):
+        if job.evaluate.metrics:
+            _warn_of_prepared_inputs(job, rehearsal)
         return _changed(rehearsal, True, evaluate=LIGHTNING)
     if not misfit and (train.loss != Loss() or _learns_from_labels(job, rehearsal)):
+        if rehearsal.summary.held_out:
+            _warn_of_prepared_inputs(job, rehearsal)
         return _changed(rehearsal, has_accuracy, evaluate="loss")
     why = misfit or "the training does not use the labels"
     if job.evaluate.metrics:
@@ -142,11 +148,26 @@ def _learns_from_labels(job: Job, rehearsal: Rehearsal) -> bool:
     return not all(first[name].equal(second[name]) for name in first)
 
 
+def _warn_of_prepared_inputs(job: Job, rehearsal: Rehearsal) -> None:
+    """Scaling would be missing from the scores. Augmentation should be, so this only warns."""
+    batch, given = rehearsal.made_up_for_own_code()[-1], list[object]()
+    with suppress(InvalidInput):
+        rehearsal.trained_on(job, batch, lambda *args: given.extend(args[:1]))
+    plain = [batch[name].double() for name in input_columns(batch)]
+    firsts = [each.double() for each in given if isinstance(each, torch.Tensor)]
+    if firsts and not any(first.equal(each) for first in firsts for each in plain):
+        warnings.warn(
+            "your training changes the inputs before it calls the model, but held-out data is "
+            "scored on them as they are; if scoring needs that change too, give [evaluate] step",
+            stacklevel=2,
+        )
+
+
 def _noting_state(job: Job, rehearsal: Rehearsal) -> Rehearsal:
     """A step that reads what a client has kept cannot be scored without one."""
     with rehearsal.scoring_trial(job) as (run, asked):
         run()
-        by_client = not asked().isdisjoint({"state", "client"}) and job.protects != "record"
+        by_client = not asked().isdisjoint({"state", "client"})
     return _changed(rehearsal, rehearsal.signature.has_accuracy, scores_by_client=by_client)
 
 

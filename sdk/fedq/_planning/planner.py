@@ -23,7 +23,13 @@ from fedq._planning.model_files import load_weights, model_of
 from fedq._planning.own_code import fit_of, has_own_code, own_code_of, with_scoring
 from fedq._planning.personal_layers import personal_names
 from fedq._planning.prepared import PreparedPlan
-from fedq._planning.pretrained import check_text, classes_of, pretrained_model, tokenizer_of
+from fedq._planning.pretrained import (
+    check_text,
+    classes_of,
+    name_classes,
+    pretrained_model,
+    tokenizer_of,
+)
 from fedq._planning.rehearsal.rehearsal import Findings, Rehearsal
 from fedq._planning.signature import ModelSignature, infer_signature
 from fedq_common.data.splits import open_splits
@@ -109,6 +115,8 @@ class Planner:
         self._tokenizer = self._tokenizer or tokenizer_of(job, module, is_needed=data.is_text)
         if self._tokenizer and data.is_text:
             check_text(job, module, self._tokenizer, data)
+        if job.model.pretrained:
+            name_classes(module, data.layout.classes)
         infer = partial(
             infer_signature,
             module,
@@ -191,6 +199,7 @@ def planner_of(job: Job) -> Iterator[Planner | FlowerPlanner]:
             reading = job.data.reading
             data = from_splits(open_splits(job.data, reading, job.seed, scratch, None, tokenizer))
         if not model:
+            tokenizer = tokenizer or tokenizer_of(job, None, is_needed=False)
             model = ModelSource(pretrained_model(job, tokenizer, classes_of(job, data)))
             freeze(model.module, job.model.freeze)
         yield Planner(job, model, data, tokenizer)

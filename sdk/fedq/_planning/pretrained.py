@@ -1,6 +1,7 @@
 """A job's model.pretrained, with its LoRA adapters and its tokenizer."""
 
-from collections.abc import Iterator
+import json
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 
 from fedq._planning.data import DataSummary
 from fedq_common.data.columns import TARGET, TOKENS
+from fedq_common.data.labels import gist
 from fedq_common.data.tokenizers import Tokenizer, transformers
 from fedq_common.errors import InvalidInput, one_line
 from fedq_common.forms.builders import LORA_KEYS
@@ -26,37 +28,48 @@ _TASKS = {
 }
 
 
-def pretrained_model(
-    job: Job, tokenizer: Tokenizer | None, classes: list[str] | int | None
-) -> nn.Module:
-    """`classes` are their names or their number, if known. model.args go to from_pretrained."""
+def pretrained_model(job: Job, tokenizer: Tokenizer | None, classes: int | None) -> nn.Module:
+    """`classes` is their number, if known. model.args go to from_pretrained."""
     name, (class_name, task_type) = job.model.pretrained, _TASKS[job.model.task or "causal_lm"]
+    library, failure = transformers(), f"model.pretrained: cannot load {name} as a {class_name}"
+    with _blaming(failure):
+        config = library.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    reads_ahead = type(config) in library.MODEL_FOR_MASKED_LM_MAPPING and not getattr(
+        config, "is_decoder", False
+    )
+    if task_type == "CAUSAL_LM" and (reads_ahead or config.is_encoder_decoder):
+        raise InvalidInput(
+            f"{name} is not a causal language model; say what it is for as model.task"
+        )
     settings: dict[str, Any] = {"dtype": torch.float32}  # Half precision would lose small updates.
-    if isinstance(classes, list):
-        settings |= {
-            "id2label": dict(enumerate(classes)),
-            "label2id": {k: i for i, k in enumerate(classes)},
-        }
-    elif classes:
-        settings["num_labels"] = classes
-    kind = getattr(transformers(), class_name)
+    settings |= {"num_labels": classes} if classes else {}
     seed_globals(job.seed)
-    with _blaming(f"model.pretrained: cannot load {name} as a {class_name}"):
-        model = kind.from_pretrained(name, **settings | job.model.args, trust_remote_code=False)
+    with _blaming(failure):
+        model, found = getattr(library, class_name).from_pretrained(
+            name, **settings | job.model.args, trust_remote_code=False, output_loading_info=True
+        )
     if tokenizer and getattr(model.config, "pad_token_id", None) is None and task_type == "SEQ_CLS":
         # By this it finds each row's last token.
         loaded = tokenizer.loaded
         model.config.pad_token_id = loaded.pad_token_id if loaded.pad_token else loaded.eos_token_id
-    built: nn.Module = model if job.model.lora is None else _with_lora(model, job, task_type)
+    if job.model.lora is not None:
+        model = _with_lora(model, job, task_type, found["missing_keys"])
+    built: nn.Module = model
     return built
 
 
-def _with_lora(model: Any, job: Job, task_type: str) -> Any:
+def _with_lora(model: Any, job: Job, task_type: str, random: Collection[str]) -> Any:
+    """`random` names the weights that the base lacks, which the adapter must therefore hold."""
     if not find_spec("peft"):
         raise InvalidInput("model.lora needs peft: pip install 'fedq[models]'")
     import peft
 
     settings: dict[str, Any] = {"task_type": task_type, **(job.model.lora or {})}
+    new = {name.rpartition(".")[0] for name in random}
+    if new := {
+        name for name in new if not name.endswith(("classifier", "score"))
+    }:  # peft adds those.
+        settings["modules_to_save"] = sorted({*new, *settings.get("modules_to_save", [])})
     for key in sorted(settings.keys() - LORA_KEYS):
         raise InvalidInput(f"model.lora: {unknown('key', key, LORA_KEYS)}")
     with _blaming("model.lora"):
@@ -77,11 +90,11 @@ def _blaming(what: str) -> Iterator[None]:
         raise InvalidInput(f"{what}: {one_line(error)}") from error
 
 
-def classes_of(job: Job, data: DataSummary | None) -> list[str] | int | None:
+def classes_of(job: Job, data: DataSummary | None) -> int | None:
     if job.model.task != "classification" or "num_labels" in job.model.args:
         return None
     if not data or data.layout.classes:
-        return data.layout.classes if data else job.data.classes
+        return len((data.layout.classes if data else job.data.classes) or []) or None
     if not data.is_text or job.privacy:  # The highest label could reveal a record.
         return None
     return max(2, *(int(table.columns[TARGET].max()) + 1 for table in data.tables))
@@ -111,8 +124,9 @@ def tokenizer_of(job: Job, model: nn.Module | None, *, is_needed: bool) -> Token
 def check_text(job: Job, model: Any, tokenizer: Tokenizer, data: DataSummary) -> None:
     """The model is tried on short rows of made-up tokens, which show none of this."""
     config = getattr(model, "config", None)
-    if getattr(config, "is_encoder_decoder", False) and not (job.data.task or job.data.sites):
-        raise InvalidInput('the model has an encoder and a decoder; set data.task = "seq2seq"')
+    has_two_parts = bool(getattr(config, "is_encoder_decoder", False))
+    if config and data.task != "classification" and has_two_parts != (data.task == "seq2seq"):
+        raise InvalidInput('data.task is "seq2seq" just if the model has an encoder and a decoder')
     tokens, known = len(tokenizer.loaded), getattr(config, "vocab_size", None)
     if isinstance(known, int) and tokens > known:
         raise InvalidInput(
@@ -123,3 +137,19 @@ def check_text(job: Job, model: Any, tokenizer: Tokenizer, data: DataSummary) ->
         raise InvalidInput(
             f"some rows have more tokens than the model's {most}; lower text.max_length"
         )
+
+
+def name_classes(model: Any, classes: list[str] | None) -> None:
+    """For its export. A head that was trained on these classes must keep their order."""
+    names = getattr(getattr(model, "config", None), "id2label", None)
+    if not (classes and isinstance(names, dict) and len(names) == len(classes)):
+        return
+    own = [names[place] for place in sorted(names)]
+    if own != classes and sorted(map(gist, own)) == sorted(map(gist, classes)):
+        spelled = {gist(name): name for name in classes}
+        if (ordered := [spelled[gist(name)] for name in own]) != classes:
+            raise InvalidInput(
+                f"the model orders its classes otherwise; set data.classes = {json.dumps(ordered)}"
+            )
+    model.config.id2label = dict(enumerate(classes))
+    model.config.label2id = {name: place for place, name in enumerate(classes)}

@@ -5,7 +5,7 @@ from fedq_protos.names import Code
 from fedq_protos.settings import unknown
 from fedq_protos.shards import AtSite, FlowerData, FromFactory, Shard
 from fedq_protos.site import Site
-from fedq_protos.tasks import Task
+from fedq_protos.tasks import Task, Train
 
 
 def refusal(task: Task, site: Site, *, trusted: bool) -> str | None:
@@ -13,6 +13,9 @@ def refusal(task: Task, site: Site, *, trusted: bool) -> str | None:
     reasons = [_about_data(shard, site) for shard in task.work.shards()]
     if task.site != site.name:
         reasons.append(f"the task is for site {task.site}")
+    strategy = task.work.strategy.name if isinstance(task.work, Train) else ""
+    if ":" in strategy and strategy != getattr(task.blueprint.strategy, "name", None):
+        reasons.append(f"the task gives no version of its strategy {strategy:.200}")
     if not trusted:
         reasons.append(policy.refusal(task.blueprint.form, site.policy))
         reasons += [unlisted(code.name, site.policy.allow) for code in _imports(task)]

@@ -84,7 +84,9 @@ class DatasetCache:
         is_the_jobs_code = asked.collate not in (None, PAD, dataset.collate)
         if is_the_jobs_code and (reason := unlisted(asked.collate or "", self._setup.policy.allow)):
             raise Unavailable(reason)
-        if layout is None and asked.label and asked.classes is None and not dataset.label:
+        picks_label = asked.label or (asked.task == "classification" and not dataset.task)
+        is_offered = dataset.label or (dataset.classes and not asked.label)
+        if layout is None and picks_label and asked.classes is None and not is_offered:
             _require_numeric_labels(name, dataset, asked)
         if layout and dataset.features and set(layout.features or []) - set(dataset.features):
             raise InvalidInput(f"the job asks for columns beyond datasets.{name}.features")
@@ -177,12 +179,12 @@ def _require_listed_columns(name: str, dataset: SiteDataset, asked: ReadOptions)
 
 def _require_numeric_labels(name: str, dataset: SiteDataset, asked: ReadOptions) -> None:
     """Or a job could call any column its label, and be told every text in it."""
-    reading = _reading(dataset, asked)
+    reading, column = _reading(dataset, asked), asked.label or "label"
     for split, paths in dataset.files.items():
         if any(readers.inspect(path, split, reading).classes for path in paths):
             raise InvalidInput(
-                f"the values in column {asked.label!r} stay at the site unless its own file names "
-                f"it as datasets.{name}.label; or else list them as data.classes"
+                f"the values in column {column!r} stay at the site unless its own "
+                f"file names it as datasets.{name}.label; or else list them as data.classes"
             )
 
 

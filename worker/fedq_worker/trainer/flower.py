@@ -183,6 +183,7 @@ def _evaluate(session: _Session) -> EvaluateOutcome:
     loss, examples, numbers = (
         session.call("evaluate", session.weights) if session.can_evaluate else (0, 0, {})
     )
+    numbers.pop("loss", None)  # The one that it returns first is the loss.
     own_loss = float(number("loss", loss, "the client's evaluate"))
     return EvaluateOutcome(loss=own_loss, accuracy=None, numbers=numbers, examples=examples)
 

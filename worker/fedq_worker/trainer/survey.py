@@ -86,4 +86,5 @@ def _profile(splits: DatasetSplits) -> Profile:
         normalisation=splits.reading.normalisation,
         structure=structure,
         text=splits.reading.text,
+        task=splits.reading.task,
     )

@@ -61,6 +61,8 @@ def _left_to_own_code(model: nn.Module, job: Job) -> Iterator[str]:
     settings = train.optimizer.model_dump(exclude_defaults=True, exclude={"lr"})
     if train.fit and (settings or train.optimizer.name != "sgd"):
         yield f"{train.fit} has its own optimizers, so of train.optimizer it is told only the lr"
+    if (train.step or train.fit) and train.loss.options:
+        yield "your own code computes the training loss, so train.loss and its options only score"
     if train.step != LIGHTNING:
         return
     if train.optimizer != Sgd():

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from fedq._models.borrowing import borrowed, keeping_random_state
 from fedq._models.choice import PackedModel
@@ -31,8 +32,10 @@ from fedq_common.snapshots import Snapshot
 from fedq_common.tensors import Tensors
 from fedq_common.training.choice import objectives_of
 from fedq_common.training.context import asked_of
+from fedq_common.training.lightning import LightningStep
+from fedq_common.training.own_steps import OwnLoop
 from fedq_protos.job import Job
-from fedq_protos.tasks import LIGHTNING, ModelSpec, Named, OwnCode
+from fedq_protos.tasks import ModelSpec, Named, OwnCode
 from fedq_worker.trainer.pytorch import inference
 from fedq_worker.trainer.pytorch.frozen import checksums
 
@@ -41,12 +44,13 @@ _MAX_BATCH_BYTES = 2**25
 
 
 class Findings(NamedTuple):
-    """The first three become fields of the `ModelSpec`."""
+    """All but the warnings become fields of the `ModelSpec`."""
 
     changing_frozen: list[str] = []  # noqa: RUF012
     updates_itself: bool = False
     needs_model_state: bool = False
     warnings: tuple[str, ...] = ()
+    spans_the_run: bool = False
 
     def blueprint_fields(self) -> dict[str, object]:
         return {key: value for key, value in self._asdict().items() if key != "warnings"}
@@ -80,14 +84,14 @@ class Rehearsal:
         with self._copy(job) as copy:
             frozen = _checksums(copy.parts.frozen)
             batch, pace = self._train(copy, job)
-            written = sorted(
-                name for name, _ in _checksums(copy.parts.frozen).items() - frozen.items()
-            )
+            now, training = _checksums(copy.parts.frozen), copy.replica.objective
             self._score(copy, job, batch)
-            if (
-                job.train.fit or job.train.step == LIGHTNING
-            ):  # Neither is one step that stands alone.
-                findings = Findings(written, needs_model_state=True)
+            if isinstance(
+                training, OwnLoop | LightningStep
+            ):  # Neither is a step that stands alone.
+                written = sorted(name for name in now if now[name] != frozen[name])
+                spans = isinstance(training, LightningStep) and training.progress.length_was_asked
+                findings = Findings(written, needs_model_state=True, spans_the_run=spans)
             else:
                 findings = self._try_steps(copy, job, batch, pace)
         objective = objectives_of(self.blueprint).training
@@ -131,13 +135,19 @@ class Rehearsal:
                 raise Unshippable("your own code trains a graph otherwise than the module")
         return findings
 
-    def trained_on(self, job: Job, batch: Tensors) -> Tensors:
-        """What a client would change in two steps on these rows, with no noise or compression."""
+    def trained_on(
+        self, job: Job, batch: Tensors, watch: Callable[..., None] | None = None
+    ) -> Tensors:
+        """What a client would change in two steps on these rows, with no noise or compression.
+
+        `watch` is told the arguments of each call of the model.
+        """
         plain = {"privacy": None, "compression": None, "strategy": Named(name="fed_avg_u")}
         with self._copy(job) as copy, scratch_folder("fedq-rehearsal-") as scratch:
             copy.replica.seed(0)
             rounds = Rounds(copy, job.model_copy(update=plain), (), self._first_client, scratch)
-            return rounds.upload(batch, Pace(rows_in(batch), 0, 2))
+            with watching_calls(copy.model, watch) if watch else nullcontext():
+                return rounds.upload(batch, Pace(rows_in(batch), 0, 2))
 
     @contextmanager
     def scoring_trial(
@@ -305,6 +315,18 @@ def blaming_own_code(what: str) -> Iterator[None]:
         yield
     except Exception as error:
         raise explained(what, error, with_traceback=True) from error
+
+
+@contextmanager
+def watching_calls(model: nn.Module, watch: Callable[..., None]) -> Iterator[None]:
+    """By a hook for all modules, since resetting a copy would remove one of its own."""
+
+    def hook(module: nn.Module, args: tuple[Any, ...]) -> None:
+        if module is model:
+            watch(*args)
+
+    with register_module_forward_pre_hook(hook):
+        yield
 
 
 def _checksums(tensors: Tensors) -> dict[str, int]:

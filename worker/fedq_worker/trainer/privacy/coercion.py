@@ -4,6 +4,7 @@ The failure would be an exact answer to "is any label above k?", for a k of the 
 """
 
 import math
+from collections.abc import Mapping
 
 import structlog
 import torch
@@ -26,13 +27,7 @@ def cast_regardless(stored: Tensors, casting: InputSpec, loss: Code | str) -> Te
         return cast(stored, casting, loss)
     except InvalidInput as error:
         log.warning("records are made to fit, or not counted", reason=str(error))
-    columns = dict(stored)
-    for name in stored.keys() & casting.inputs:
-        if (
-            stored[name].is_floating_point()
-            and not dtype_named(casting.inputs[name]).is_floating_point
-        ):
-            columns[name] = stored[name].round()
+    columns = fitted_to(casting.inputs, stored)
     if WEIGHT in stored:
         columns[WEIGHT] = stored[WEIGHT].clamp(min=0)
     if TARGET in stored and isinstance(loss, str) and loss != "model":
@@ -41,6 +36,12 @@ def cast_regardless(stored: Tensors, casting: InputSpec, loss: Code | str) -> Te
             y = y.masked_fill(y == casting.ignore_index, IGNORED_LABEL)
         columns[TARGET] = _fitting(y, casting.output_shape or [], loss)
     return cast(columns, casting, loss)
+
+
+def fitted_to(dtypes: Mapping[str, str], stored: Tensors) -> Tensors:
+    """Rounded, where whole numbers are asked for."""
+    whole = {name for name, dtype in dtypes.items() if not dtype_named(dtype).is_floating_point}
+    return {k: v.round() if k in whole and v.is_floating_point() else v for k, v in stored.items()}
 
 
 def _fitting(y: Tensor, output_shape: list[int], loss: str) -> Tensor:

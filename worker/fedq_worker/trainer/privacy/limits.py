@@ -71,7 +71,11 @@ _WITHOUT_NOISE = {"predict": _prediction_objection}
 
 
 def _fits_every_class(blueprint: ModelSpec, layout: Layout) -> bool:
-    classes, loss, shape = len(layout.classes or []), blueprint.loss, blueprint.casting.output_shape
+    classes, loss, shape = (
+        len(layout.classes or []),
+        blueprint.loss_for_labels,
+        blueprint.casting.output_shape,
+    )
     if blueprint.own and blueprint.own.evaluate != "loss":
         return True  # A record on which the step fails is left out.
     if isinstance(loss, str) and loss in CLASS_AXES:

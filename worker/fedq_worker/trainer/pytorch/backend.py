@@ -7,12 +7,15 @@ import numpy as np
 import structlog
 import torch
 
+from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
 from fedq_common.metrics.tally import Tally
 from fedq_common.models import seed_globals
 from fedq_common.privacy.objections import form_objection, model_objection
 from fedq_common.seeds import derive_seed
 from fedq_common.tensors import Tensors, save_tensors, slices
+from fedq_common.training.context import asked_of
+from fedq_common.training.own_steps import OwnObjective
 from fedq_protos.reports import (
     ClientOutcome,
     CountOutcome,
@@ -126,7 +129,15 @@ class TorchBackend:
                 return EvaluateOutcome(
                     loss=0, accuracy=None, numbers=tally.values_from(work.totals)
                 )
-            return inference.evaluate(*self._in_order(task, work), tally)
+            replica, batches = self._in_order(task, work)
+            outcome = inference.evaluate(replica, batches, tally)
+            if work.client is None and isinstance(own := replica.scoring, OwnObjective):
+                for name in sorted(asked_of(own.context) & {"client", "state"}):
+                    raise InvalidInput(
+                        f"{own.name} reads ctx.{name} in scoring, which it did not when the job "
+                        "was rehearsed, so no client is being scored; read it in every call"
+                    )
+            return outcome
         context = TaskContext(self.cache, task, work.shard)
         replica = context.loaded_replica(work.state)
         return score_with_noise(

@@ -21,7 +21,7 @@ from fedq_protos.names import Blob
 from fedq_protos.shards import AtSite, Shard, Uploaded
 from fedq_protos.tasks import Evaluate, Predict, Task, Train
 from fedq_worker.trainer.datasets import DatasetCache
-from fedq_worker.trainer.privacy.coercion import cast_regardless
+from fedq_worker.trainer.privacy.coercion import cast_regardless, fitted_to
 from fedq_worker.trainer.pytorch.client import OWN_STATE
 from fedq_worker.trainer.pytorch.devices import free_bytes
 from fedq_worker.trainer.pytorch.feeds import Feed, Streamed, pick
@@ -96,7 +96,7 @@ class DeviceCache:
 
     def feeds(self, task: Task) -> Callable[[Shard], Feed]:
         how = task.blueprint.model_dump_json(
-            include={"casting", "loss", "own", "collate", "tokenizer"}
+            include={"casting", "loss", "loss_options", "own", "collate", "tokenizer"}
         )
         how += _reader_of(task)
 
@@ -116,11 +116,12 @@ class DeviceCache:
         def casting(stored: Tensors) -> Tensors:
             if reader == "own code":
                 assert blueprint.own
+                stored = fitted_to(blueprint.own.dtypes, stored) if is_limited else stored
                 return cast_for_own_code(stored, blueprint.casting, blueprint.own)
             if reader == "model":
                 stored = {name: stored[name] for name in input_columns(stored)}
             return (cast_regardless if is_limited else cast)(
-                stored, blueprint.casting, blueprint.loss
+                stored, blueprint.casting, blueprint.loss_for_labels
             )
 
         streamed = Streamed(

@@ -52,7 +52,7 @@ def evaluate(
     return EvaluateOutcome(
         loss=(loss_sum / terms).item(),
         accuracy=correct.item() / predictions.item() if predictions else None,
-        has_loss=scoring.has_loss,
+        has_loss=scoring.has_loss and bool(terms),
         numbers=({} if is_trial else recordable(returned, "scoring")) | own_loss | values,
         statistics=statistics,
     )

@@ -26,9 +26,9 @@ class LightningStepper(Stepper):
         assert work
         self._per_epoch = steps_per_epoch(work.shard.rows, work.batch_size)
         self._batch, self._steps_before = work.first_step, work.optimizer_steps_done
-        in_all = self._progress.estimated_stepping_batches = max(1, work.optimizer_steps_in_all)
+        in_all = self._progress.steps_in_all = max(1, work.optimizer_steps_in_all)
         per_round = -(-work.steps // self.rule.options.accumulate)
-        self._progress.max_epochs = -(-in_all * work.steps // (per_round * self._per_epoch))
+        self._progress.epochs_in_all = -(-in_all * work.steps // (per_round * self._per_epoch))
         self._note_progress()
         self._configured, self._scheduled = configured(self.replica.model, self._step), 0
         self._optimizer = self._configured.optimizer
