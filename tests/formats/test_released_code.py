@@ -98,3 +98,14 @@ async def test_an_old_worker_refuses_what_it_would_not_reset(tmp_path, url, flee
     assert await run.status() != 0
     assert "model_state" in run.stderr
     assert not job.history
+
+
+async def test_an_old_worker_refuses_a_new_feature_by_name(tmp_path, url, fleet, released):
+    job = Job(tmp_path, model={"form": "recipe"}, train={"step": "support.own:plain_step"})
+    fleet.worker(url, "--allow=support.own:plain_step", **released)
+
+    run = fleet.run(job, f"--broker={url}")
+
+    assert await run.status() != 0
+    assert "train.step" in run.stderr
+    assert not job.history

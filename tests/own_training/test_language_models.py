@@ -131,6 +131,29 @@ async def test_a_decoder_classifies_by_each_rows_last_token(tmp_path, llama):
     assert model.config.id2label == {0: "a", 1: "b"}
 
 
+async def test_merging_an_adapter_leaves_a_tied_embedding_as_it_was(tmp_path, llama):
+    tied = transformers.AutoConfig.from_pretrained(llama, tie_word_embeddings=True)
+    transformers.AutoModelForCausalLM.from_config(tied).save_pretrained(base := tmp_path / "tied")
+    model = {"pretrained": str(base), "lora": {"r": 2, "target_modules": ["lm_head"]}}
+    job = await text_job(tmp_path, model, tokenizer=llama).run("train.optimizer.lr=50")
+
+    export_model(job.out, "hf", tmp_path / "hf", "last", overwrite=False)
+
+    merged, tokens = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf"),
+        torch.arange(5)[None],
+    )
+    assert_close(merged(tokens).logits, fedq.load(job.out)(tokens).logits)
+
+
+async def test_a_model_that_reads_ahead_is_not_trained_to_guess_the_next_token(
+    tmp_path, tiny, failure
+):
+    job = text_job(tmp_path, {"pretrained": tiny("distilbert")})
+
+    assert "is not a causal language model" in await failure(job)
+
+
 def text_site(folder, **keys):
     site = Site(folder, "north", policy={})
     write(site.folder / "rows.jsonl")
@@ -152,6 +175,24 @@ async def test_limited_text_needs_the_sites_own_tokenizer(tmp_path, llama, with_
     site.change()
 
     assert 0 < (await job.run()).history[0]["epsilon"] < 8
+
+
+@pytest.mark.parametrize(
+    ("label", "message"),
+    [("Patient 48151623", "stay at the site"), (48151623, "a label is out of range")],
+)
+async def test_a_job_cannot_read_a_field_out_of_a_site_as_labels(
+    tmp_path, llama, with_workers, failure, label, message
+):
+    site = text_site(tmp_path, text={"column": "q"})
+    write(site.folder / "rows.jsonl", [row | {"label": label} for row in ROWS])
+    job = SiteJob(tmp_path / "job", [site], rounds=1)
+    job.tables["model"] = {"pretrained": llama, "task": "classification"}
+
+    said = await failure(job.change())
+
+    assert message in said
+    assert "48151623" not in said
 
 
 async def test_a_bad_row_at_a_site_is_named_by_its_line_and_not_quoted(

@@ -42,6 +42,7 @@ def with_palette(indices, colours):
         (Image.fromarray(CLASSES).convert("RGB"), CLASSES),
         (Image.fromarray(CLASSES.astype(np.uint16) * 300), CLASSES.astype(int) * 300),
         (with_palette(CLASSES, [0, 0, 0, 128, 0, 0, 0, 128, 0]), CLASSES),
+        (with_palette(CLASSES, [0, 0, 0, 255, 255, 255, 255, 0, 0]), CLASSES),
         (Image.fromarray(WHITE), WHITE // 255),
         (Image.fromarray(WHITE).convert("1"), WHITE // 255),
         (Image.fromarray(WHITE).convert("RGBA"), WHITE // 255),
@@ -51,7 +52,18 @@ def with_palette(indices, colours):
             np.where(CLASSES == 2, 255, CLASSES),
         ),
     ],
-    ids=["grey", "rgb", "16 bits", "palette", "white", "1 bit", "rgba", "white first", "ignored"],
+    ids=[
+        "grey",
+        "rgb",
+        "16 bits",
+        "palette",
+        "white class",
+        "white",
+        "1 bit",
+        "rgba",
+        "white first",
+        "ignored",
+    ],
 )
 def test_a_mask_as_programs_save_it(tmp_path, mask, expected):
     assert read(pair(tmp_path, mask), tmp_path)["y"].tolist() == [expected.tolist()]
@@ -64,6 +76,11 @@ def test_resizing_makes_up_no_class_and_binary_undoes_jpeg(tmp_path):
     assert (resized.shape, set(resized.ravel())) == ((1, 13, 5), {0, 4, 8})
     jpeg = pair(tmp_path, Image.fromarray(WHITE), "a.jpg", binary=True)
     assert read(jpeg, tmp_path)["y"].tolist() == [(WHITE // 255).tolist()]
+
+
+def test_binary_does_not_blank_a_mask_of_several_classes(tmp_path):
+    with pytest.raises(InvalidInput, match="remove binary = true"):
+        read(pair(tmp_path, Image.fromarray(CLASSES), binary=True), tmp_path)
 
 
 def test_all_16_bits_reach_the_model_normalised(tmp_path):

@@ -83,6 +83,84 @@ async def test_any_metric_picks_the_best_of_the_scored_rounds_and_stops_early(
     assert f1 == pytest.approx(scored[-3]["validation_f1"])
 
 
+def job_with_one_output(folder, labels_of, **tables):
+    job = Job(folder, [30], model={"factory": "support.own:one_output"}, **tables)
+    x, _ = job.clients[0]
+    job.save("0.npz", x, y := labels_of(x[:, 2]))
+    return job.change(data={"test": "0.npz"}), x, y
+
+
+async def test_whole_numbers_that_are_no_classes_are_compared_with_values(tmp_path):
+    metrics = ["mae", "sklearn.metrics:mean_absolute_error", "torchmetrics:MeanSquaredError"]
+    job, x, y = job_with_one_output(
+        tmp_path,
+        lambda values: np.round(5 + 2 * values).astype(int),
+        train={"loss": "support.own:huber"},
+        evaluate={"metrics": metrics},
+    )
+
+    last = (await job.run()).history[-1]
+
+    errors = outputs(job, x)[:, 0].numpy() - y
+    for key in ("test_mae", "test_mean_absolute_error"):
+        assert last[key] == pytest.approx(np.abs(errors).mean())
+    assert last["test_mean_squared_error"] == pytest.approx(np.square(errors).mean())
+
+
+@pytest.mark.parametrize("step", ["logit_scores", "probability_scores"])
+async def test_an_evaluation_step_may_give_logits_or_probabilities(tmp_path, step):
+    job, x, y = job_with_one_output(
+        tmp_path,
+        lambda values: np.float32(values > 0),
+        train={"step": "support.own:binary_step"},
+        evaluate={"step": f"support.own:{step}", "metrics": ["f1", MCC]},
+    )
+
+    last = (await job.run()).history[-1]
+
+    predicted = outputs(job, x)[:, 0] > 0
+    assert 0 < predicted.sum() < len(y)
+    assert last["test_f1"] == pytest.approx(sk.f1_score(y, predicted))
+    assert last["test_matthews_corrcoef"] == pytest.approx(sk.matthews_corrcoef(y, predicted))
+
+
+async def test_a_site_with_no_label_that_counts_is_left_out_of_the_pooled_loss(
+    tmp_path, with_workers
+):
+    north, south = sites = [Site(tmp_path, name) for name in ("north", "south")]
+    for site in sites:
+        x, y = site.test
+        np.savez(site.folder / "train.npz", x=x, y=y)
+        np.savez(site.folder / "test.npz", x=x, y=y if site is north else np.full_like(y, 255))
+        site.change(datasets={"pets": {"train": "train.npz", "test": "test.npz"}})
+    loss = {"name": "cross_entropy", "ignore_index": 255}
+    job = SiteJob(tmp_path / "job", sites, train={"loss": loss})
+
+    last = (await job.run()).history[-1]
+
+    x, y = north.test
+    assert last["test_loss"] == pytest.approx(
+        sk.log_loss(y, outputs(job, x).double().softmax(1)), 1e-5
+    )
+    assert "test_loss" not in last["sites"].get(south.name, {})
+
+
+async def test_a_function_can_be_listed_twice_under_labels(tmp_path):
+    kinds = ("macro", "weighted")
+    listed = [
+        {"name": "sklearn.metrics:f1_score", "args": {"average": kind}, "label": kind}
+        for kind in kinds
+    ]
+    job = Job(tmp_path, rounds=1, data={"test": "test.npz"}, evaluate={"metrics": listed})
+
+    last = (await job.run()).history[-1]
+
+    x, y = examples(50, seed=99)
+    for kind in kinds:
+        expected = sk.f1_score(y, outputs(job, x).argmax(1), average=kind)
+        assert last[f"test_{kind}"] == pytest.approx(expected)
+
+
 async def test_metrics_reach_the_terminal_and_the_report(tmp_path, capsys):
     job = Job(
         tmp_path, rounds=3, data={"test": "test.npz"}, train={"step": "support.own:plain_step"}
@@ -112,10 +190,7 @@ async def test_metrics_reach_the_terminal_and_the_report(tmp_path, capsys):
         ({"evaluate": {"metrics": ["torchmetrics:SpearmanCorrCoef"]}}, "'preds' is not summed"),
         ({"checkpoints": {"best": "test_auc"}}, "list auc in evaluate.metrics"),
         ({"checkpoints": {"best": "test_mine"}}, "say which way is better"),
-        (
-            {"evaluate": {"metrics": ["f1"]}, "privacy": NOISY | {"metric_epsilon": 1}},
-            "remove evaluate.metrics",
-        ),
+        ({"evaluate": {"metrics": ["f1"]}, "privacy": NOISY}, "remove evaluate.metrics"),
     ],
 )
 async def test_what_cannot_be_scored_is_named(tmp_path, failure, tables, message):

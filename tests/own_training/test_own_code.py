@@ -1,6 +1,7 @@
 """A user's step, loop, evaluation step, collate function and strategy."""
 
 import copy
+import sys
 from functools import partial
 
 import numpy as np
@@ -355,3 +356,48 @@ async def test_a_worker_without_an_ability_names_the_keys(
     job = Job(tmp_path, train=STEP | {"clip_grad_norm": 1}, model={"freeze": "0"})
 
     assert "too old for: model.freeze, train.clip_grad_norm, train.step" in await failure(job)
+
+
+async def test_a_site_imports_no_strategy_that_a_task_leaves_out_of_its_list(
+    tmp_path, with_workers, failure, monkeypatch
+):
+    monkeypatch.setattr("fedq._planning.planner.policy_problems", lambda *_: [])
+    monkeypatch.setattr("fedq._planning.blueprint.strategy_version", lambda job: None)
+    job = SiteJob(tmp_path / "job", [Site(tmp_path, "north")], **CODE["Halfway"])
+
+    assert "no version of its strategy support.own:Halfway" in await failure(job)
+
+
+def lightning_job(folder, rounds, **args):
+    model = {"factory": "support.lightning_modules:Annealed", "args": args}
+    job = Job(folder, rounds=rounds, model=model, train={"step": "lightning"})
+    del job.tables["train"]["optimizer"]
+    return job.change()
+
+
+async def test_a_lightning_run_gains_rounds_unless_its_schedule_would_jump(tmp_path, failure):
+    whole = await lightning_job(tmp_path / "whole", 3, epochs=3).run()
+    fixed = await lightning_job(tmp_path / "fixed", 2, epochs=3).run()
+    spanning = await lightning_job(tmp_path / "spanning", 2).run()
+
+    assert (await fixed.run("rounds=3")).bits == whole.bits
+    assert "reads the length of the run from its trainer" in await failure(spanning, "rounds=3")
+
+
+async def test_each_run_loads_with_its_own_module_of_a_name_that_both_use(tmp_path, monkeypatch):
+    activations = ("ReLU", "Tanh")
+    for name in activations:
+        job = Job(tmp_path / name, rounds=1, model={"factory": "two_projects:Net"})
+        (job.folder / "two_projects.py").write_text(
+            "from torch import nn\n\nclass Net(nn.Sequential):\n    def __init__(self):\n"
+            f"        super().__init__(nn.Linear(6, 3), nn.{name}())\n"
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "path", list(sys.path))
+            await job.run()
+        del sys.modules["two_projects"]
+
+    loaded = [fedq.load(tmp_path / name / "out") for name in activations]
+
+    del sys.modules["two_projects"]
+    assert tuple(type(model[1]).__name__ for model in loaded) == activations

@@ -103,6 +103,27 @@ def only_numbers(model, batch, ctx):
     return {"size": batch[0].abs().mean()}
 
 
+def logit_scores(model, batch, ctx):
+    return model(batch[0])[:, 0], batch[1]
+
+
+@torch.no_grad()
+def probability_scores(model, batch, ctx):
+    return model(batch[0])[:, 0].sigmoid(), batch[1]
+
+
+def huber(outputs, y):
+    return nn.functional.huber_loss(outputs[:, 0], y.float())
+
+
+def binary_step(model, batch, ctx):
+    return nn.functional.binary_cross_entropy_with_logits(*logit_scores(model, batch, ctx))
+
+
+def one_output():
+    return nn.Linear(6, 1)
+
+
 class TwoHeads(nn.Module):
     def __init__(self):
         super().__init__()

@@ -71,7 +71,7 @@ def densify_gradients(optimizer: torch.optim.Optimizer) -> None:
 
 def state_of(optimizer: torch.optim.Optimizer, parameters: Tensors) -> Tensors:
     return {
-        f"{name}/{key}": torch.as_tensor(value)
+        f"{name}/{key}": value if torch.is_tensor(value) else torch.tensor(value)
         for name, parameter in parameters.items()
         for key, value in optimizer.state.get(parameter, {}).items()
         if value is not None
