@@ -13,6 +13,7 @@ from pydantic_core import to_json
 from fedq_protos import (
     data,
     forms,
+    model_spec,
     names,
     privacy,
     schedules,
@@ -41,9 +42,9 @@ _FIRST_FIELDS: dict[type[BaseModel], str] = {
     privacy.ScoreNoise: "noise accuracy",
     privacy.PlannedRelease: "split part noise batch_size steps",
     tasks.Named: "name args",
-    tasks.InputSpec: "inputs floats divide_by call output_shape",
-    tasks.Arithmetic: "precision channels_last",
-    tasks.ModelSpec: "form frozen personal loss output casting",
+    model_spec.InputSpec: "inputs floats divide_by call output_shape",
+    model_spec.Arithmetic: "precision channels_last",
+    model_spec.ModelSpec: "form frozen personal loss output casting",
     tasks.Assignment: "client position shard batch_size first_step steps state",
     tasks.Compression: "top_k dtype error_feedback",
     tasks.Train: "kind clients strategy optimizer lr shuffle keep_optimizer_state compression "
@@ -63,7 +64,7 @@ _FIRST_FIELDS: dict[type[BaseModel], str] = {
 _LATER = (
     *(data.Normalisation, data.TextFields, shards.FlowerData),
     *(schedules.Constant, schedules.StepDecay, schedules.Cosine, schedules.Linear),
-    *(tasks.LossOptions, tasks.MetricSpec, tasks.OwnCode, tasks.StepOptions),
+    *(model_spec.LossOptions, model_spec.MetricSpec, model_spec.OwnCode, tasks.StepOptions),
     *(tasks.CountLabels, tasks.Initialize),
 )
 _FIRST_FIELDS |= {

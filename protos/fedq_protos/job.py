@@ -18,13 +18,14 @@ from fedq_protos.data import TextTask
 from fedq_protos.forms import FormName
 from fedq_protos.losses import Loss
 from fedq_protos.metrics import METRICS, SPLITS, Best, EvaluateSettings, Mode
+from fedq_protos.model_spec import LIGHTNING, Arithmetic, Precision
 from fedq_protos.names import POOL, Importable, SiteName, importable
 from fedq_protos.optimizers import Optimizer, Sgd
 from fedq_protos.privacy import PrivacySettings
 from fedq_protos.schedules import Constant, Schedule
 from fedq_protos.settings import LISTED, Settings, as_table
 from fedq_protos.sources import FilePath, HubNameOrFolder, Source
-from fedq_protos.tasks import LIGHTNING, Arithmetic, Compression, Named, Precision, StepOptions
+from fedq_protos.tasks import Compression, Named, StepOptions
 from fedq_protos.wire import added
 
 _NAME_AND_RATES: Any = {"name": True, "lr": True, "groups": {"__all__": {"lr"}}}

@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedq_protos.forms import Form
+from fedq_protos.model_spec import InputSpec
 from fedq_protos.names import Blob, Identifier, SiteName
 from fedq_protos.privacy import Delta, PrivacySettings
 from fedq_protos.reports import Environment
 from fedq_protos.shards import Shard
 from fedq_protos.sources import Partition
 from fedq_protos.surveys import Profile, Survey, SurveyOutcome
-from fedq_protos.tasks import InputSpec
 from fedq_protos.wire import Message
 
 MAX_CLIENTS = 100_000

@@ -10,8 +10,8 @@ from fedq_common.data import readers
 from fedq_common.data.casting import cast_inputs
 from fedq_common.errors import InvalidInput
 from fedq_protos.data import Layout, ReadOptions
+from fedq_protos.model_spec import InputSpec
 from fedq_protos.sources import ImagesAndMasks
-from fedq_protos.tasks import InputSpec
 
 CLASSES = np.arange(64, dtype=np.uint8).reshape(8, 8) // 24
 WHITE = (CLASSES > 0).astype(np.uint8) * 255

@@ -11,7 +11,7 @@ from fedq_common.errors import InvalidInput
 from fedq_common.metrics import value_of
 from fedq_common.metrics.tally import Tally
 from fedq_common.training.losses import Predictions
-from fedq_protos.tasks import MetricSpec
+from fedq_protos.model_spec import MetricSpec
 
 
 def merged(name, scores, labels, kind, holders=3, **options):

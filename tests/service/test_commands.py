@@ -3,10 +3,14 @@
 import json
 import signal
 
+import onnxruntime
 import pytest
+import torch
 from safetensors.torch import load_file
+from torch.testing import assert_close
 from typer.testing import CliRunner
 
+import fedq
 from fedq._cli import app
 from support.cluster import stored_bytes, wait_for
 from support.jobs import Job
@@ -50,6 +54,22 @@ async def test_a_submitted_job_gives_the_bits_of_fedq_run(command, cluster, tmp_
     command("delete", run)
     assert stored_bytes(cluster.state) == before
     assert "there is no run" in command("status", run, status=2)
+
+
+async def test_a_model_is_exported_from_a_folder_or_from_the_service(command, tmp_path):
+    job = await Job(tmp_path / "job", checkpoints={"every": 1}).run()
+    run = command("submit", job.file, "--watch", "--json")["id"]
+    x = job.clients[0][0]
+    expected = fedq.load(job.out, 1)(torch.tensor(x)).detach()
+
+    for name, source in {"folder": job.out, "service": run}.items():
+        out = tmp_path / name
+        (file,) = command("export", source, "--format=onnx", "--model=1", "--out", out, "--json")
+
+        (scores,) = onnxruntime.InferenceSession(file).run(None, {"x": x})
+        assert_close(torch.tensor(scores), expected)
+    refusal = command("export", run, "--format=peft", "--out", tmp_path / "no", status=2)
+    assert "is for a model with adapters" in refusal
 
 
 def test_a_run_is_listed_stopped_and_resumed(command, tmp_path):

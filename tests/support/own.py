@@ -15,6 +15,11 @@ from support.jobs import examples
 from support.zoo import in_rehearsal
 
 
+def named(**functions):
+    """A job's keys for functions of this module."""
+    return {key: f"{__name__}:{name}" for key, name in functions.items()}
+
+
 def plain_step(model, batch, ctx):
     x, y = batch
     scores = model(x)

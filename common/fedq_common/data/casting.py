@@ -19,8 +19,8 @@ from fedq_common.data.labels import noted
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import Tensors, dtype_named
 from fedq_protos.data import Normalisation
+from fedq_protos.model_spec import InputSpec, OwnCode
 from fedq_protos.names import Code
-from fedq_protos.tasks import InputSpec, OwnCode
 
 # The axis of one example's output that runs over the classes.
 CLASS_AXES = {"cross_entropy": 0, "nll": 0, "next_token": -1}

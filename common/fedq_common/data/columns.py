@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from fedq_protos.tasks import CallStyle
+from fedq_protos.model_spec import CallStyle
 
 INPUT = "x"
 TARGET = "y"

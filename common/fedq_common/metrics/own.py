@@ -12,7 +12,8 @@ from fedq_common.errors import InvalidInput
 from fedq_common.metrics.base import kind_of
 from fedq_common.training.figures import number
 from fedq_common.training.losses import Predictions
-from fedq_protos.tasks import MetricSpec, Totals
+from fedq_protos.model_spec import MetricSpec
+from fedq_protos.tasks import Totals
 
 _MAX_STATE_VALUES = 2**16
 

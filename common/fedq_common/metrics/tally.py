@@ -9,7 +9,8 @@ from fedq_common.metrics import BUILT_IN, value_of
 from fedq_common.metrics.base import Arrays, Rows, Statistic, Unfit
 from fedq_common.metrics.own import SummedMetric, own_metric
 from fedq_common.training.losses import Predictions
-from fedq_protos.tasks import MetricSpec, Totals
+from fedq_protos.model_spec import MetricSpec
+from fedq_protos.tasks import Totals
 
 # Batches are joined up to here, since a merge costs the same for few rows as for many.
 _WAITING_VALUES = 2**20

@@ -11,8 +11,8 @@ from torch.nn.modules.instancenorm import _InstanceNorm
 from fedq_common.strategies import strategy_named, takes_the_mean
 from fedq_protos.forms import Form, GraphForm
 from fedq_protos.job import Job
+from fedq_protos.model_spec import LIGHTNING
 from fedq_protos.sources import HELD_OUT
-from fedq_protos.tasks import LIGHTNING
 
 MASKS_MUST_SAY = "one mask could change how all are read; set binary = true or false beside `masks`"
 _MAX_NAMED = 5

@@ -21,9 +21,10 @@ from fedq_common.strategies.robust import Median, TrimmedMean
 from fedq_common.strategies.scaffold import Scaffold
 from fedq_common.updates.transforms import transforms_of
 from fedq_protos.job import Job
+from fedq_protos.model_spec import LIGHTNING
 from fedq_protos.names import Code
 from fedq_protos.settings import unknown
-from fedq_protos.tasks import LIGHTNING, Named
+from fedq_protos.tasks import Named
 
 ENTRY_POINTS = "fedq.strategies"
 

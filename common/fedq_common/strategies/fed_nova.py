@@ -9,7 +9,7 @@ import torch
 from fedq_common.strategies.base import Client, Server, Strategy
 from fedq_common.tensors import Tensors
 from fedq_protos.job import Job
-from fedq_protos.tasks import LIGHTNING
+from fedq_protos.model_spec import LIGHTNING
 
 
 class FedNova(Strategy):

@@ -6,8 +6,8 @@ from fedq_common import code
 from fedq_common.training.lightning import LightningStep
 from fedq_common.training.losses import Objective, objective
 from fedq_common.training.own_steps import OwnEvaluation, OwnLoop, OwnStep
+from fedq_protos.model_spec import LIGHTNING, ModelSpec, OwnCode
 from fedq_protos.names import Code
-from fedq_protos.tasks import LIGHTNING, ModelSpec, OwnCode
 
 
 class Objectives(NamedTuple):

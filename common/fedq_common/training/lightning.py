@@ -15,7 +15,7 @@ from fedq_common.tensors import Tensors
 from fedq_common.training.figures import numbers_in
 from fedq_common.training.losses import Predictions, scores_in
 from fedq_common.training.own_steps import OwnStep
-from fedq_protos.tasks import CallStyle, OwnCode
+from fedq_protos.model_spec import CallStyle, OwnCode
 
 # All that fedq calls.
 CALLED = frozenset(

@@ -13,8 +13,8 @@ from fedq_common.errors import InvalidInput
 from fedq_common.models import converted
 from fedq_common.tensors import Tensors
 from fedq_common.training.loss_functions import BUILT_IN, BuiltIn, OutputKind, Pair
+from fedq_protos.model_spec import CallStyle, LossOptions
 from fedq_protos.names import Code
-from fedq_protos.tasks import CallStyle, LossOptions
 
 _NO_OPTIONS = LossOptions()
 

@@ -13,7 +13,7 @@ from fedq_common.tensors import Tensors
 from fedq_common.training.context import Context
 from fedq_common.training.figures import number, numbers_in
 from fedq_common.training.losses import Objective, Predictions, class_hits
-from fedq_protos.tasks import CallStyle, OwnCode
+from fedq_protos.model_spec import CallStyle, OwnCode
 
 
 class OwnObjective(Objective):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fedq_common.models import converted
-from fedq_protos.tasks import Arithmetic
+from fedq_protos.model_spec import Arithmetic
 
 
 def autocasting(arithmetic: Arithmetic, device: torch.device) -> AbstractContextManager[Any]:

@@ -17,10 +17,10 @@ from fedq_common.strategies import objection, strategy_named
 from fedq_coordinator.state.plan import Plan
 from fedq_protos.forms import Form
 from fedq_protos.job import Job
+from fedq_protos.model_spec import LIGHTNING
 from fedq_protos.privacy import Balance
 from fedq_protos.sources import HELD_OUT
 from fedq_protos.surveys import SurveyOutcome
-from fedq_protos.tasks import LIGHTNING
 
 Problems = Iterator[InvalidInput]
 

@@ -15,11 +15,7 @@ from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.state.refcounts import count_down
 from fedq_protos.names import Blob
 from fedq_protos.reports import Claim, Failed, HandBack, Report, Result, UploadChunk
-from fedq_protos.tasks import (
-    UPDATE_UPLOAD,
-    Request,
-    Task,
-)
+from fedq_protos.tasks import UPDATE_UPLOAD, Request, Task
 
 log = structlog.get_logger()
 

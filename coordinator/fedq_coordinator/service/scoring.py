@@ -8,9 +8,9 @@ from fedq_common.metrics import BUILT_IN
 from fedq_coordinator.state.plan import Plan
 from fedq_protos.losses import LOSSES, Loss
 from fedq_protos.metrics import EvaluateSettings, MetricSettings
+from fedq_protos.model_spec import LossOptions, MetricSpec, ModelSpec
 from fedq_protos.service import StartInference
 from fedq_protos.settings import unknown
-from fedq_protos.tasks import LossOptions, MetricSpec, ModelSpec
 
 _CALLERS_FIELDS = ("loss", "output", "metrics", "gives_probabilities", "own")
 

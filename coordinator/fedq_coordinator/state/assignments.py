@@ -1,7 +1,8 @@
 """What each client is to do next, which follows from the last commit alone."""
 
 from fedq_coordinator.state.store import StoredRun
-from fedq_protos.tasks import LIGHTNING, Assignment
+from fedq_protos.model_spec import LIGHTNING
+from fedq_protos.tasks import Assignment
 
 
 def assign(run: StoredRun, clients: list[str]) -> list[Assignment]:

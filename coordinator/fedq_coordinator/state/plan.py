@@ -11,10 +11,11 @@ from fedq_common.data.batches import steps_per_epoch
 from fedq_common.privacy.randomness import new_key
 from fedq_protos.data import Layout
 from fedq_protos.job import Job
+from fedq_protos.model_spec import ModelSpec
 from fedq_protos.names import POOL, Blob
 from fedq_protos.privacy import Accountant, Charge, PlannedRelease, ScoreNoise
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import ModelSpec, Patch
+from fedq_protos.tasks import Patch
 from fedq_protos.wire import added
 
 # One line of history.jsonl.

@@ -18,7 +18,7 @@ from fedq_common.errors import InvalidInput
 from fedq_common.strategies import BUILT_IN, ENTRY_POINTS
 from fedq_common.strategies.base import Strategy
 from fedq_protos.job import DataSettings, Job
-from fedq_protos.tasks import LIGHTNING
+from fedq_protos.model_spec import LIGHTNING
 
 Table = Mapping[str, Any]
 

@@ -29,9 +29,9 @@ from fedq_common.tensors import load_tensors
 from fedq_coordinator.service.plans import Start
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos import service as calls
+from fedq_protos.model_spec import LIGHTNING
 from fedq_protos.service import DatasetInfo, Device
 from fedq_protos.settings import unknown
-from fedq_protos.tasks import LIGHTNING
 
 if TYPE_CHECKING:
     from fedq._api.connection import Connection

@@ -21,10 +21,10 @@ from fedq_common.data.table import open_table
 from fedq_common.errors import InvalidInput, TimedOut, users_code
 from fedq_common.forms.graph_form import GraphModel
 from fedq_common.training.losses import scores_in
+from fedq_protos.model_spec import InputSpec
 from fedq_protos.settings import unknown
 from fedq_protos.shards import Uploaded
 from fedq_protos.surveys import Column
-from fedq_protos.tasks import InputSpec
 
 
 def export_model(

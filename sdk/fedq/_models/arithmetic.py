@@ -14,8 +14,8 @@ from fedq_common.data.columns import Call
 from fedq_common.errors import InvalidInput
 from fedq_common.training.precision import autocasting, lay_out_input, lay_out_model
 from fedq_protos.forms import Form
+from fedq_protos.model_spec import Arithmetic
 from fedq_protos.names import Blob
-from fedq_protos.tasks import Arithmetic
 
 
 def check_arithmetic(model: nn.Module, example: Call, arithmetic: Arithmetic) -> None:

@@ -24,8 +24,8 @@ from fedq_common.forms.policy import kind_refusal, refusal
 from fedq_common.forms.program import program_bytes
 from fedq_common.models import parts_of
 from fedq_protos.forms import CodeForm, Form, FormName, GraphForm, PolicyReport, RecipeForm
+from fedq_protos.model_spec import Arithmetic
 from fedq_protos.names import Blob
-from fedq_protos.tasks import Arithmetic
 
 __all__ = ["PackedModel", "choose_form", "library_recipes"]
 

@@ -10,8 +10,8 @@ from fedq_common.metrics.own import own_metric
 from fedq_protos.data import PAD
 from fedq_protos.forms import RecipeForm
 from fedq_protos.job import Job
+from fedq_protos.model_spec import MetricSpec, ModelSpec
 from fedq_protos.names import Code
-from fedq_protos.tasks import MetricSpec, ModelSpec
 
 _NO_FORM = RecipeForm(factory=Code(name=""), args={})
 

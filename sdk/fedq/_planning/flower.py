@@ -16,10 +16,10 @@ from fedq_coordinator.state.blobs import BlobFolder
 from fedq_coordinator.state.plan import Head, Plan
 from fedq_protos.forms import RecipeForm
 from fedq_protos.job import Job
+from fedq_protos.model_spec import InputSpec, ModelSpec, OwnCode
 from fedq_protos.names import POOL
 from fedq_protos.shards import FlowerData, Shard
 from fedq_protos.surveys import Survey, SurveyOutcome
-from fedq_protos.tasks import InputSpec, ModelSpec, OwnCode
 
 
 class FlowerPlanner:

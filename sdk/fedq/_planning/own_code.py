@@ -25,8 +25,8 @@ from fedq_common.training.losses import class_hits
 from fedq_common.training.own_steps import Evaluated
 from fedq_protos.job import Job
 from fedq_protos.losses import Loss
+from fedq_protos.model_spec import LIGHTNING, InputSpec, OwnCode
 from fedq_protos.names import Code
-from fedq_protos.tasks import LIGHTNING, InputSpec, OwnCode
 
 _SCORING_KEYS = "name a train.loss that suits the model's output, or give [evaluate] step"
 

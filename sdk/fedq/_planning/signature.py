@@ -24,8 +24,8 @@ from fedq_common.tensors import Tensors, dtype_name, slices
 from fedq_common.training.losses import Objective, objective, scores_in
 from fedq_protos.data import PAD
 from fedq_protos.job import Job
+from fedq_protos.model_spec import CallStyle, InputSpec, LossOptions
 from fedq_protos.names import Code
-from fedq_protos.tasks import CallStyle, InputSpec, LossOptions
 
 _MAX_TRIALS = 32
 _BY_CLASS = ("cross_entropy", "token_classes", "next_token")

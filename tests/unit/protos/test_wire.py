@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from safetensors.torch import save
 
 from fedq_common.tensors import TensorFile
-from fedq_protos import reports, tasks
+from fedq_protos import model_spec, reports, tasks
 from fedq_protos.forms import RecipeForm
 from fedq_protos.names import Blob, Code
 from fedq_protos.shards import Shard, Uploaded
@@ -28,11 +28,11 @@ MESSAGES = [
         seed=0,
         threads=1,
         stall_timeout=5,
-        blueprint=tasks.ModelSpec(
+        blueprint=model_spec.ModelSpec(
             form=RecipeForm(factory=Code(name="model:build"), args={"sizes": [1, 2.5, None]}),
             frozen=None,
             loss="l2",
-            casting=tasks.InputSpec(inputs={"x": "float32"}, floats="float32"),
+            casting=model_spec.InputSpec(inputs={"x": "float32"}, floats="float32"),
         ),
         weights=BLOB,
         work=tasks.Evaluate(shard=SHARD, batch_size=2),

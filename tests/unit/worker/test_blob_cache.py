@@ -4,9 +4,10 @@ import hashlib
 import pytest
 
 from fedq_protos.forms import RecipeForm
+from fedq_protos.model_spec import InputSpec, ModelSpec
 from fedq_protos.names import Blob, Code
 from fedq_protos.shards import Shard, Uploaded
-from fedq_protos.tasks import Evaluate, InputSpec, ModelSpec, Task
+from fedq_protos.tasks import Evaluate, Task
 from fedq_worker.blob_cache import BlobCache
 from fedq_worker.trainer_protocol import Setup
 

@@ -4,7 +4,7 @@ from typing import Literal, get_args
 
 import pytest
 
-from fedq_protos import tasks
+from fedq_protos import model_spec, tasks
 from fedq_protos.canonical import canonical_json
 from fedq_protos.data import Layout, ReadOptions
 from fedq_protos.forms import RecipeForm
@@ -45,8 +45,8 @@ class Summarise(tasks.Predict):
 
 def task_of(work):
     form = RecipeForm(factory=Code(name="model:build"), args={})
-    inputs = tasks.InputSpec(inputs={"x": "float32"}, floats="float32")
-    model = tasks.ModelSpec(form=form, frozen=None, loss="l2", casting=inputs)
+    inputs = model_spec.InputSpec(inputs={"x": "float32"}, floats="float32")
+    model = model_spec.ModelSpec(form=form, frozen=None, loss="l2", casting=inputs)
     header = {"id": "a", "inbox": "a", "run": "a", "round": 1, "stall_timeout": 1}
     task = tasks.Task(**header, seed=0, threads=1, blueprint=model, weights=BLOB, work=WORK[0])
     return task.model_copy(update={"work": work})

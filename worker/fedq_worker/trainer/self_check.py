@@ -21,10 +21,11 @@ from fedq_common.files import blob_of
 from fedq_common.models import build_model
 from fedq_common.tensors import Tensors, load_tensors, save_tensors
 from fedq_protos.forms import RecipeForm
+from fedq_protos.model_spec import InputSpec, ModelSpec
 from fedq_protos.names import Blob
 from fedq_protos.reports import TrainOutcome
 from fedq_protos.shards import Shard, Uploaded
-from fedq_protos.tasks import Assignment, InputSpec, ModelSpec, Named, Task, Train
+from fedq_protos.tasks import Assignment, Named, Task, Train
 from fedq_worker.trainer import self_check_model
 from fedq_worker.trainer.executor import Executor
 from fedq_worker.trainer.pytorch.device_choice import versions

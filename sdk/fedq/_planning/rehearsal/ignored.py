@@ -16,8 +16,8 @@ from fedq_common.snapshots import Snapshot
 from fedq_common.training.lightning import CALLED, defines
 from fedq_common.training.losses import Objective
 from fedq_protos.job import Job
+from fedq_protos.model_spec import LIGHTNING
 from fedq_protos.optimizers import Sgd
-from fedq_protos.tasks import LIGHTNING
 
 _LIGHTNING_HOOKS = ("training_step", "configure_optimizers")
 _HOOK_NAMES = (

@@ -13,7 +13,7 @@ from fedq_common.models import Parts, parts_of
 from fedq_common.tensors import Tensors
 from fedq_common.training.choice import Objectives
 from fedq_common.training.own_steps import OwnLoop
-from fedq_protos.tasks import CallStyle
+from fedq_protos.model_spec import CallStyle
 from fedq_worker.trainer.pytorch.devices import CPU
 from fedq_worker.trainer.pytorch.replica import Replica
 

@@ -35,7 +35,8 @@ from fedq_common.training.context import asked_of
 from fedq_common.training.lightning import LightningStep
 from fedq_common.training.own_steps import OwnLoop
 from fedq_protos.job import Job
-from fedq_protos.tasks import ModelSpec, Named, OwnCode
+from fedq_protos.model_spec import ModelSpec, OwnCode
+from fedq_protos.tasks import Named
 from fedq_worker.trainer.pytorch import inference
 from fedq_worker.trainer.pytorch.frozen import checksums
 

@@ -15,8 +15,8 @@ from fedq_common.data.casting import CLASS_AXES, cast
 from fedq_common.data.columns import IGNORED_LABEL, TARGET, WEIGHT
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import Tensors, dtype_named
+from fedq_protos.model_spec import InputSpec
 from fedq_protos.names import Code
-from fedq_protos.tasks import InputSpec
 
 log = structlog.get_logger()
 

@@ -5,9 +5,10 @@ from pathlib import Path
 
 from fedq_common.data.casting import CLASS_AXES
 from fedq_protos.data import PREDICT, Layout, ReadOptions
+from fedq_protos.model_spec import LIGHTNING, ModelSpec
 from fedq_protos.shards import AtSite
 from fedq_protos.site import SiteDataset
-from fedq_protos.tasks import LIGHTNING, ModelSpec, Task
+from fedq_protos.tasks import Task
 
 # With these a job could test a column for a value, by whether the data can still be read.
 _SITES_OWN_KEYS = ("label", "classes", "sample_weight", "text", "task", "collate")

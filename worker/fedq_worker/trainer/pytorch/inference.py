@@ -13,8 +13,8 @@ from fedq_common.metrics.tally import Tally
 from fedq_common.tensors import Tensors
 from fedq_common.training.figures import Means, recordable
 from fedq_common.training.losses import scores_in, with_batch_axis
+from fedq_protos.model_spec import ModelSpec
 from fedq_protos.reports import CountOutcome, EvaluateOutcome
-from fedq_protos.tasks import ModelSpec
 from fedq_worker.trainer.pytorch.replica import Replica
 
 

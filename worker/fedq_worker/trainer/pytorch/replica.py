@@ -19,7 +19,7 @@ from fedq_common.training.context import Context
 from fedq_common.training.losses import Objective
 from fedq_common.training.own_steps import OwnObjective
 from fedq_common.training.precision import autocasting, lay_out_input, lay_out_model
-from fedq_protos.tasks import Arithmetic, CallStyle
+from fedq_protos.model_spec import Arithmetic, CallStyle
 from fedq_worker.trainer.pytorch.devices import seed_device
 from fedq_worker.trainer.pytorch.frozen import FrozenWeights, copy_tensors
 
