@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from fedq_protos.job import Job
+from fedq_protos.job import DataSettings, Job
 from fedq_protos.optimizers import OtherOptimizer
 
 _FIRST_LOSSES = ("cross_entropy", "nll", "bce", "l2", "mse", "next_token")
@@ -13,12 +13,17 @@ def _has_a_new_loss(job: Job) -> bool:
     return bool(loss.options) or (loss.is_built_in and loss.name not in _FIRST_LOSSES)
 
 
+def _has_new_table_keys(data: DataSettings) -> bool:
+    return bool(data.sites and (data.table_keys or data.format or data.encoding or data.holdout))
+
+
 _IS_USED: dict[str, Callable[[Job], object]] = {
     "model.freeze": lambda job: job.model.freeze,
     "model.flower": lambda job: job.model.flower,
     "data.collate": lambda job: job.data.collate,
     "data.mean": lambda job: job.data.mean,
     "data.text": lambda job: job.data.text or job.data.task,
+    "data.tables": lambda job: _has_new_table_keys(job.data),
     "train.loss": _has_a_new_loss,
     "train.optimizer": lambda job: isinstance(job.train.optimizer, OtherOptimizer),
     "train.optimizer.groups": lambda job: job.train.optimizer.groups,

@@ -22,6 +22,7 @@ from fedq_protos import (
     site,
     sources,
     surveys,
+    tables,
     tasks,
 )
 
@@ -65,7 +66,7 @@ _LATER = (
     *(data.Normalisation, data.TextFields, shards.FlowerData),
     *(schedules.Constant, schedules.StepDecay, schedules.Cosine, schedules.Linear),
     *(model_spec.LossOptions, model_spec.MetricSpec, model_spec.OwnCode, tasks.StepOptions),
-    *(tasks.CountLabels, tasks.Initialize),
+    *(tasks.CountLabels, tasks.Initialize, tables.Scale, tables.Holdout, sources.ByColumn),
 )
 _FIRST_FIELDS |= {
     kind: " ".join(key for key in ("kind", "name") if key in kind.model_fields) for kind in _LATER

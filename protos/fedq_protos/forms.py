@@ -89,6 +89,8 @@ class Policy(Settings):
     allow: list[Annotated[str, AfterValidator(importable)]] = Field(default_factory=list)
     # ATen operators, besides the usual ones.
     operators: list[Annotated[str, AfterValidator(_operator)]] = Field(default_factory=list)
+    # No statistic or level leaves the site for fewer rows.
+    min_count: Annotated[int, Field(ge=1)] = added(10)
 
 
 class PolicyReport(Message):

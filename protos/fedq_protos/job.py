@@ -62,8 +62,8 @@ class DataSettings(Source):
 
     @property
     def population(self) -> int:
-        """0 while only a factory or the sites know it."""
-        return self.clients or len(self.train)
+        """0 while only a factory, the sites or a column know it."""
+        return self.clients or (0 if self.partition else len(self.train))
 
     @property
     def has_examples(self) -> bool:

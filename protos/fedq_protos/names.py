@@ -36,3 +36,8 @@ def importable(name: str) -> str:
 
 
 Importable = Annotated[str, AfterValidator(importable)]
+
+
+def is_client_name(name: str) -> bool:
+    """It becomes the name of a file."""
+    return name.isprintable() and 0 < len(name.encode()) <= 100 and not {"/", "\\"} & set(name)

@@ -6,7 +6,7 @@ from pydantic import Field, JsonValue, NonNegativeInt
 
 from fedq_protos.data import Layout, ReadOptions
 from fedq_protos.names import POOL, Blob, Code
-from fedq_protos.wire import Message
+from fedq_protos.wire import Message, added
 
 
 class Uploaded(Message):
@@ -52,6 +52,8 @@ class FlowerData(Message):
 class Shard(Message):
     source: Annotated[Uploaded | FromFactory | AtSite | FlowerData, Field(discriminator="kind")]
     rows: NonNegativeInt
+    # The client whose own held-out rows these are.
+    owner: str | None = added(None)
 
     @property
     def site(self) -> str:

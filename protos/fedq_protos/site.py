@@ -84,6 +84,13 @@ class SiteDataset(Source):
                 "clients' sizes leave the site, and with this `partition` they count its labels; "
                 "under a `privacy_limit` it must be iid"
             )
+        if self.privacy_limit and (reason := next(self.privacy_objections(self.reading), None)):
+            raise ValueError(f"under a `privacy_limit`, {reason}")
+        if self.privacy_limit and self.missing == "drop":
+            raise ValueError(
+                'under a `privacy_limit`, missing = "drop" would let a job count the missing cells '
+                "by the sizes that leave the site; remove those rows from the file"
+            )
         return self
 
 

@@ -1,6 +1,7 @@
 """Where examples come from and how they are divided, in a job file and in a site's alike."""
 
 import os.path
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import (
@@ -68,25 +69,51 @@ class KLabels(Settings):
     k: PositiveInt = 2
 
 
+class ByColumn(Settings):
+    name: Literal["by_column"] = "by_column"
+    column: str
+
+
 Partition = Annotated[Iid | Dirichlet | KLabels, Field(discriminator="name"), named("iid")]
+# Only a table has columns to go by.
+SourcePartition = Annotated[
+    Iid | Dirichlet | KLabels | ByColumn, Field(discriminator="name"), named("iid")
+]
+# One for all clients, or one for each.
+HeldOut = Annotated[
+    Annotated[Location, Tag("one")] | Annotated[list[Location], Tag("each")],
+    Discriminator(lambda given: "each" if isinstance(given, list) else "one"),
+]
 
 
 class Source(ReadOptions):
     train: Annotated[list[Location], LISTED] = Field(default_factory=list)
-    test: Location | None = None
-    validation: Location | None = None
+    test: HeldOut | None = None
+    validation: HeldOut | None = None
     factory: Importable | None = None
     args: dict[str, JsonValue] = Field(default_factory=dict)
     loader_workers: NonNegativeInt = 0
     clients: PositiveInt | None = None
-    partition: Partition | None = None
+    partition: SourcePartition | None = None
     tokenizer: HubNameOrFolder | None = added(None)
 
     @property
     def files(self) -> dict[str, list[Location]]:
         """By split."""
-        held_out = {split: [path] for split in HELD_OUT if (path := getattr(self, split))}
-        return ({"train": self.train} if self.train else {}) | held_out
+        given = {split: getattr(self, split) for split in ("train", *HELD_OUT)}
+        return {k: v if isinstance(v, list) else [v] for k, v in given.items() if v}
+
+    @property
+    def keys_by_client(self) -> list[str]:
+        """Those that give each client held-out rows of its own."""
+        lists = [f"the list in `{k}`" for k in HELD_OUT if isinstance(getattr(self, k), list)]
+        return lists + ["`holdout`"] * bool(self.holdout)
+
+    def privacy_objections(self, reading: ReadOptions) -> Iterator[str]:
+        """`reading` is its own, with any keys that a job has added."""
+        yield from reading.preparation.keys_that_measure
+        for key in self.model_copy(update={"holdout": reading.holdout}).keys_by_client:
+            yield f"{key} would score each client's own records; give one file for each split"
 
     @property
     def finds_mask_values(self) -> bool:
@@ -105,7 +132,7 @@ class Source(ReadOptions):
             raise ValueError(
                 f"a list of {files} files is one client each; remove `clients` and `partition`"
             )
-        if self.partition and not self.clients:
+        if self.partition and not (self.clients or isinstance(self.partition, ByColumn)):
             raise ValueError("`partition` needs `clients`, the number of parts")
         if (self.args or self.loader_workers) and not self.factory:
             raise ValueError("`args` and `loader_workers` need `factory`")

@@ -7,6 +7,8 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
 from fedq_protos.data import Layout, Normalisation, ReadOptions, TextFields, TextTask
 from fedq_protos.forms import PolicyReport, RecipeForm
 from fedq_protos.privacy import Balance, PlannedRelease
+from fedq_protos.statistics import Statistics
+from fedq_protos.tables import Preparation
 from fedq_protos.tasks import Request
 from fedq_protos.wire import Message, added
 
@@ -23,6 +25,8 @@ class Survey(Request, wire_type="Survey"):
     layout: Layout | None = None
     # All that the run would release here, to ask whether the dataset can afford it.
     planned: list[PlannedRelease] = added([])
+    # It asks for all statistics, whichever the dataset's keys need.
+    describes: bool = added(False)
 
     @property
     def kind(self) -> str:
@@ -35,7 +39,7 @@ class Column(Message):
 
 
 class Profile(Message):
-    """A dataset's sizes and types, and none of its values."""
+    """A dataset's sizes and types, with statistics only where they are needed or asked for."""
 
     # By split, the size of each client's part.
     rows: dict[str, list[NonNegativeInt]]
@@ -48,6 +52,13 @@ class Profile(Message):
     # Its examples are text, so its tasks need a tokenizer.
     text: TextFields | None = added(None)
     task: TextTask | None = added(None)
+    preparation: Preparation = added(Preparation())
+    # Of all its clients' training rows.
+    statistics: Statistics | None = added(None)
+    # The held-out splits that have a part for each client.
+    by_client: list[str] = added([])
+    # Columns whose values are too large to train on as they are.
+    unscaled: list[str] = added([])
 
 
 class SurveyOutcome(Message):

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 import fedq
 from fedq._api.model_formats import export_model
 from fedq_common.data import readers
-from fedq_common.data.splits import ShardData
+from fedq_common.data.shard_data import ShardData
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput
 from fedq_protos.data import Layout, ReadOptions

@@ -73,7 +73,9 @@ class _Archive(ABC):
     def _roles(self, reading: ReadOptions) -> dict[str, str]:
         """The name of the array for each column."""
         is_unlabelled = self.names() and len(input_columns(self.names())) == len(self.names())
-        others = {} if is_unlabelled and not reading.label else {TARGET: reading.label or TARGET}
+        others = (
+            {} if is_unlabelled and not reading.label else {TARGET: reading.only_label or TARGET}
+        )
         if reading.sample_weight:
             others[WEIGHT] = reading.sample_weight
         for name in others.values():
@@ -86,7 +88,7 @@ class _Archive(ABC):
         return noted(InvalidInput(complaint), f"It has: {', '.join(self.names()) or 'none'}")
 
     def _inputs(self, reading: ReadOptions) -> dict[str, str]:
-        others = reading.label, reading.sample_weight
+        others = reading.only_label, reading.sample_weight
         if not (inputs := [name for name in input_columns(self.names()) if name not in others]):
             raise self._lacks(INPUT)
         numbered = [name for name in inputs if name[2:].isdigit()]

@@ -5,18 +5,23 @@ import gzip
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice, pairwise
-from typing import IO, ClassVar, NamedTuple
+from functools import partial
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from typing import ClassVar, NamedTuple
 
 import duckdb
 
+from fedq_common.data.column_names import Header
+from fedq_common.data.database import Block, blocks_of, database
+from fedq_common.data.decoding import codec_for
+from fedq_common.data.headers import HEAD_LINES, check_above, header_among
 from fedq_common.data.labels import is_like_a_number, noted, tidy
-from fedq_common.data.tabular import Block, Tabular, blocks_of
+from fedq_common.data.tabular import Tabular
 from fedq_common.errors import InvalidInput
 from fedq_protos.data import ReadOptions
 
 _SEPARATORS = ",;\t|"
-_HEAD_LINES = 100
 _MAX_LINE = 2_000_000  # DuckDB's own limit.
 _BATCH_ROWS = 2048
 _MAX_REJECTS = 100_000
@@ -25,19 +30,20 @@ _NOT_BLANK = re.compile(r"[^\s,;|]")
 # Every cell stays text, and nothing is sniffed. The parallel scanner guesses where rows start, and
 # is misled by line breaks within quotes.
 _SCAN = f"""
-    read_csv($path, compression = $compression, delim = $separator, skip = $skip,
+    read_csv($path, compression = 'none', delim = $separator, skip = $skip,
         columns = $columns, auto_detect = false, header = false, quote = '"', escape = '"',
         nullstr = chr(10), allow_quoted_nulls = false, strict_mode = true, parallel = false,
         hive_partitioning = false, store_rejects = true, rejects_limit = {_MAX_REJECTS},
         buffer_size = {2 * _MAX_LINE})
 """
 _RAGGED = "does not have as many cells as the header"
+_TOO_LONG = f"is longer than the limit of {_MAX_LINE:,} bytes"
+_NAME_COLUMNS = "if it has no header, name its columns in `columns`"
 _CAUSES = {
     "MISSING COLUMNS": "has fewer cells than the header",
     "TOO MANY COLUMNS": "has more cells than the header, or a quotation mark that is not closed",
     "UNQUOTED VALUE": "has a quotation mark that is not closed where its cell ends",
-    "INVALID ENCODING": 'is not UTF-8; save the file as UTF-8 (in Excel, "CSV UTF-8")',
-    "LINE SIZE OVER MAXIMUM": f"is longer than {_MAX_LINE:,} bytes",
+    "LINE SIZE OVER MAXIMUM": _TOO_LONG,
 }
 
 
@@ -46,6 +52,13 @@ class _Header(NamedTuple):
     above: list[list[str]]
     names: list[str]
     below: list[list[str]]
+    # Or else the file has none, and `below` begins with its first example.
+    is_written: bool
+
+    @property
+    def lines(self) -> int:
+        """Those before the first example."""
+        return len(self.above) + self.is_written
 
 
 class Delimited(Tabular):
@@ -61,90 +74,81 @@ class Delimited(Tabular):
         return self._find_header(reading).separator != ";"
 
     def blocks(self, reading: ReadOptions, positions: list[int]) -> Iterator[Block]:
-        header, label = self._find_header(reading), tidy(self.label(reading))
-        columns = [f"c{position}" for position in range(len(header.names))]
-        chosen = [columns[position] for position in (header.names.index(label), *positions)]
+        header = self._find_header(reading)
+        place = Header(str(self.path), header.names).position(self.known_column(reading))
+        columns, known = [f"c{each}" for each in range(len(header.names))], header.names[place]
+        chosen = [columns[position] for position in (place, *positions)]
         is_filled = f"regexp_matches(concat({', '.join(columns)}), '\\S')"
-        rows = 0
-        with self.database() as (connection, alias):
+        classes = chain(reading.classes or [], *(reading.spellings or {}).values())
+        rows, is_a_class = 0, known in classes
+        with database(self.path, self.kind, self._lines(reading)) as (connection, alias):
             connection.execute(f"SET memory_limit = '{_memory_for(header)} bytes'")
             result = connection.execute(
                 f"SELECT {', '.join(chosen)} FROM {_SCAN} WHERE {is_filled}",
                 {
                     "path": alias,
-                    "compression": "gzip" if self._is_packed else "none",
                     "separator": header.separator,
                     "skip": len(header.above),
                     "columns": dict.fromkeys(columns, "VARCHAR"),
                 },
             )
-            if tidy((result.fetchone() or [""])[0]) != label:
+            if header.is_written and tidy((result.fetchone() or [""])[0]) != known:
                 raise InvalidInput(f"{self.path} has a stray quotation mark in or above its header")
-            for labels, *block in blocks_of(result):
-                if label in map(tidy, set(labels)) and label not in (reading.classes or []):
+            for cells, *block in blocks_of(result):
+                if known in map(tidy, set(cells)) and not is_a_class:
                     raise InvalidInput(
-                        f"{self.path}: the column {label!r} holds its own name, so the header is "
+                        f"{self.path}: the column {known!r} holds its own name, so the header is "
                         "repeated or missing; if that is a class, list the classes in `classes`"
                     )
-                rows += len(labels)
+                rows += len(cells)
                 yield block
             self._check_rejects(connection)
-        self._check_count(header, rows)
+            self._check_count(Path(alias), header, rows)
 
-    def explain(self, error: duckdb.Error) -> str:
-        if "state machine" in str(error):
-            return "it mixes kinds of line ending, or has stray quotation marks"
-        return super().explain(error)
-
-    @property
-    def _is_packed(self) -> bool:
-        return self.path.suffix.lower() == ".gz"
+    def _lines(self, reading: ReadOptions) -> Iterator[str]:
+        """Each with a line feed, whatever it ended with."""
+        opener = gzip.open if self.path.suffix.lower() == ".gz" else open
+        with opener(self.path, "rt", encoding=codec_for(reading.encoding)) as file:
+            for number, line in enumerate(iter(partial(file.readline, _MAX_LINE), ""), 1):
+                if len(line) == _MAX_LINE:
+                    raise InvalidInput(f"{self.path}: line {number} {_TOO_LONG}")
+                yield line
 
     def _find_header(self, reading: ReadOptions) -> _Header:
         """The first line in which some separator sets the label's name apart."""
-        label, lines = tidy(self.label(reading)), self._head()
+        known, lines = tidy(self.known_column(reading)), self._head(reading)
         found = [
-            _Header(separator, records[:row], names, records[row + 1 :])
-            for separator in _SEPARATORS
-            for records in [_records(lines, separator)]
-            for row, names in enumerate(records)
-            if label in names and sum(map(bool, names)) > 1
+            _Header(
+                each, records[: its.place], its.names, records[its.first_example :], its.is_written
+            )
+            for each in _SEPARATORS
+            for records in [_records(lines, each)]
+            if (its := header_among(records, known, reading, is_labelled=self.is_labelled))
         ]
         header = min(found, key=lambda each: (len(each.above), -len(each.names)), default=None)
-        if header is None or (reading.features is None and _is_a_record(header.names)):
-            if header:
-                hint = "if columns are named by numbers, list them in `features`"
-            elif label not in (text := "".join(lines)) and label.casefold() in text.casefold():
-                hint = "the file has that name in another case"
-            else:
-                hint = "names are separated by commas, semicolons, tabs or bars"
-            complaint = f"{self.path} has no header with the column {label!r} and others; {hint}"
-            raise noted(InvalidInput(complaint), f"It starts with {lines[:3]}")
-        self._check_neighbours(header)
-        return header
+        if header and (reading.features or reading.columns or not _is_a_record(header.names)):
+            self._check_neighbours(header)
+            return header
+        complaint = f"{self.path} has no header with the column {known!r} and others"
+        if header:
+            hint = f"if columns are named by numbers, list them in `features`; {_NAME_COLUMNS}"
+        elif reading.columns:
+            hint = f"nor do its lines have the {len(reading.columns)} cells that `columns` names"
+        else:
+            hint = f"names are separated by commas, semicolons, tabs or bars; {_NAME_COLUMNS}"
+        raise noted(InvalidInput(f"{complaint}; {hint}"), f"It starts with {lines[:3]}")
 
-    def _open(self) -> IO[str]:
-        opener = gzip.open if self._is_packed else open
-        return opener(self.path, "rt", encoding="utf-8-sig")
-
-    def _head(self) -> list[str]:
-        with self._open() as file:
-            lines = [file.readline(_MAX_LINE) for _ in range(_HEAD_LINES)]
-        if not lines[0]:
+    def _head(self, reading: ReadOptions) -> list[str]:
+        if not (lines := list(islice(self._lines(reading), HEAD_LINES))):
             raise InvalidInput(f"{self.path} is empty")
         if any("\0" in line for line in lines):
             raise UnicodeError
-        return [line for line in lines if line]
+        return lines
 
     def _check_neighbours(self, header: _Header) -> None:
-        for line, cells in enumerate(header.above, 1):
-            is_full = len(cells) == len(header.names) and 2 * sum(map(bool, cells)) > len(cells)
-            if is_full and any(map(is_like_a_number, cells)):
-                raise InvalidInput(
-                    f"{self.path}: line {line} looks like an example, but lies above the header"
-                )
+        check_above(self.path, header.above, header.names)
         # DuckDB would gather a complaint about every line of such a file before it returned.
-        for line, cells in enumerate(header.below[:-1], len(header.above) + 2):
+        for line, cells in enumerate(header.below[:-1], header.lines + 1):
             if any(cells):
                 if len(cells) != len(header.names):
                     raise InvalidInput(f"{self.path}: line {line} {_RAGGED}")
@@ -166,13 +170,13 @@ class Delimited(Tabular):
             cause = _CAUSES.get(kind, "cannot be parsed")
             raise noted(InvalidInput(f"{self.path}: line {line} {cause}"), text.strip())
 
-    def _check_count(self, header: _Header, parsed: int) -> None:
-        """DuckDB silently stops at a quote that is never closed, and skips gzip's checksum."""
-        with self._open() as file:
+    def _check_count(self, copy: Path, header: _Header, parsed: int) -> None:
+        """DuckDB silently stops at a quote that is never closed."""
+        with copy.open(encoding="utf-8") as file:
             records = csv.reader(file, delimiter=header.separator, skipinitialspace=True)
-            counted, line = 0, len(header.above) + 2
+            counted, line = 0, header.lines + 1
             try:
-                for cells in islice(records, len(header.above) + 1, None):
+                for cells in islice(records, header.lines, None):
                     counted += any(map(_NOT_BLANK.search, cells))
                     if counted > parsed:
                         break

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fedq_common.data.decoding import NAME_THE_ENCODING, codec_for
 from fedq_common.data.labels import noted
 from fedq_common.errors import InvalidInput
 
@@ -35,9 +36,9 @@ class Row(NamedTuple):
         return value
 
 
-def rows_of(path: Path) -> Iterator[Row]:
+def rows_of(path: Path, encoding: str | None = None) -> Iterator[Row]:
     """Blank lines are skipped."""
-    with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+    with path.open(encoding=codec_for(encoding), errors="surrogateescape") as file:
         lines = iter(lambda: file.readline(MAX_LINE_CHARACTERS), "")
         for number, line in enumerate(lines, 1):
             if line.strip():
@@ -51,7 +52,7 @@ def _parsed(line: str, row: Row) -> dict[str, Any]:
     try:
         fields = json.loads(line.encode().decode())
     except UnicodeError:
-        raise row.complaint("it is not UTF-8; save the file as UTF-8") from None
+        raise row.complaint(f"it is not UTF-8; {NAME_THE_ENCODING}") from None
     except (ValueError, RecursionError) as error:
         cause = "it is not valid JSON; each line must be one whole object"
         raise noted(row.complaint(cause), str(error)) from None

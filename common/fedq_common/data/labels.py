@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from decimal import Decimal
 
 import numpy as np
@@ -13,7 +13,8 @@ from fedq_common.errors import InvalidInput
 MAX_CLASSES = 30_000
 
 _TRUTHS = ["false", "true"]
-_MISSING = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "."}
+MISSING_MARKS = {"na", "n/a", "#n/a", "nan", "null", "?", "-", "."}
+_DROP = 'in a table, missing = "drop" leaves such rows out'
 _INVISIBLE = str.maketrans("", "", "\u200b\ufeff")
 _PLAIN_NUMBER = re.compile(r"[-+]?\d+([.,]\d*)?")
 # Wider than what can be read as a number, so that "$1,200" is refused and not made a class.
@@ -37,7 +38,11 @@ def gist(label: str) -> str:
 
 
 def is_missing(text: str) -> bool:
-    return tidy(text).lower() in _MISSING
+    return tidy(text).lower() in MISSING_MARKS
+
+
+def is_gap(text: str) -> bool:
+    return not tidy(text) or is_missing(text)
 
 
 def is_like_a_number(text: str) -> bool:
@@ -47,36 +52,57 @@ def is_like_a_number(text: str) -> bool:
 class Classes:
     """Finds labels in an agreed list. The label 3.0 is found as "3"."""
 
-    def __init__(self, names: Sequence[str], complain: Complain) -> None:
-        self._complain = complain
+    def __init__(
+        self,
+        names: Sequence[str],
+        complain: Complain,
+        spellings: Mapping[str, Sequence[str]] | None = None,
+        *,
+        allows_gaps: bool = False,
+    ) -> None:
+        """A class is also found by its `spellings`. With `allows_gaps`, a missing label is -1."""
+        self._complain, self._allows_gaps = complain, allows_gaps
+        if len(set(map(tidy, names))) < len(names):
+            raise InvalidInput("`classes` lists the same class twice")
         self._by_text = {tidy(name): index for index, name in enumerate(names)}
         self._by_value = {_value(name): index for name, index in self._by_text.items()}
+        spelled: dict[object, int] = {}
+        for index, name in enumerate(names):
+            for text in map(tidy, (spellings or {}).get(name, [])):
+                value = _value(text)
+                if spelled.setdefault(text if value is None else value, index) != index:
+                    raise InvalidInput(f"`classes` gives the label {text!r} to two classes")
+                self._by_text[text] = self._by_value[value] = index
         self._by_value.pop(None, None)
-        if len(self._by_text) < len(names):
-            raise InvalidInput("`classes` lists the same class twice")
 
     def indices(self, labels: Sequence[str], first_row: int = 0) -> Array:
         found = {}
         for label in dict.fromkeys(labels):
             text = tidy(label)
-            found[label] = self._by_text.get(text, self._by_value.get(_value(text)))
+            gap = -1 if self._allows_gaps and is_gap(text) else None
+            found[label] = self._by_text.get(text, self._by_value.get(_value(text), gap))
             if found[label] is None:
-                cause = "a label that `classes` does not list" if text else "no label"
+                cause = "a label that `classes` does not list" if text else f"no label; {_DROP}"
                 raise noted(self._complain(first_row + labels.index(label), cause), repr(label))
         return np.array([found[label] for label in labels], np.int64)
 
 
 def classes_in(
-    parts: Iterable[Sequence[str]], listed: list[str] | None, complain: Complain
+    parts: Iterable[Sequence[str]],
+    listed: list[str] | None,
+    complain: Complain,
+    spellings: Mapping[str, Sequence[str]] | None = None,
+    *,
+    allows_gaps: bool = False,
 ) -> list[str] | None:
     """The sorted classes among these labels, or None if they are numbers and none are listed."""
     if listed is None:
-        return _discover(parts, complain)
-    classes, present, row = Classes(listed, complain), set(), 0
+        return _discover(parts, complain, allows_gaps)
+    classes, present, row = Classes(listed, complain, spellings, allows_gaps=allows_gaps), set(), 0
     for labels in parts:
         present.update(classes.indices(labels, row).tolist())
         row += len(labels)
-    return sorted(listed[index] for index in present)
+    return sorted(listed[index] for index in present - {-1})
 
 
 def noted(error: InvalidInput, detail: str) -> InvalidInput:
@@ -85,11 +111,15 @@ def noted(error: InvalidInput, detail: str) -> InvalidInput:
     return error
 
 
-def _discover(parts: Iterable[Sequence[str]], complain: Complain) -> list[str] | None:
+def _discover(
+    parts: Iterable[Sequence[str]], complain: Complain, allows_gaps: bool
+) -> list[str] | None:
     names: set[str] = set()
     are_numbers, row = None, 0
     for labels in parts:
         for label in dict.fromkeys(labels):
+            if allows_gaps and is_gap(label):
+                continue
             text = tidy(label)
             is_number = is_like_a_number(text)
             are_numbers = is_number if are_numbers is None else are_numbers
@@ -106,9 +136,9 @@ def _discover(parts: Iterable[Sequence[str]], complain: Complain) -> list[str] |
 
 def _objection(label: str, is_other_kind: bool, classes: int) -> str | None:
     if not label:
-        return "no label"
+        return f"no label; {_DROP}"
     if is_missing(label):
-        return "a mark for a missing label; if it is a class, list the classes in `classes`"
+        return f"a mark for a missing label; {_DROP}, or if it is a class, list it in `classes`"
     if is_other_kind:
         return "a mix of numbers and text; if all are classes, list them in `classes`"
     if classes > MAX_CLASSES:

@@ -3,16 +3,29 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from fedq_common.data.column_names import ColumnNames
 from fedq_common.data.labels import gist
 from fedq_common.data.numbering import common_numbering
 from fedq_common.errors import InvalidInput
 from fedq_protos.data import Layout, ReadOptions
+from fedq_protos.settings import unknown
 
 
 def agree(layouts: Mapping[str, Layout], reading: ReadOptions) -> Layout:
     """`layouts` is keyed by what messages should call each source."""
     common_numbering({name: own.numbering for name, own in layouts.items()})
-    return Layout(features=_features(layouts, reading), classes=_classes(layouts, reading))
+    return Layout(
+        features=_features(layouts, reading),
+        classes=_classes(layouts, reading),
+        id=next((own.id for own in layouts.values() if own.id), None),
+        dropped=sorted({name for own in layouts.values() for name in own.dropped}),
+    )
+
+
+def require_dropped(layout: Layout, reading: ReadOptions) -> None:
+    """Some tables may lack a column of `drop`. If all do, a misspelt one is still a feature."""
+    for name in (name for name in reading.drop or [] if name not in layout.dropped):
+        raise InvalidInput(f"`drop`: {unknown('column', name, layout.features or [])}")
 
 
 def _features(layouts: Mapping[str, Layout], reading: ReadOptions) -> list[str] | None:
@@ -25,12 +38,12 @@ def _features(layouts: Mapping[str, Layout], reading: ReadOptions) -> list[str] 
     else:
         return None
     for source, own in tables.items():
-        if missing := _outside(agreed, own):
+        if missing := _outside(agreed, ColumnNames(own)):
             raise InvalidInput(f"{source} lacks the column {missing}, which {origin}")
-        if reading.features is None and (extra := _outside(own, agreed)):
+        if reading.features is None and (extra := _outside(own, ColumnNames(agreed))):
             raise InvalidInput(
                 f"{source} has the column {extra}, which {next(iter(tables))} lacks; "
-                "list the columns to use in `features`"
+                "list it in `drop`, or the columns to use in `features`"
             )
     return agreed
 
@@ -40,7 +53,7 @@ def _classes(layouts: Mapping[str, Layout], reading: ReadOptions) -> list[str] |
     named = {source: own.classes for source, own in layouts.items() if own.classes}
     if reading.classes is not None:
         for source, own in named.items():
-            if strays := _outside(own, reading.classes):
+            if strays := _outside(own, set(reading.classes)):
                 raise InvalidInput(f"{source} has the class {strays}, which `classes` lacks")
         return reading.classes
     if not named:
@@ -63,9 +76,8 @@ def _classes(layouts: Mapping[str, Layout], reading: ReadOptions) -> list[str] |
     return next(orders, sorted(holders))
 
 
-def _outside(names: list[str], others: list[str]) -> str:
-    """The names that the others lack, in words, or an empty string."""
-    known = set(others)
+def _outside(names: list[str], known: ColumnNames | set[str]) -> str:
+    """The names that are not known, in words, or an empty string."""
     strays = [name for name in names if name not in known]
     more = f" (and {len(strays) - 1} more)" if len(strays) > 1 else ""
     return f"{strays[0]!r:.80}{more}" if strays else ""

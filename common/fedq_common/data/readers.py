@@ -14,14 +14,18 @@ from pathlib import Path
 
 from fedq_common.data.archives import Npz, Safetensors
 from fedq_common.data.columns import input_columns
+from fedq_common.data.decoding import NAME_THE_ENCODING
 from fedq_common.data.delimited import Delimited
+from fedq_common.data.excel import Excel
 from fedq_common.data.idx import IMAGES_NAME, Idx
 from fedq_common.data.images import ImageFolder
 from fedq_common.data.labels import noted
 from fedq_common.data.masks import MaskedImages
 from fedq_common.data.parquet import Parquet
+from fedq_common.data.records import Records
 from fedq_common.data.source import Source
 from fedq_common.data.table import Table
+from fedq_common.data.tabular import Tabular
 from fedq_common.data.text import TextRows
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput, one_line
@@ -30,16 +34,44 @@ from fedq_protos.sources import ImagesAndMasks
 
 Place = Path | str | ImagesAndMasks
 
+_TABLE_FORMATS = {
+    **dict.fromkeys((".csv", ".tsv", ".csv.gz", ".tsv.gz"), "csv"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "xlsx"),
+}
+
 
 def files_of(path: Place, split: str) -> list[Path]:
     """Every file that `path` stands for, in a stable order."""
+    if Path(path).is_file() and not IMAGES_NAME.search(Path(path).name):
+        return [Path(path)]
     with _opened(path, split, ReadOptions()) as source:
         return source.files()
 
 
-def is_table(path: Place, split: str) -> bool:
-    with _opened(path, split, ReadOptions()) as source:
-        return isinstance(source, Delimited | Parquet)
+def format_of(path: Place) -> str | None:
+    """That of a table, by its name."""
+    name = Path(path).name.lower()
+    return next((its for suffix, its in _TABLE_FORMATS.items() if name.endswith(suffix)), None)
+
+
+def is_table(path: Place, split: str, reading: ReadOptions) -> bool:
+    with _opened(path, split, reading) as source:
+        return isinstance(source, Tabular)
+
+
+@contextmanager
+def table_at(path: Place, split: str, reading: ReadOptions) -> Iterator[Tabular]:
+    with _opened(path, split, reading) as source:
+        assert isinstance(source, Tabular)
+        yield source
+
+
+def ids_in(path: Place, split: str, reading: ReadOptions, layout: Layout) -> Iterator[str] | None:
+    """Of every row. None unless it is a table with the column that `reading` names as `id`."""
+    with _opened(path, split, reading) as source:
+        return source.ids(reading, layout) if isinstance(source, Tabular) else None
 
 
 def inspect(path: Place, split: str, reading: ReadOptions) -> Layout:
@@ -69,14 +101,14 @@ def _opened(
     path: Place, split: str, reading: ReadOptions, tokenizer: Tokenizer | None = None
 ) -> Iterator[Source]:
     try:
-        source = _source_at(path, split, tokenizer)
-        for key in (*source.foreign_keys, *(() if isinstance(source, TextRows) else ("text",))):
-            if getattr(reading, key) is not None:
-                raise InvalidInput(f"{path}: `{key}` does not apply to {source.kind}")
+        source = _source_at(path, split, reading, tokenizer)
+        for key in _foreign_keys(source, reading):
+            raise InvalidInput(f"{path}: `{key}` does not apply to {source.kind}")
         yield source
     except UnicodeError:
+        encoding = reading.encoding or "UTF-8"
         raise InvalidInput(
-            f'{path} holds text that is not UTF-8; save it as UTF-8 (in Excel, "CSV UTF-8")'
+            f"{path} holds text that is not {encoding}; {NAME_THE_ENCODING}"
         ) from None
     except (
         EOFError,
@@ -94,7 +126,16 @@ def _opened(
         raise InvalidInput(f"cannot read {path}: {error}") from error
 
 
-def _source_at(place: Place, split: str, tokenizer: Tokenizer | None) -> Source:
+def _foreign_keys(source: Source, reading: ReadOptions) -> list[str]:
+    keys = [*source.foreign_keys, *["text"] * (not isinstance(source, TextRows))]
+    keys += [] if isinstance(source, Tabular | TextRows) else ["format", "encoding"]
+    used = [key for key in keys if getattr(reading, key) is not None]
+    return used + ([] if isinstance(source, Tabular) else reading.table_keys)
+
+
+def _source_at(
+    place: Place, split: str, reading: ReadOptions, tokenizer: Tokenizer | None
+) -> Source:
     if isinstance(place, ImagesAndMasks):
         return MaskedImages(place)
     if (path := Path(place)).is_dir():
@@ -102,22 +143,28 @@ def _source_at(place: Place, split: str, tokenizer: Tokenizer | None) -> Source:
         return Idx(path, split) if holds_idx else ImageFolder(path, split)
     if not path.is_file():
         raise InvalidInput(f"{path} does not exist")
+    match reading.format or format_of(path):
+        case "csv" | "tsv":
+            return Delimited(path, split != PREDICT)
+        case "parquet":
+            return Parquet(path, split != PREDICT)
+        case "xlsx":
+            return Excel(path, split != PREDICT)
+        case "jsonl" if reading.text:
+            return TextRows(path, tokenizer)
+        case "jsonl":
+            return Records(path, split != PREDICT, reading.encoding)
     name = path.name.lower()
     if name.endswith(".npz"):
         return Npz(path)
     if name.endswith(".safetensors"):
         return Safetensors(path)
-    if name.removesuffix(".gz").endswith((".csv", ".tsv")):
-        return Delimited(path)
-    if name.endswith((".parquet", ".pq")):
-        return Parquet(path)
-    if name.endswith((".jsonl", ".ndjson")):
-        return TextRows(path, tokenizer)
     if IMAGES_NAME.search(path.name):
         return Idx(path, split)
     raise InvalidInput(
         f"{path} is in no format that fedq reads: .npz, .safetensors, .csv, .tsv, .parquet, "
-        ".jsonl, IDX images named like train-images-idx3-ubyte.gz, or a folder of images"
+        ".jsonl, .xlsx, IDX images named like train-images-idx3-ubyte.gz, or a folder of images; "
+        'if it is a table under another name, say so, as in format = "csv"'
     )
 
 

@@ -1,89 +1,24 @@
 """A source's examples, opened and divided among its clients: at a coordinator or at a site."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
-from torch.utils.data import Dataset
 
 from fedq_common import code
 from fedq_common.data import datasets, readers
+from fedq_common.data.division import divided
 from fedq_common.data.layout import agree
 from fedq_common.data.numbering import Numbering, common_numbering, numbering_of
-from fedq_common.data.padding import is_shape_column, items_in, trimmed
-from fedq_common.data.partitions import Rows, partition
-from fedq_common.data.structure import Structure
+from fedq_common.data.preparation import prepared
+from fedq_common.data.shard_data import ShardData
+from fedq_common.data.statistics import statistics_of, unscaled_columns
 from fedq_common.data.table import Table
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput, users_code
-from fedq_common.tensors import Tensors
-from fedq_protos.data import Layout, ReadOptions
-from fedq_protos.sources import Iid, Source
-
-# For each batch, the seed of its random transforms and its rows.
-BatchPlan = Sequence[tuple[int, Rows]]
-
-
-@dataclass(frozen=True)
-class ShardData:
-    """One client's examples, or held-out ones: all of a table or Dataset, or the picked rows."""
-
-    name: str
-    whole: Table | Dataset[Any]
-    part: int = 0  # which of the split's files or Datasets `whole` is
-    picks: Rows | None = None
-    loader_workers: int = 0
-    collate: datasets.Collate = None
-
-    @property
-    def rows(self) -> int:
-        if self.picks is not None:
-            return len(self.picks)
-        return self.whole.rows if isinstance(self.whole, Table) else len(self.whole)  # type: ignore[arg-type]
-
-    @property
-    def divide_by(self) -> float:
-        return self.whole.divide_by if isinstance(self.whole, Table) else 1.0
-
-    @property
-    def joins_rows(self) -> bool:
-        """Whether an example's shape or values may depend on the others in its batch."""
-        if not isinstance(self.whole, Table):
-            return bool(self.collate)
-        return callable(self.collate) or any(map(is_shape_column, self.whole.columns))
-
-    def structure(self) -> Structure:
-        """Of its batches. None if they are as a file holds them."""
-        if not isinstance(self.whole, Table):
-            return datasets.first_batch(self.whole, self.collate).structure
-        if callable(self.collate):
-            items = items_in(self.whole.take(slice(1)), self.whole.structure)
-            return datasets.collated(items, self.collate, 0).structure
-        return self.whole.structure
-
-    def batches(self, plan: BatchPlan) -> Iterator[Tensors]:
-        if self.picks is not None:
-            plan = [(seed, self.picks[rows]) for seed, rows in plan]
-        if isinstance(self.whole, Table):
-            yield from (self._joined(self.whole, rows, seed) for seed, rows in plan)
-        else:
-            listed = [(seed, rows.tolist()) for seed, rows in plan]
-            workers = self.loader_workers if len(plan) > 1 else 0
-            yield from datasets.load_batches(self.whole, listed, workers, self.collate)
-
-    def _joined(self, table: Table, rows: Rows, seed: int) -> Tensors:
-        if not callable(self.collate):
-            return trimmed(table.take(rows))
-        items = items_in(table.take(rows), table.structure)
-        return datasets.as_tensors(datasets.collated(items, self.collate, seed))
-
-    def take(self, rows: Sequence[int] | Rows) -> Tensors:
-        (batch,) = self.batches([(0, np.asarray(rows, np.intp))])
-        return batch
+from fedq_protos.data import PREDICT, Layout, ReadOptions
+from fedq_protos.sources import ByColumn, Source
+from fedq_protos.statistics import Statistics
 
 
 @dataclass(frozen=True)
@@ -98,6 +33,32 @@ class DatasetSplits:
     def parts(self) -> list[ShardData]:
         """Those that are not empty."""
         return [each for parts in self.by_name.values() for each in parts if each.rows]
+
+    def statistics(self, *, in_full: bool) -> list[Statistics]:
+        """Of each client, before its tables are prepared."""
+        return [
+            statistics_of(each, self.reading.labels, self.layout.classes, in_full=in_full)
+            for each in self.by_name.get("train", [])
+        ]
+
+    def unscaled_columns(self) -> list[str]:
+        clients = {id(each.whole): each for each in self.by_name.get("train", []) if each.rows}
+        return [
+            *dict.fromkeys(name for each in clients.values() for name in unscaled_columns(each))
+        ]
+
+    def prepared(self, layout: Layout, scratch: Path) -> "DatasetSplits":
+        wholes = {id(each.whole): each.whole for parts in self.by_name.values() for each in parts}
+        tables = {
+            key: prepared(whole, layout, self.reading.preparation, scratch)
+            for key, whole in wholes.items()
+            if isinstance(whole, Table)
+        }
+        by_name = {
+            split: [replace(each, whole=tables.get(id(each.whole), each.whole)) for each in parts]
+            for split, parts in self.by_name.items()
+        }
+        return replace(self, by_name=by_name, layout=layout if tables else self.layout)
 
     @property
     def divide_by(self) -> float:
@@ -132,26 +93,31 @@ def open_splits(
     layout: Layout | None = None,
     tokenizer: Tokenizer | None = None,
 ) -> DatasetSplits:
-    """Without a layout that was agreed with other sites, the source's files agree on one."""
+    """Without a layout, the source's files agree on one, and tables are left to be `prepared`."""
     numbering: Numbering = {}
+    if isinstance(how := source.partition, ByColumn):
+        if not (source.train and readers.is_table(source.train[0], "train", reading)):
+            raise InvalidInput("a by_column partition needs a table as `train`")
+        reading = reading.model_copy(update={"drop": [*(reading.drop or []), how.column]})
     if source.factory:
-        splits, layout = _from_factory(source, source.factory, seed), Layout()
+        splits, agreed = _from_factory(source, source.factory, seed), Layout()
         numbering = _numbering(splits)
     else:
-        splits, layout = _from_files(source, reading, scratch, layout, tokenizer)
+        splits, agreed = _from_files(source, reading, scratch, layout, tokenizer)
     collate = datasets.collate_of(reading.collate)
     splits = {
         name: [replace(each, collate=collate) for each in parts] for name, parts in splits.items()
     }
-    train = splits.get("train", [])
-    if len(train) == 1 and source.clients:
-        splits["train"] = _divide(train[0], source, source.clients, seed)
-    elif train and (source.partition or source.clients not in (None, len(train))):
-        raise InvalidInput(
-            f"{source.factory} returns {len(train)} datasets, one client each; "
-            "remove `clients` and `partition`"
-        )
-    return DatasetSplits(splits, layout, numbering, reading)
+    opened = DatasetSplits(divided(splits, source, reading, seed), agreed, numbering, reading)
+    return opened.prepared(layout, scratch) if layout else opened
+
+
+def with_gaps_allowed(source: Source, reading: ReadOptions) -> ReadOptions:
+    """For statistics, which are to show the missing cells that training would refuse."""
+    places = [(path, split) for split, paths in source.files.items() for path in paths]
+    if reading.missing == "drop" or not places or not readers.is_table(*places[0], reading):
+        return reading
+    return reading.model_copy(update={"missing": "mean"})
 
 
 def _from_files(
@@ -162,6 +128,7 @@ def _from_files(
     tokenizer: Tokenizer | None,
 ) -> tuple[dict[str, list[ShardData]], Layout]:
     files = [(split, path) for split, paths in source.files.items() for path in paths]
+    files = [(split, path) for split, path in files if split != PREDICT] or files
     agreed = layout or agree(
         {str(path): readers.inspect(path, split, reading) for split, path in files}, reading
     )
@@ -197,14 +164,3 @@ def _numbering(splits: dict[str, list[ShardData]]) -> Numbering:
             with users_code(f"cannot read the classes of {name}"):
                 numberings[name] = numbering_of(each.whole, name)
     return common_numbering(numberings)
-
-
-def _divide(shard_data: ShardData, source: Source, clients: int, seed: int) -> list[ShardData]:
-    how = source.partition or Iid()
-    labels: NDArray[Any] = np.arange(shard_data.rows)  # An IID split only counts them.
-    if isinstance(shard_data.whole, Table):
-        labels = labels if isinstance(how, Iid) else datasets.labels_in(shard_data.whole.columns)
-    elif not isinstance(how, Iid):
-        with users_code(f"cannot read the labels of {shard_data.name}"):
-            labels = datasets.labels_of(shard_data.whole)
-    return [replace(shard_data, picks=rows) for rows in partition(labels, clients, how, seed)]

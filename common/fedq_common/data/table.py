@@ -36,6 +36,16 @@ _LENGTH_BYTES = 8
 _NUMBERING, _STRUCTURE = "numbering", "structure"
 
 
+class RawFeatures(NamedTuple):
+    """What a table's inputs stand for before they are prepared. A missing number is NaN."""
+
+    names: list[str]
+    # A categorical column holds places in its list here, or a negative number for another value.
+    levels: dict[str, list[str]]
+    # For each row, unless no row may be dropped.
+    is_complete: Array | None
+
+
 class Table(NamedTuple):
     source: str
     columns: dict[str, Array]
@@ -44,6 +54,7 @@ class Table(NamedTuple):
     numbering: dict[str, int] | None = None
     # How its items nest their columns, unless that is as for a file.
     structure: JsonValue = None
+    raw: RawFeatures | None = None
 
     @property
     def rows(self) -> int:

@@ -89,8 +89,8 @@ class TextRows:
 
     def _labels(self, reading: ReadOptions) -> tuple[list[str], Complain]:
         labels, lines = [], []
-        for row in rows_of(self._path):
-            label = row.get(field := reading.label or _LABEL)
+        for row in rows_of(self._path, reading.encoding):
+            label = row.get(field := reading.only_label or _LABEL)
             if isinstance(label, float) and label.is_integer():  # As pandas may write them.
                 label = int(label)
             labels.append(
@@ -107,7 +107,7 @@ class TextRows:
         fields, cut, untaught, rows = self._fields(reading), 0, [], 0
         encoder = _Encoder(self._tokenizer.loaded, fields, reading) if self._tokenizer else None
         made_up = [[0] * made_up_length(column, reading) for column in (TOKENS, TARGET)]
-        for row in rows_of(self._path):
+        for row in rows_of(self._path, reading.encoding):
             content, rows = _content(row, fields), rows + 1
             tokens, labels = encoder.encode(row, content) if encoder else made_up
             cut += max(len(tokens), len(labels)) > fields.max_length

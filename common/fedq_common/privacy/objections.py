@@ -12,7 +12,7 @@ from fedq_common.strategies import strategy_named, takes_the_mean
 from fedq_protos.forms import Form, GraphForm
 from fedq_protos.job import Job
 from fedq_protos.model_spec import LIGHTNING
-from fedq_protos.sources import HELD_OUT
+from fedq_protos.sources import HELD_OUT, ByColumn
 
 MASKS_MUST_SAY = "one mask could change how all are read; set binary = true or false beside `masks`"
 _MAX_NAMED = 5
@@ -64,9 +64,13 @@ def job_objections(job: Job) -> Iterator[str]:
     for path in (path for path, count in trained.items() if count > 1):
         yield f"data.train lists {path.name} more than once, but each record is counted once"
     for split in HELD_OUT:
-        held_out = getattr(job.data, split)
-        if held_out and Path(held_out).resolve() in trained and not job.privacy.noises_metrics:
+        held_out = {Path(path).resolve() for path in job.data.files.get(split, [])}
+        if held_out & trained.keys() and not job.privacy.noises_metrics:
             yield f"data.{split} is also a training file, and its scores would have no noise"
+    if not job.data.sites:  # A site may give what the job leaves open, and answers for itself.
+        yield from job.data.privacy_objections(job.data.reading)
+    if isinstance(job.data.partition, ByColumn) and job.privacy.unit == "record":
+        yield 'a by_column partition names its clients after records; use unit = "client"'
     if job.model.flower:
         yield "a Flower client does its own training and weighing; remove model.flower"
     if job.train.loss.is_balanced:

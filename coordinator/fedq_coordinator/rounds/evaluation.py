@@ -1,6 +1,7 @@
 """Scoring the last commit on held-out data, by tasks on workers."""
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain
 from typing import NamedTuple
@@ -49,28 +50,39 @@ def is_due(run: StoredRun) -> bool:
 
 
 async def score(run: StoredRun, dispatcher: Dispatcher) -> Record:
-    """Each split's metrics over all its holders, and those of each private site."""
+    """Each split's metrics over all its holders, and those of each private site and each owner."""
     async with task_group() as group:
         scoring = {
             split: [
                 group.create_task(_score(run, dispatcher, split, shard, client, share))
                 for shard in shards
-                for client, share in _models(run, shard.site).items()
+                for client, share in _models(run, shard).items()
             ]
             for split, shards in run.plan.held_out.items()
         }
     record: Record = {}
-    by_site: dict[str, Record] = {}
+    by_holder: dict[str, dict[str, Record]] = {}
     for split, answers in scoring.items():
         scores = [each for each in (answer.result() for answer in answers) if each.examples]
         record |= await in_thread(_figures, run.plan, split, scores)
         record |= await _summed_own_metrics(run, dispatcher, split, scores)
-        for site, examples in {each.shard.site: each.examples for each in scores}.items():
-            if site != POOL:
-                its = [each for each in scores if each.shard.site == site]
-                own = await in_thread(_figures, run.plan, split, its)
-                by_site.setdefault(site, {}).update(own, **{f"{split}_examples": examples})
-    return record | {"sites": dict(by_site)} if by_site else record
+        for (kind, name), its in _by_holder(scores).items():
+            own = await in_thread(_figures, run.plan, split, its)
+            examples = sum({id(each.shard): each.examples for each in its}.values())
+            its_record = by_holder.setdefault(kind, {}).setdefault(name, {})
+            its_record.update(own, **{f"{split}_examples": examples})
+    return record | {kind: dict(holders) for kind, holders in by_holder.items()}
+
+
+def _by_holder(scores: list[_Score]) -> dict[tuple[str, str], list[_Score]]:
+    """By a key of the history, and the holder's name under it."""
+    groups = defaultdict(list)
+    for each in scores:
+        if each.shard.site != POOL:
+            groups["sites", each.shard.site].append(each)
+        if each.shard.owner and (each.shard.site == POOL or each.shard.owner != each.shard.site):
+            groups["by_client", each.shard.owner].append(each)
+    return groups
 
 
 def _figures(plan: Plan, split: str, scores: list[_Score]) -> Record:
@@ -155,11 +167,13 @@ def reported(split: str, metric: str, mean: float, deviations: list[float]) -> R
     return {key: min(max(mean, 0.0), most), f"{key}_uncertainty": 2 * math.hypot(*deviations)}
 
 
-def _models(run: StoredRun, site: str) -> dict[str | None, float]:
+def _models(run: StoredRun, shard: Shard) -> dict[str | None, float]:
     """Whose model to score at a site, and its share. With personal layers each client has one."""
     if not run.plan.blueprint.differs_by_client:
         return {None: 1.0}
-    counted = run.history[-1]["clients"]
+    if shard.owner:
+        return {shard.owner: 1.0}
+    site, counted = shard.site, run.history[-1]["clients"]
     assert isinstance(counted, list)
     shards = run.plan.clients
     clients = map(str, counted) if site == POOL else (c for c in shards if shards[c].site == site)

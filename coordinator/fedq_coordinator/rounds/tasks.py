@@ -12,6 +12,7 @@ from fedq_coordinator.state.plan import Plan
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.abilities import abilities_for
 from fedq_protos.canonical import canonical_json
+from fedq_protos.names import POOL
 from fedq_protos.privacy import StepNoise
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import (
@@ -140,6 +141,7 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
         "personal": job.personal,
         "shared": run.head.shared,
         "privacy": work.releases(),
+        "data.tables": run.plan.layout.changes_cells and work.shards()[0].site != POOL,
     }
     site = work.shards()[0].site
     return Task(

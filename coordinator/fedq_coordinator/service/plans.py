@@ -1,6 +1,5 @@
 """Checking a plan that a caller made, before the service acts on it."""
 
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -10,14 +9,12 @@ from fedq_common.errors import InvalidInput, NotAllowed
 from fedq_common.strategies import ENTRY_POINTS, strategy_named
 from fedq_coordinator.service.catalog import DatasetEntry
 from fedq_coordinator.state.plan import Head, Plan
-from fedq_protos.names import POOL
+from fedq_protos.names import POOL, is_client_name
 from fedq_protos.settings import unknown
 from fedq_protos.shards import Shard, Uploaded
 from fedq_protos.sources import HELD_OUT
 
 _MAX_START_BYTES = 64 * 2**20
-# A client's id becomes the name of a file.
-_CLIENT = re.compile(r"[a-z0-9][a-z0-9_.-]{0,99}")
 
 
 class Start(BaseModel):
@@ -72,7 +69,7 @@ def check_plan(plan: Plan, served: list[str], *, trusted: bool = False) -> None:
     shards = [*plan.clients.values(), *(s for each in plan.held_out.values() for s in each)]
     sound = {
         "its clients": len(plan.clients) == plan.job.data.population
-        and all(map(_CLIENT.fullmatch, plan.clients))
+        and all(map(is_client_name, plan.clients))
         and any(shard.rows for shard in plan.clients.values()),
         "its arithmetic": plan.blueprint.arithmetic == plan.job.train.arithmetic,
         "its kind of client": plan.blueprint.is_flower == bool(plan.job.model.flower),

@@ -11,10 +11,12 @@ from fedq._api.local_data import Examples, table_of
 from fedq._api.privacy import asked
 from fedq._api.references import Identified, stored
 from fedq._api.service_client import ServiceClient, made
-from fedq._api.surveys import ask_sites
+from fedq._api.surveys import UNNAMED_RUN, ask_sites
 from fedq._api.transfer import transferring
+from fedq._planning.describing import statistics_in, statistics_question
 from fedq._planning.planner import profiles_in
 from fedq_common.data.columns import TARGET, input_columns
+from fedq_common.data.description import description_of
 from fedq_common.data.padding import is_shape_column
 from fedq_common.errors import InvalidInput, NotAllowed
 from fedq_common.files import blob_of, scratch_folder
@@ -111,6 +113,15 @@ class RemoteDataset:
     @property
     def labels(self) -> RemoteTensor:
         return self._column(TARGET)
+
+    def describe(self, *, seed: int = 0) -> dict[str, Any]:
+        """Each private site's statistics, and the pooled ones, as `fedq stats --json` has them."""
+        if not isinstance(data := self._origin, DataSettings):
+            raise InvalidInput(
+                "statistics are for a dataset at private sites, and this is an upload"
+            )
+        answers = ask_sites(self._service, data, statistics_question(UNNAMED_RUN, data, seed))
+        return description_of(statistics_in({site: answers[site] for site in data.sites}, data))
 
     def federate(
         self, clients: int, partition: str | Mapping[str, Any] = "iid", *, seed: int = 0

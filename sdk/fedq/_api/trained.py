@@ -13,6 +13,7 @@ from typing import Literal
 from torch import nn
 
 from fedq._api import models
+from fedq._api.predicting import Predictor
 from fedq._api.run import Run
 from fedq._api.transfer import transferring
 from fedq._models.borrowing import keeping_random_state
@@ -60,6 +61,11 @@ class TrainedModel:
         models.load_into(module, self.weights)
         return module.eval()
 
+    def predictor(self) -> Predictor:
+        if self.plan.blueprint.is_flower:
+            raise InvalidInput("a Flower client has no way to predict")
+        return Predictor(self.module(), self.plan, self.tokenizer)
+
     def from_its_base(self) -> nn.Module:
         """As model.pretrained gives it, before any training."""
         job, shape = self.plan.job, self.plan.blueprint.casting.output_shape
@@ -89,9 +95,13 @@ def load(run: RunOrFolder, model: Which = "last") -> nn.Module:
     """A run's module with its weights: the last, the best, or those of a checkpoint's round.
 
     `run` is the --out folder of `fedq run`, or a Run. Building the module runs its job's code.
+    Unless it has a `predict` of its own, it gains one for files and rows as they were trained on.
     """
     with trained_model(run, model) as trained:
-        return trained.module()
+        module = trained.module()
+        if not (hasattr(module, "predict") or trained.plan.blueprint.is_flower):
+            vars(module)["predict"] = Predictor(module, trained.plan, trained.tokenizer)
+        return module
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -15,8 +15,11 @@ from fedq._cli.base import (
     Overrides,
     check_device,
     execute,
+    exit_statuses,
 )
 from fedq._cli.monitoring import Metrics, RunPage, TensorBoard, monitor_settings
+from fedq._cli.service import run_or_folder
+from fedq_common.errors import InvalidInput
 from fedq_common.startup import import_aside, quick_imports
 
 commands = typer.Typer()
@@ -98,8 +101,21 @@ def run(
 @commands.command()
 def predict(
     out: Annotated[
-        Path, typer.Argument(metavar="DIR", help="The --out of a run on private sites.")
+        Path, typer.Argument(metavar="RUN", help="The --out of `fedq run`, or a service's run.")
     ],
+    rows: Annotated[
+        Path | None, typer.Option("--input", metavar="FILE", help="New rows on this machine.")
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option(metavar="FILE.csv", help="Where their predictions go.")
+    ] = None,
+    model: Annotated[
+        str, typer.Option(metavar="last|best|ROUND", help="With --input, which weights.")
+    ] = "last",
+    overrides: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="How --input is written: encoding=cp1252."),
+    ] = None,
     dataset: Annotated[str | None, typer.Option(help="Default: the one it trained on.")] = None,
     split: Annotated[
         str | None, typer.Option(help="Default: predict where a site has it, otherwise test.")
@@ -112,10 +128,44 @@ def predict(
     sites: SiteFiles = None,
     log_level: Level = Level.info,
 ) -> None:
-    """Have private sites run a trained model on their data, and keep the predictions."""
+    """Predict for new rows with --input, or have private sites predict and keep the results."""
+    with exit_statuses():
+        if bool(rows) != bool(output) or (not rows and (overrides or model != "last")):
+            raise InvalidInput("--input and --output go together, and --model and --set need them")
+        if rows and output:
+            if dataset or split or only or sites or device != "auto":
+                raise InvalidInput("--dataset, --split, --at, --site and --device are for sites")
+            return _predict_here(out, rows, output, model, overrides or [], broker, log_level)
     with quick_imports():
         from fedq._run.local_cluster import ClusterSettings
         from fedq._run.predict import predict_at_sites
 
     cluster = ClusterSettings(broker or None, None, device, log_level.value, tuple(sites or ()))
     execute(predict_at_sites(out, dataset, split, only or [], cluster), log_level)
+    return None
+
+
+def _predict_here(
+    run: Path,
+    rows: Path,
+    output: Path,
+    model: str,
+    keys: list[str],
+    broker: str | None,
+    level: Level,
+) -> None:
+    from fedq_common.logs import configure_logs
+
+    configure_logs(level.value)
+    with quick_imports():
+        from fedq._api.trained import trained_model
+        from fedq._run.job_file import with_overrides
+
+    if output.exists() and rows.exists() and output.samefile(rows):
+        raise InvalidInput("--output would replace --input; choose another file")
+    if output.suffix.lower() != ".csv":
+        raise InvalidInput("the predictions are written as CSV, so give --output that suffix")
+    which: Any = int(model) if model.isdecimal() else model
+    with run_or_folder(str(run), broker) as source, trained_model(source, which) as trained:
+        count = trained.predictor().write(rows, output, with_overrides({}, keys))
+    print(f"{count:,} rows are in {output}")

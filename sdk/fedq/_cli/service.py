@@ -273,6 +273,15 @@ def _calling(url: str, timeout: float) -> Iterator["ServiceClient"]:
         yield service
 
 
+@contextmanager
+def run_or_folder(run: str, broker: str | None) -> Iterator["Run | str"]:
+    if not broker or os.path.isdir(Path(run, "state")):  # noqa: PTH112 (Path's raises for a long name)
+        yield run
+    else:
+        with _calling(broker, _TIMEOUT) as service:
+            yield _attach(service, run)
+
+
 def _attach(service: "ServiceClient", run: str) -> "Run":
     from fedq._api.references import stored
     from fedq._api.run import Run, get_status

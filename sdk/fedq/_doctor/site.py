@@ -43,7 +43,7 @@ def examine_site(site: Site, file: Path) -> Iterator[Finding]:
 def _read(name: str, dataset: SiteDataset, file: Path) -> Finding:
     files = [(path, split) for split, paths in dataset.files.items() for path in paths]
     try:
-        if not dataset.label and any(readers.is_table(*each) for each in files):
+        if not dataset.label and any(readers.is_table(*each, dataset.reading) for each in files):
             found = f"{name}: its files are there, but a table cannot be read without its `label`"
             return warning("dataset", found, "set `label`, unless each job is to choose it")
         with scratch_folder("fedq-doctor-") as scratch, users_code("cannot read it"):

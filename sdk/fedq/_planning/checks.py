@@ -1,10 +1,14 @@
 """What the planner checks of a job besides the rules of admission."""
 
+import warnings
 from collections.abc import Mapping
 
 from pydantic import ValidationError
+from torch import nn
 
+from fedq._planning.data import DataSummary
 from fedq._toml import explain
+from fedq_common.data.column_names import ColumnNames
 from fedq_common.errors import InvalidInput
 from fedq_common.layer_names import is_named_by
 from fedq_common.models import Parts
@@ -15,6 +19,7 @@ from fedq_common.training.optimizers import check_settings
 from fedq_coordinator.admission.rules import Problems
 from fedq_protos.forms import PolicyReport
 from fedq_protos.job import Job
+from fedq_protos.model_spec import InputSpec
 from fedq_protos.names import POOL
 from fedq_protos.optimizers import OtherOptimizer
 from fedq_protos.settings import unknown
@@ -79,3 +84,17 @@ def policy_problems(job: Job, policies: Mapping[str, PolicyReport]) -> Problems:
         for name in dict.fromkeys(job.functions.values()):
             if reason := unlisted(name, policies[site].allow):
                 yield InvalidInput(f"site {site} refuses the job: {reason}")
+
+
+def warn_of_unscaled(model: nn.Module, data: DataSummary, casting: InputSpec) -> None:
+    scaled = ColumnNames(data.layout.scales)
+    names = [name for name in data.unscaled if name not in scaled]
+    first = next((each for each in model.modules() if not any(each.children())), model)
+    is_handled = casting.divide_by != 1 or casting.normalisation or "Norm" in type(first).__name__
+    if names and not is_handled and casting.floats in casting.inputs.values():
+        more = f" and {len(names) - 3} more columns" if len(names) > 3 else ""
+        warnings.warn(
+            f"the values of {', '.join(names[:3])}{more} average 50 or more, which often makes "
+            'training diverge or stall; unless the model scales them, set normalize = "standard"',
+            stacklevel=1,
+        )

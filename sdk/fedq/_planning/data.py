@@ -2,15 +2,19 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import torch
 
-from fedq_common.data.columns import TARGET, input_columns
+from fedq_common.data.column_names import ColumnNames
+from fedq_common.data.columns import INPUT, TARGET, input_columns
 from fedq_common.data.datasets import collate_of
-from fedq_common.data.layout import agree
+from fedq_common.data.layout import agree, require_dropped
 from fedq_common.data.padding import is_shape_column
-from fedq_common.data.splits import DatasetSplits, ShardData, common_scale
+from fedq_common.data.preparation import added_inputs, fitted
+from fedq_common.data.shard_data import ShardData
+from fedq_common.data.splits import DatasetSplits, common_scale
 from fedq_common.data.structure import Structure, usual_structure
 from fedq_common.data.table import Table
 from fedq_common.data.text import made_up_length
@@ -23,10 +27,13 @@ from fedq_protos.service import DatasetInfo
 from fedq_protos.shards import AtSite, Shard, Uploaded
 from fedq_protos.sources import HELD_OUT
 from fedq_protos.surveys import Column, Profile
+from fedq_protos.tables import Preparation
 
 Value = TypeVar("Value")
 
 _SAMPLE_ROWS = 4
+_NOTHING_TO_TRAIN_ON = "data.train holds 0 examples, so there is nothing to train on"
+_BY_DROPPING = "; if each row has a missing cell, list the emptiest columns in `drop`"
 
 
 class Sample(NamedTuple):
@@ -54,21 +61,35 @@ class DataSummary:
     is_text: bool = False
     task: TextTask | None = None
     collate: str | None = None
+    # Columns of a table whose values are large, and which no key scales.
+    unscaled: list[str] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         if not any(each.rows for each in self.clients.values()):
-            raise InvalidInput("data.train holds 0 examples, so there is nothing to train on")
+            raise InvalidInput(_NOTHING_TO_TRAIN_ON)
 
 
-def from_splits(splits: DatasetSplits) -> DataSummary:
+def client_names(splits: DatasetSplits) -> list[str]:
+    return [each.client or str(place) for place, each in enumerate(splits.by_name["train"])]
+
+
+def from_splits(raw: DatasetSplits, scratch: Path) -> DataSummary:
+    require_dropped(raw.layout, raw.reading)
+    asked, names = raw.reading.preparation, client_names(raw)
+    if not any(each.rows for each in raw.by_name["train"]):
+        raise InvalidInput(_NOTHING_TO_TRAIN_ON + _BY_DROPPING * (asked.missing == "drop"))
+    found = raw.statistics(in_full=False) if asked.keys_that_measure else []
+    splits = raw.prepared(fitted(raw.layout, asked, dict(zip(names, found, strict=False))), scratch)
     held_out = {split: parts for split, parts in splits.by_name.items() if split in HELD_OUT}
-    for shard_data in (each for parts in held_out.values() for each in parts if not each.rows):
-        raise InvalidInput(f"{shard_data.name} holds 0 examples")
+    for parts in (parts for parts in held_out.values() if not any(each.rows for each in parts)):
+        raise InvalidInput(f"{parts[0].name} holds 0 examples")
     wholes = {id(each.whole): replace(each, picks=None) for each in splits.parts()}
     is_text = bool(splits.reading.text)
     return DataSummary(
-        clients={str(index): each for index, each in enumerate(splits.by_name["train"])},
-        held_out={split: [*parts] for split, parts in held_out.items()},
+        clients=dict(zip(names, splits.by_name["train"], strict=True)),
+        held_out={
+            split: [each for each in parts if each.rows] for split, parts in held_out.items()
+        },
         samples=[
             _short_text(each, splits.reading) if is_text else _sample(each)
             for each in wholes.values()
@@ -81,6 +102,7 @@ def from_splits(splits: DatasetSplits) -> DataSummary:
         is_text=is_text,
         task=splits.reading.task,
         collate=splits.reading.collate,
+        unscaled=raw.unscaled_columns(),
     )
 
 
@@ -115,20 +137,25 @@ def _sample(shard_data: ShardData) -> Sample:
 
 def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> DataSummary:
     filled = {f"site {site}": each for site, each in profiles.items() if each.columns}
-    layout = agree({name: each.layout for name, each in filled.items()}, data.reading)
+    layout = _sites_layout(filled, data.reading)
     clients: dict[str, Shard] = {}
     held_out: dict[str, list[ShardData | Shard]] = {}
     for site, profile in profiles.items():
         if not (train := site_shards(site, data, profile, "train", layout)):
             raise InvalidInput(f"site {site}: the dataset {data.dataset} has no `train`")
-        clients |= {f"{site}.{i}" if len(train) > 1 else site: s for i, s in enumerate(train)}
+        names = [f"{site}.{place}" if len(train) > 1 else site for place in range(len(train))]
+        clients |= dict(zip(names, train, strict=True))
         for split in HELD_OUT:
-            for shard in (s for s in site_shards(site, data, profile, split, layout) if s.rows):
-                held_out.setdefault(split, []).append(shard)
+            for place, shard in enumerate(site_shards(site, data, profile, split, layout)):
+                owner = names[place] if split in profile.by_client else None
+                if shard.rows:
+                    held_out.setdefault(split, []).append(shard.model_copy(update={"owner": owner}))
     return DataSummary(
         clients=clients,
         held_out=held_out,
-        samples=[made_up_sample(name, profile.columns) for name, profile in filled.items()],
+        samples=[
+            made_up_sample(name, _prepared(its.columns, layout)) for name, its in filled.items()
+        ],
         layout=layout,
         divide_by=common_scale({name: profile.divide_by for name, profile in filled.items()}),
         normalisation=_agreed("`mean` and `std`", {k: v.normalisation for k, v in filled.items()}),
@@ -136,7 +163,39 @@ def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> DataSumma
         is_text=any(each.text for each in filled.values()),
         task=_agreed("`task`", {name: each.task for name, each in filled.items()}),
         collate=data.collate,
+        unscaled=[*dict.fromkeys(name for its in filled.values() for name in its.unscaled)],
     )
+
+
+def _sites_layout(profiles: Mapping[str, Profile], reading: ReadOptions) -> Layout:
+    layout = agree({name: each.layout for name, each in profiles.items()}, reading)
+    if not layout.features:
+        return layout
+    require_dropped(layout, reading)
+    features, asked = ColumnNames(layout.features), {k: v.preparation for k, v in profiles.items()}
+    categorical = {
+        site: {name: v for k, v in its.categorical.items() if (name := features.spelling(k))}
+        for site, its in asked.items()
+    }
+    _agreed('missing = "mean"', {site: its.missing == "mean" for site, its in asked.items()})
+    agreed = Preparation(
+        categorical=_agreed("`categorical`", categorical) or {},
+        normalize=_agreed("`normalize`", {site: its.normalize for site, its in asked.items()}),
+        missing=min(its.missing for its in asked.values()),  # "drop" comes before "refuse".
+    )
+    found = {site: its.statistics for site, its in profiles.items() if its.statistics}
+    return fitted(layout, agreed, found)
+
+
+def _prepared(columns: Mapping[str, Column], layout: Layout) -> Mapping[str, Column]:
+    """A site describes its table as it is before the layout is known."""
+    if not (layout.changes_cells and INPUT in columns):
+        return columns
+    first, *others = columns[INPUT].shape
+    return {
+        **columns,
+        INPUT: Column(dtype="float64", shape=[first + added_inputs(layout), *others]),
+    }
 
 
 def _agreed(what: str, by_site: Mapping[str, Value | None]) -> Value | None:

@@ -16,7 +16,13 @@ from torch import nn
 from fedq._models.arithmetic import check_arithmetic
 from fedq._models.choice import PackedModel, choose_form, library_recipes
 from fedq._planning.blueprint import draft_blueprint
-from fedq._planning.checks import for_clients, group_problems, policy_problems, weights_problems
+from fedq._planning.checks import (
+    for_clients,
+    group_problems,
+    policy_problems,
+    warn_of_unscaled,
+    weights_problems,
+)
 from fedq._planning.data import DataSummary, from_sites, from_splits
 from fedq._planning.flower import FlowerPlanner
 from fedq._planning.model_files import load_weights, model_of
@@ -125,6 +131,7 @@ class Planner:
             is_private=bool(job.privacy),
         )
         signature, misfit = fit_of(job, module, data, infer)
+        warn_of_unscaled(module, data, signature.casting)
         if job.model.weights:
             load_weights(module, Path(job.model.weights))
         facts = Facts(
@@ -197,7 +204,8 @@ def planner_of(job: Job) -> Iterator[Planner | FlowerPlanner]:
         data = None
         if not job.data.sites:
             reading = job.data.reading
-            data = from_splits(open_splits(job.data, reading, job.seed, scratch, None, tokenizer))
+            splits = open_splits(job.data, reading, job.seed, scratch, None, tokenizer)
+            data = from_splits(splits, scratch)
         if not model:
             tokenizer = tokenizer or tokenizer_of(job, None, is_needed=False)
             model = ModelSource(pretrained_model(job, tokenizer, classes_of(job, data)))

@@ -1,7 +1,7 @@
 """A plan that is still in memory, and writing its blobs."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -10,7 +10,7 @@ from fedq._models.choice import PackedModel
 from fedq._planning.pretrained import base_model_of
 from fedq._planning.rehearsal.rehearsal import Findings, Rehearsal
 from fedq_common import code
-from fedq_common.data.splits import ShardData
+from fedq_common.data.shard_data import ShardData
 from fedq_common.data.table import Table
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.models import parts_of
@@ -72,12 +72,17 @@ class PreparedPlan:
         size = job.round.clients_per_task or 1
         return plan, Head(round=0, weights=blobs.save(shared), clients_per_task=size)
 
+    @cached_property
+    def _clients(self) -> list[str]:
+        return list(self.rehearsal.summary.clients)
+
     def _shard(self, shard_data: ShardData | Shard, split: str, blobs: BlobFolder) -> Shard:
         if isinstance(shard_data, Shard):
             return shard_data
         if isinstance(shard_data.whole, Table):
             blob = blobs.add(partial(shard_data.whole.write, rows=shard_data.picks))
-            return Shard(source=Uploaded(blob=blob), rows=shard_data.rows)
+            owner = None if shard_data.owner is None else self._clients[shard_data.owner]
+            return Shard(source=Uploaded(blob=blob), rows=shard_data.rows, owner=owner)
         data, picks = self.job.data, shard_data.picks
         assert data.factory
         source = FromFactory(

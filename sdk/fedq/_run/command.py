@@ -3,7 +3,7 @@
 import asyncio
 import platform
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
@@ -37,15 +37,21 @@ log = structlog.get_logger()
 
 
 async def run_job(
-    job: Job, job_file: Path, out: Path, settings: ClusterSettings, watch: Watch | None = None
+    job: Job,
+    job_file: Path,
+    out: Path,
+    settings: ClusterSettings,
+    watch: Watch | None = None,
+    when_planned: Callable[[StoredRun], None] = lambda run: None,
 ) -> None:
+    """`when_planned` is called in a thread, before any further round."""
     folder = job_file.absolute().parent
     sys.path[:0] = [str(folder), str(Path.cwd())]
     torch.set_num_threads(job.train.threads)  # Sums and initialisers round differently on more.
     with ExitStack() as resources:
         run_folder = await in_thread(RunFolder, job, out, resources, folder)
         watch = watch or Watch(Monitor(), [])
-        command = _Command(run_folder, job, out, settings, watch)
+        command = _Command(run_folder, job, out, settings, watch, when_planned)
         name = folder.name if job_file.stem == "job" else job_file.stem
         watch.monitor.source = RunStatusSource(command.display, run_folder.id, name, job.rounds)
         await settings.check(command.sites, resuming=run_folder.is_resumed)
@@ -60,8 +66,15 @@ async def run_job(
 
 class _Command:
     def __init__(
-        self, run_folder: RunFolder, job: Job, out: Path, settings: ClusterSettings, watch: Watch
+        self,
+        run_folder: RunFolder,
+        job: Job,
+        out: Path,
+        settings: ClusterSettings,
+        watch: Watch,
+        when_planned: Callable[[StoredRun], None],
     ) -> None:
+        self._when_planned = when_planned
         self._folder, self._out, self._settings = run_folder, out, settings
         self._monitor, self._watched_workers = watch
         self.sites = job.data.sites or [POOL]
@@ -100,6 +113,7 @@ class _Command:
         self.run = self.run or await self._folder.admitted_run(
             partial(self._ask, transport), question
         )
+        await in_thread(self._when_planned, self.run)
         head, form = self.run.head, self.run.plan.blueprint.form
         log.info("resuming" if head.round else "starting", round=head.round + 1, form=form.kind)
         engine = self.display.engine = Engine(self.run, transport, self._out, monitor=self._monitor)

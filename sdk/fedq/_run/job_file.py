@@ -2,20 +2,46 @@
 
 import tomllib
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
 
 from fedq._toml import read_tables, validated
 from fedq_common.errors import InvalidInput
-from fedq_protos.job import Job
+from fedq_protos.job import DataSettings, Job
+from fedq_protos.settings import Settings
 
 _NAMED_TABLES = {"partition", "optimizer", "schedule", "strategy", "loss"}
 
 
+class JobData(Settings):
+    """The keys of a job that say which rows it trains on."""
+
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    data: DataSettings
+    privacy: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _names_its_data(self) -> Self:
+        if not self.data.has_examples or bool(self.data.sites) != bool(self.data.dataset):
+            raise ValueError("data: give one of `train`, `factory`, or `sites` with `dataset`")
+        return self
+
+
 def load_job(path: Path, overrides: list[str]) -> Job:
-    tables = read_tables(path, "job")
+    return validated(Job, with_overrides(read_tables(path, "job"), overrides), path)
+
+
+def load_job_data(path: Path, overrides: list[str]) -> JobData:
+    tables = with_overrides(read_tables(path, "job"), overrides)
+    others = Job.model_fields.keys() - JobData.model_fields.keys()
+    return validated(JobData, {k: v for k, v in tables.items() if k not in others}, path)
+
+
+def with_overrides(tables: dict[str, Any], overrides: list[str]) -> dict[str, Any]:
     for override in overrides:
         _apply(override, tables)
-    return validated(Job, tables, path)
+    return tables
 
 
 def _apply(override: str, tables: dict[str, Any]) -> None:

@@ -3,7 +3,7 @@
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,9 @@ from torch.utils.data import Dataset
 
 from fedq_common.code import Unavailable
 from fedq_common.data import datasets, readers
-from fedq_common.data.splits import DatasetSplits, ShardData, open_splits
+from fedq_common.data.layout import require_dropped
+from fedq_common.data.shard_data import ShardData
+from fedq_common.data.splits import DatasetSplits, open_splits, with_gaps_allowed
 from fedq_common.data.table import open_table
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput
@@ -28,6 +30,7 @@ from fedq_protos.tasks import Task
 from fedq_worker.site.policy import unlisted
 from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer.site_code import logging_errors_of, redacting
+from fedq_worker.trainer.site_reading import reading_for
 from fedq_worker.trainer_protocol import Setup
 
 _OPEN_SOURCES = 4
@@ -71,6 +74,7 @@ class DatasetCache:
         layout: Layout | None,
         *,
         predicting: bool,
+        describing: bool = False,
         tokenizer: Blob | None = None,
     ) -> DatasetSplits:
         """One of the site's own, as its files are now."""
@@ -79,17 +83,11 @@ class DatasetCache:
         dataset = self._setup.datasets[name]
         if not predicting:
             dataset = dataset.model_copy(update={"predict": None})
-        reading = _reading(dataset, asked)
-        _require_listed_columns(name, dataset, asked)
+        reading = reading_for(name, dataset, asked, layout)
+        reading = with_gaps_allowed(dataset, reading) if describing else reading
         is_the_jobs_code = asked.collate not in (None, PAD, dataset.collate)
         if is_the_jobs_code and (reason := unlisted(asked.collate or "", self._setup.policy.allow)):
             raise Unavailable(reason)
-        picks_label = asked.label or (asked.task == "classification" and not dataset.task)
-        is_offered = dataset.label or (dataset.classes and not asked.label)
-        if layout is None and picks_label and asked.classes is None and not is_offered:
-            _require_numeric_labels(name, dataset, asked)
-        if layout and dataset.features and set(layout.features or []) - set(dataset.features):
-            raise InvalidInput(f"the job asks for columns beyond datasets.{name}.features")
         scratch = Path(tempfile.mkdtemp(prefix="data-", dir=self._setup.scratch))
         try:
             tokens = (
@@ -102,6 +100,8 @@ class DatasetCache:
                     splits = redacting(opened())
             else:
                 splits = opened()
+            if layout is None:
+                require_dropped(splits.layout, dataset)
         except BaseException:
             shutil.rmtree(scratch)
             raise
@@ -141,6 +141,12 @@ class DatasetCache:
             raise Refused(f"the dataset {source.dataset} holds text, but the job has no tokenizer")
         return splits
 
+    def ids(self, task: Task, source: AtSite) -> tuple[str, Iterator[str]] | None:
+        """The column that names the rows of its file, and the cells in it."""
+        reading, file = self.splits(task, source).reading, self._at_site(source, task).name
+        cells = readers.ids_in(file, source.split, reading, source.layout)
+        return (reading.id, cells) if reading.id and cells else None
+
     def _at_site(self, source: AtSite, task: Task) -> ShardData:
         parts = self.splits(task, source).by_name.get(source.split, [])
         if source.part >= len(parts):
@@ -163,39 +169,3 @@ class DatasetCache:
         if key not in self._open:
             self._open[key] = make()
         return self._open[key]
-
-
-def _require_listed_columns(name: str, dataset: SiteDataset, asked: ReadOptions) -> None:
-    """Or a job could train on a column that `features` leaves out, as its label or its weights."""
-    if not dataset.features or dataset.files.keys() <= {PREDICT}:
-        return
-    for key in ("label", "sample_weight"):
-        if getattr(asked, key) not in (None, getattr(dataset, key), *dataset.features):
-            raise InvalidInput(
-                f"data.{key} names a column beyond datasets.{name}.features; "
-                f"the site may offer it as datasets.{name}.{key}"
-            )
-
-
-def _require_numeric_labels(name: str, dataset: SiteDataset, asked: ReadOptions) -> None:
-    """Or a job could call any column its label, and be told every text in it."""
-    reading, column = _reading(dataset, asked), asked.label or "label"
-    for split, paths in dataset.files.items():
-        if any(readers.inspect(path, split, reading).classes for path in paths):
-            raise InvalidInput(
-                f"the values in column {column!r} stay at the site unless its own "
-                f"file names it as datasets.{name}.label; or else list them as data.classes"
-            )
-
-
-def _reading(dataset: SiteDataset, asked: ReadOptions) -> ReadOptions:
-    """The site's keys, and the job's where the site leaves one open."""
-    own, wanted = (each.model_dump(exclude_none=True) for each in (dataset.reading, asked))
-    for key, value in wanted.items():
-        if dataset.factory and key in asked.file_keys:
-            raise InvalidInput(f"data.{key} is for files, but this dataset comes from a factory")
-        if own.get(key, value) != value:
-            raise InvalidInput(
-                f"the job sets data.{key} to {value!r}, but the site to {own[key]!r}"
-            )
-    return ReadOptions(**(wanted | own))

@@ -31,7 +31,9 @@ HANDLERS: dict[str, Callable[[TorchBackend, Task], Outcome]] = {
     "count_labels": TorchBackend.count_labels,
 }
 _FEATURES = ("compression", "personal", "shared", "privacy", "bf16", "channels_last", "model_state")
-ABILITIES = frozenset({*HANDLERS, *flower.HANDLERS, "survey", *_FEATURES, *JOB_ABILITIES})
+ABILITIES = frozenset(
+    {*HANDLERS, *flower.HANDLERS, "survey", "statistics", *_FEATURES, *JOB_ABILITIES}
+)
 
 
 class Executor:

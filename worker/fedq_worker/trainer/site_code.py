@@ -7,7 +7,8 @@ from dataclasses import replace
 import structlog
 
 from fedq_common.code import Unavailable
-from fedq_common.data.splits import BatchPlan, DatasetSplits, ShardData
+from fedq_common.data.shard_data import BatchPlan, ShardData
+from fedq_common.data.splits import DatasetSplits
 from fedq_common.data.structure import Structure
 from fedq_common.errors import FedqError, InvalidInput, users_traceback
 from fedq_common.tensors import Tensors

@@ -11,7 +11,10 @@ from fedq_protos.site import SiteDataset
 from fedq_protos.tasks import Task
 
 # With these a job could test a column for a value, by whether the data can still be read.
-_SITES_OWN_KEYS = ("label", "classes", "sample_weight", "text", "task", "collate")
+_SITES_OWN_KEYS = (
+    *("label", "classes", "spellings", "sample_weight", "text", "task", "collate"),
+    *("format", "encoding", "columns", "holdout"),
+)
 
 
 def needs_cpu(task: Task, datasets: Mapping[str, SiteDataset]) -> bool:
@@ -90,6 +93,8 @@ def reading_objection(
     for key in _SITES_OWN_KEYS:
         if getattr(asked, key) not in (None, getattr(dataset, key)):
             return f"only the site's own file may set `{key}`"
+    if asked.missing == "drop":
+        return 'missing = "drop" would count the missing cells, by the sizes that leave the site'
     if dataset.text and not dataset.tokenizer:
         return "a job's tokenizer could test its text; the site's own file must set `tokenizer`"
     if layout:

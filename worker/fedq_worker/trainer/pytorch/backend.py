@@ -158,8 +158,8 @@ class TorchBackend:
         picks = self.cache.datasets.shard_data(task, work.shard).picks if is_at_site else None
         if as_table := isinstance(source, AtSite) and len(shape or []) <= 1:
             rows = range(work.shard.rows) if picks is None else picks.tolist()
-            loss = task.blueprint.loss_options.like or task.blueprint.loss
-            inference.write_table(outputs, rows, loss, source.layout.classes, path)
+            ids = self.cache.datasets.ids(task, source)
+            inference.write_table(outputs, rows, task.blueprint, source.layout.classes, ids, path)
         else:
             numbers = {} if picks is None else {"row": torch.tensor(picks) + 1}
             save_tensors({"outputs": torch.cat(list(outputs))} | numbers, path)

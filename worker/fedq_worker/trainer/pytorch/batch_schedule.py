@@ -7,7 +7,7 @@ import torch
 
 from fedq_common.data.batches import batches
 from fedq_common.data.partitions import Rows
-from fedq_common.data.splits import BatchPlan
+from fedq_common.data.shard_data import BatchPlan
 from fedq_common.seeds import derive_seed
 from fedq_protos.tasks import Assignment
 

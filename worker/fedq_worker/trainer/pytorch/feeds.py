@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedq_common.data.splits import BatchPlan, ShardData
+from fedq_common.data.shard_data import BatchPlan, ShardData
 from fedq_common.data.table import Table
 from fedq_common.tensors import Tensors
 from fedq_worker.trainer.pytorch.streams import Streams

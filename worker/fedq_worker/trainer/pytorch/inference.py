@@ -2,12 +2,21 @@
 
 import csv
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from fedq_common.data.columns import TARGET, rows_in
+from fedq_common.data.predictions import (
+    PREDICTION,
+    as_cells,
+    chosen_classes,
+    loss_behind,
+    outputs,
+    probabilities,
+)
 from fedq_common.errors import InvalidInput
 from fedq_common.metrics.tally import Tally
 from fedq_common.tensors import Tensors
@@ -82,32 +91,31 @@ def predict(replica: Replica, batches: Iterable[Tensors]) -> Iterator[Tensor]:
 
 
 def write_table(
-    outputs: Iterable[Tensor],
+    batches: Iterable[Tensor],
     rows: Sequence[int],
-    loss: object,
+    blueprint: ModelSpec,
     classes: list[str] | None,
+    ids: tuple[str, Iterable[str]] | None,
     path: Path,
 ) -> None:
-    """A line for each example: its number, the class chosen if any, and the model's outputs."""
+    """A line for each example: its number, any class, the outputs, any id and probabilities.
+
+    `ids` is a column's name, and its cells in all the rows of the file.
+    """
+    wanted = set(rows) if ids else set()
+    own_ids = (cell for row, cell in enumerate(ids[1] if ids else ()) if row in wanted)
     with path.open("w", encoding="utf-8", newline="") as file:
         table, done = csv.writer(file), 0
-        for batch in outputs:
+        for batch in batches:
             scores = batch.reshape(len(batch), -1).double()
-            chosen = _chosen_classes(scores, loss)
-            if not done:
-                names = [f"output_{index}" for index in range(scores.shape[1])]
-                table.writerow(["row", *(["prediction"] if chosen else []), *names])
-            for index, values in enumerate(scores.tolist()):
-                label = [_name(chosen[index], classes)] if chosen else []
-                table.writerow([rows[done + index] + 1, *label, *(f"{v:.9g}" for v in values)])
+            chosen = chosen_classes(scores, blueprint.loss_options.like or blueprint.loss, classes)
+            columns: list[tuple[str, Sequence[object]]] = [
+                ("row", [row + 1 for row in rows[done : done + len(batch)]]),
+                *([(PREDICTION, chosen)] if chosen else []),
+                *outputs(scores).items(),
+                *([(ids[0], list(islice(own_ids, len(batch))))] if ids else []),
+                *probabilities(scores, loss_behind(blueprint), classes).items(),
+            ]
+            names, cells = zip(*columns, strict=True)
+            table.writerows(map(as_cells, [*[names] * (not done), *zip(*cells, strict=True)]))
             done += len(batch)
-
-
-def _chosen_classes(scores: Tensor, loss: object) -> list[int] | None:
-    if loss == "bce" and scores.shape[1] == 1:
-        return (scores[:, 0] > 0).long().tolist()
-    return scores.argmax(1).tolist() if loss in ("cross_entropy", "nll") else None
-
-
-def _name(index: int, classes: list[str] | None) -> str | int:
-    return classes[index] if classes and index < len(classes) else index
