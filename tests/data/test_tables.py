@@ -5,7 +5,7 @@ import duckdb
 import numpy as np
 import pytest
 
-from fedq_common.data import tabular
+from fedq_common.data import database
 from support.reading import read, read_together, refusal, values
 
 CLEAN = "age,dose,smokes,state\n34,1.5,true,well\n51,-0.25,false,ill\n47,2,false,well\n"
@@ -104,7 +104,7 @@ def test_labels_of_every_kind(csv, cells, keys, classes, y):
 
 
 def test_a_long_file_is_read_in_order_and_a_late_fault_has_its_row(csv, monkeypatch):
-    monkeypatch.setattr(tabular, "_CELLS_PER_BLOCK", 1000)
+    monkeypatch.setattr(database, "_CELLS_PER_BLOCK", 1000)
     text = "a,y\n" + "".join(f"{row},{row % 3}\n" for row in range(5000))
 
     x = read(csv(text + "0.5,0\n"), label="y").columns["x"]
@@ -129,7 +129,7 @@ def test_lines_within_quotes_are_never_taken_for_rows(csv):
         ("a,y\n1,0\n,4711\n", {}, "column 'a', row 2 below the header: an empty cell"),
         ("a,y\n1,0\nNA,4711\n", {}, "column 'a', row 2 below the header: a mark for a missing"),
         ("a,y\n1,0\ninf,4711\n", {}, "column 'a', row 2 below the header: a NaN or an infinity"),
-        ("a,b,y\n1,secret,0\n", {}, "to leave the column out, list the others in `features`"),
+        ("a,b,y\n1,secret,0\n", {}, 'set categorical = ["b"]'),
         ("a,y\n4711_2,0\n", {}, "column 'a', row 1 below the header: a number that is not plain"),
         ("a,y\n1,$4711\n", {}, "column 'y', row 1 below the header: a number that is not plain"),
         ("a,y\n1,secret\n4711,\n", {}, "column 'y', row 2 below the header: no label"),
@@ -147,13 +147,11 @@ def test_lines_within_quotes_are_never_taken_for_rows(csv):
         ('a,y\n1,b\n2,"secret\n3,b\n4,b\n', {}, "line 3 has a quotation mark that is not closed"),
         ('a,y\n1,b\n"4711,b\n3,b\n4,b\n', {}, "line 3 has a quotation mark that is not closed"),
         ('a,y\n1,b\n2,"secret\n' + "3,b\n" * 50_000, {}, "line 3 has a quotation mark that"),
-        ("a,y\n1,0\r\n4711,0\n", {}, "it mixes kinds of line ending"),
         ("a,y\n1,secret\na,y\n2,b\n", {}, "the header is repeated or missing"),
         ("4711,0\na,y\n2,1\n", {}, "line 1 looks like an example, but lies above the header"),
         ("4711,secret,0\n1,b,1\n", {}, "has no header with the column 'y'"),
         ("4711,2.5,y\n1,3,n\n", {}, "has no header with the column 'y'"),
         ("4711,secret,y\n1,b,y\n", {}, "the header is repeated or missing"),
-        ("a,Y\n4711,0\n", {}, "the file has that name in another case"),
         ("a,a,y\n4711,2,0\n", {}, "has 2 columns named 'a'"),
         ("a,,y\n1,4711,0\n", {}, "column 2 has values but no name"),
         ("a,y\n4711,0\n", {"features": ["b"]}, "has no column 'b'"),

@@ -14,7 +14,7 @@ import duckdb
 
 from fedq_common.data.column_names import Header
 from fedq_common.data.database import Block, blocks_of, database
-from fedq_common.data.decoding import codec_for
+from fedq_common.data.decoding import NAME_THE_ENCODING, codec_for
 from fedq_common.data.headers import HEAD_LINES, check_above, header_among
 from fedq_common.data.labels import is_like_a_number, noted, tidy
 from fedq_common.data.tabular import Tabular
@@ -25,6 +25,7 @@ _SEPARATORS = ",;\t|"
 _MAX_LINE = 2_000_000  # DuckDB's own limit.
 _BATCH_ROWS = 2048
 _MAX_REJECTS = 100_000
+_UNDECODED = re.compile("[\udc80-\udcff]")
 _NOT_BLANK = re.compile(r"[^\s,;|]")
 
 # Every cell stays text, and nothing is sniffed. The parallel scanner guesses where rows start, and
@@ -108,10 +109,17 @@ class Delimited(Tabular):
     def _lines(self, reading: ReadOptions) -> Iterator[str]:
         """Each with a line feed, whatever it ended with."""
         opener = gzip.open if self.path.suffix.lower() == ".gz" else open
-        with opener(self.path, "rt", encoding=codec_for(reading.encoding)) as file:
+        with opener(
+            self.path, "rt", encoding=codec_for(reading.encoding), errors="surrogateescape"
+        ) as file:
             for number, line in enumerate(iter(partial(file.readline, _MAX_LINE), ""), 1):
                 if len(line) == _MAX_LINE:
                     raise InvalidInput(f"{self.path}: line {number} {_TOO_LONG}")
+                if not line.isascii() and _UNDECODED.search(line):
+                    encoding = reading.encoding or "UTF-8"
+                    raise InvalidInput(
+                        f"{self.path}: line {number} is not {encoding}; {NAME_THE_ENCODING}"
+                    )
                 yield line
 
     def _find_header(self, reading: ReadOptions) -> _Header:

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 
 import structlog
@@ -104,14 +104,15 @@ class SiteBudget:
         return self._divisions[key]
 
     def refuse(self, name: str, reason: str | None) -> None:
-        if reason:
-            with self.redacting():
-                dataset = self._setup.datasets[name]
-                splits = self._datasets.open_dataset(
-                    name, dataset.reading, 0, None, predicting=False
-                )
-                balance = self.balance(name, splits)
-            raise Refused(f"the dataset {name} has a privacy_limit, so {reason}. It has {balance}")
+        if not reason:
+            return
+        refusal = f"the dataset {name} has a privacy_limit, so {reason}"
+        # Its files may be unreadable without keys that it leaves to a job.
+        with suppress(Refused), self.redacting():
+            own = self._setup.datasets[name].reading
+            splits = self._datasets.open_dataset(name, own, 0, None, predicting=False)
+            refusal += f". It has {self.balance(name, splits)}"
+        raise Refused(refusal)
 
     def balance(self, name: str, splits: DatasetSplits) -> Balance:
         # Whoever knows a run's id could spend its reservation.
