@@ -27,10 +27,8 @@ args = { in_features = 39, out_features = 1 }
 [data]
 train = "tcga.csv"
 label = ["E", "T"]
-drop = ["split"]
 partition = { name = "by_column", column = "centre" }
-holdout = { test = 0.2 }
-normalize = "standard"
+holdout = { column = "split" }
 [train]
 loss = "cox"
 steps = 100

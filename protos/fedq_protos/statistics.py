@@ -26,6 +26,7 @@ class Histogram(Message):
     width: PositiveFloat
     bins: list[int]
     counts: list[NonNegativeInt]
+    of_whole_numbers: bool = False
 
 
 class ColumnStatistics(Message):

@@ -59,18 +59,21 @@ Normalize = Annotated[
 
 
 class Holdout(Settings):
-    """Shares of each client's own rows."""
+    """Shares of each client's own rows, or a column that names each row's split."""
 
     test: Share = 0.0
     validation: Share = 0.0
+    column: str | None = None
 
     @property
     def shares(self) -> dict[str, float]:
-        return {split: share for split, share in self if share}
+        return {k: v for k, v in {"test": self.test, "validation": self.validation}.items() if v}
 
     @model_validator(mode="after")
     def _leaves_rows_to_train_on(self) -> Self:
-        if not 0 < self.test + self.validation < 1:
+        if self.column and self.shares:
+            raise ValueError("give shares or a `column`, not both")
+        if not self.column and not 0 < self.test + self.validation < 1:
             raise ValueError("`test` and `validation` must add up to more than 0 and less than 1")
         return self
 

@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
+import fedq
+from fedq._worker import load_site
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.rabbit import RabbitTransport
@@ -35,6 +37,23 @@ async def test_two_sites_with_differently_saved_tables(tmp_path, fleet):
     assert min(site["test_accuracy"] for site in example.history[-1]["sites"].values()) > 0.9
     layout = json.loads((example.out / "layout.json").read_text())
     assert layout["classes"] == ["benign", "malignant"]
+
+
+async def test_four_hospitals_from_raw_tables_to_predictions(tmp_path, url, with_workers):
+    example = Example("hospitals", tmp_path)
+    sites = [load_site(file) for file in example.folder.glob("*/site.toml")]
+    workers = [
+        Worker(RabbitTransport(url), WorkerSettings("cpu", site=site, in_process=True))
+        for site in sites
+    ]
+
+    await race(example.run("rounds=4", broker=url), *(worker.serve() for worker in workers))
+
+    last = example.history[-1]
+    assert (len(last["sites"]), last["test_accuracy"] > 0.75) == (4, True)
+    found = fedq.load(example.out).predict(example.folder / "new.csv")
+    assert found["prediction"] == ["ill" if share > 0.5 else "healthy" for share in found["p_ill"]]
+    assert len(found["prediction"]) == 5
 
 
 def two_files(example, rows):

@@ -2,6 +2,7 @@
 
 import csv
 import json
+from contextlib import ExitStack
 from fractions import Fraction
 
 import numpy as np
@@ -216,3 +217,50 @@ def test_a_job_without_a_fair_baseline_is_refused(tmp_path, tables, message):
     job = Job(tmp_path, **tables)
 
     assert message in command("baselines", job.file, "--device=cpu", status=2)
+
+
+@pytest.fixture
+def connection_to(thread_host):
+    with ExitStack() as stack:
+        yield lambda sites: stack.enter_context(
+            fedq.connect(device="cpu", sites=[site.file for site in sites])
+        )
+
+
+def test_from_python_a_private_table_is_described_trained_on_and_tested(tmp_path, connection_to):
+    own = {"label": "stage", "id": "patient", "categorical": ["ward"], "test": "train.csv"}
+    fed = connection_to(
+        [hospital(tmp_path, "a", NORTH, **own), hospital(tmp_path, "b", SOUTH, **own)]
+    )
+    data = fed.RemoteDataset("pets", reading={k: v for k, v in KEYS.items() if k not in own})
+    learner = fed.RemoteLearner(torch.nn.Linear(5, 2), data, "cross_entropy", 8, progress=False)
+
+    learner.fit(1)
+
+    ages = data.describe()["pooled"]["columns"]["age"]
+    assert ages["mean"] == pytest.approx(column(NORTH + SOUTH, "age").mean())
+    x, y = map(torch.tensor, by_hand(NORTH + SOUTH, NORTH + SOUTH))
+    scores = learner.get_model()(x).detach()
+    assert learner.test().value == pytest.approx(
+        torch.nn.functional.cross_entropy(scores, y).item()
+    )
+    assert_close(
+        torch.tensor(fedq.load(learner.run).predict(NORTH)["p_ill"]), scores.softmax(1)[:90, 1]
+    )
+    with pytest.raises(fedq.InvalidInput, match="would find its levels"):
+        learner.fit(1, eps=3.0)
+
+
+def test_a_submitted_job_has_the_clients_that_a_column_names(tmp_path, connection_to):
+    keys = {k: v for k, v in KEYS.items() if k != "categorical"} | {"holdout": {"test": 0.2}}
+    keys["partition"] = {"name": "by_column", "column": "ward"}
+    job = table_job(tmp_path, [NORTH], keys).change(
+        model={"args": {"in_features": 2, "out_features": 2}}
+    )
+
+    run = connection_to([]).submit(job.file)
+
+    run.wait()
+    assert (
+        run.history[-1]["clients"] == list(run.history[-1]["by_client"]) == ["east", "süd", "west"]
+    )

@@ -146,6 +146,7 @@ def test_a_csv_as_people_save_it(tmp_path, text):
         ("a,y\n1,1\n", {"classes": {"p": [1], "q": ["1.0"]}}, "to two classes"),
         ("a,y\n1,0\n", {"normalize": {"b": {"mean": 0}}}, "unknown column of numbers 'b'"),
         ("a,y\n1,0\n2,1\n", {"holdout": {"test": 0.1}}, "too small a share"),
+        ("a,s,y\n1,dev,0\n", {"holdout": {"column": "s"}}, "not train, test or validation"),
         ("a,u,y\n1,../x,0\n", {"partition": {"name": "by_column", "column": "u"}}, "no slash"),
         ("a,u,y\n1,,0\n", {"partition": {"name": "by_column", "column": "u"}}, "needs a client"),
     ],
@@ -191,6 +192,16 @@ def test_each_value_of_a_column_is_a_client_which_holds_out_its_own_rows(tmp_pat
         assert (len(test), len(validation)) == (4, 2)
         assert sorted(train + test + validation) == list(range(first, 60, 3))
     assert divided(0) == divided(0) != divided(1)
+
+
+def test_a_column_may_name_each_rows_split(tmp_path):
+    marks = ["train", "Test", "train", "validation", "test"]
+    rows = [{"row": n, "split": mark, "y": 0} for n, mark in enumerate(marks)]
+
+    summary = planned(save(tmp_path / "a.csv", rows), label="y", holdout={"column": "split"})
+
+    parts = summary.clients["0"], *summary.held_out["test"], *summary.held_out["validation"]
+    assert [examples(each)[0].ravel().tolist() for each in parts] == [[0, 2], [1, 4], [3]]
 
 
 def test_held_out_rows_are_in_no_statistic(tmp_path):

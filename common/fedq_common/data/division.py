@@ -1,6 +1,8 @@
 """Which rows each client trains on, and which are dropped or held out."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,8 @@ log = structlog.get_logger()
 
 Splits = dict[str, list[ShardData]]
 
+_SPLITS = ("train", *HELD_OUT)
+
 
 def divided(whole: Splits, source: Source, reading: ReadOptions, seed: int) -> Splits:
     splits = {name: [*map(without_incomplete_rows, parts)] for name, parts in whole.items()}
@@ -46,7 +50,13 @@ def divided(whole: Splits, source: Source, reading: ReadOptions, seed: int) -> S
                 "give one for each, or one for all that is no list"
             )
         splits[split] = [replace(each, owner=place) for place, each in enumerate(parts)]
-    return splits | _held_out(splits, reading.holdout, seed) if reading.holdout else splits
+    return splits | _held_out(splits, reading, seed) if reading.holdout and train else splits
+
+
+def dividing_columns(source: Source, reading: ReadOptions) -> list[str]:
+    """They are never features."""
+    tables = source.partition, reading.holdout
+    return [each.column for each in tables if isinstance(each, ByColumn | Holdout) and each.column]
 
 
 def without_incomplete_rows(shard: ShardData) -> ShardData:
@@ -76,17 +86,12 @@ def _at_random(shard: ShardData, how: Partition, clients: int, seed: int) -> lis
 def _by_column(shard: ShardData, column: str, reading: ReadOptions) -> list[ShardData]:
     """In the order of their names."""
     numbers: dict[str, int] = {}
-    parts, done = [np.empty(0, np.int32)], 0
-    with readers.table_at(shard.name, "train", reading) as table:
-        for cells in table.texts(reading, column):
-            found = {}
-            for cell in dict.fromkeys(cells):
-                found[cell] = numbers.setdefault(name := level_of(cell), len(numbers))
-                if cause := _objection(name, len(numbers)):
-                    raise table.complaint_about(reading, column)(done + cells.index(cell), cause)
-            parts.append(np.array([found[cell] for cell in cells], np.int32))
-            done += len(cells)
-    owners = np.concatenate(parts)
+
+    def number_of(cell: str) -> int | str:
+        number = numbers.setdefault(name := level_of(cell), len(numbers))
+        return _objection(name, len(numbers)) or number
+
+    owners = _coded(shard.name, column, reading, number_of)
 
     def grouped(rows: Rows) -> list[Rows]:
         ends = np.bincount(owners[rows], minlength=len(numbers)).cumsum()
@@ -99,6 +104,23 @@ def _by_column(shard: ShardData, column: str, reading: ReadOptions) -> list[Shar
     ]
 
 
+def _coded(
+    file: str, column: str, reading: ReadOptions, code_of: Callable[[str], int | str]
+) -> NDArray[np.int32]:
+    """A number for each row. Where `code_of` has none for a cell, it gives the cause."""
+    parts, done = [np.empty(0, np.int32)], 0
+    with readers.table_at(file, "train", reading) as table:
+        for cells in table.texts(reading, column):
+            found = {}
+            for cell in dict.fromkeys(cells):
+                found[cell] = code = code_of(cell)
+                if isinstance(code, str):
+                    raise table.complaint_about(reading, column)(done + cells.index(cell), code)
+            parts.append(np.array([found[cell] for cell in cells], np.int32))
+            done += len(cells)
+    return np.concatenate(parts)
+
+
 def _objection(name: str, clients: int) -> str | None:
     if not name:
         return "a missing cell, but each row needs a client"
@@ -107,23 +129,38 @@ def _objection(name: str, clients: int) -> str | None:
     return f"more than the limit of {MAX_CLIENTS:,} clients" if clients > MAX_CLIENTS else None
 
 
-def _held_out(splits: Splits, holdout: Holdout, seed: int) -> Splits:
-    """Each client keeps at least one row to train on."""
-    for split in holdout.shares.keys() & splits.keys():
-        raise InvalidInput(f"there is `{split}` data already; remove it, or holdout.{split}")
-    made: Splits = {split: [] for split in ("train", *holdout.shares)}
-    for place, shard in enumerate(splits.get("train", [])):
+def _held_out(splits: Splits, reading: ReadOptions, seed: int) -> Splits:
+    holdout = reading.holdout
+    assert holdout
+    marks_in = cache(lambda file: _coded(file, holdout.column or "", reading, _split_named))
+    made: Splits = {split: [] for split in _SPLITS}
+    for place, shard in enumerate(splits["train"]):
         rows = shard.row_numbers()
-        unused = [shard.unused]
-        for split, share in holdout.shares.items():
-            count = min(round(share * shard.rows), max(0, len(rows) - 1))
-            # By its size too, or two hold-outs could differ by one row, and their sums reveal it.
-            rng = np.random.default_rng(derive_seed(seed, "holdout", split, place, count))
-            is_taken = rng.permutation(len(rows)) < count
-            made[split].append(replace(shard, picks=rows[is_taken], owner=place))
-            unused.append(rows[is_taken])
-            rows = rows[~is_taken]
-        made["train"].append(replace(shard, picks=rows, unused=np.concatenate(unused)))
-    for split in (k for k in holdout.shares if made["train"] and not any(s.rows for s in made[k])):
+        marks = marks_in(shard.name)[rows] if holdout.column else _drawn(rows, holdout, seed, place)
+        unused = np.concatenate([shard.unused, rows[marks > 0]])
+        made["train"].append(replace(shard, picks=rows[marks == 0], unused=unused))
+        for mark, split in enumerate(HELD_OUT, 1):
+            made[split].append(replace(shard, picks=rows[marks == mark], owner=place))
+    filled = [split for split in HELD_OUT if any(each.rows for each in made[split])]
+    for split in (split for split in holdout.shares if split not in filled):
         raise InvalidInput(f"holdout.{split} is too small a share to take a row from any client")
-    return made if made["train"] else {}
+    for split in (split for split in filled if split in splits):
+        raise InvalidInput(f"there is `{split}` data already; remove it, or hold out no more")
+    return {split: made[split] for split in ("train", *filled)}
+
+
+def _split_named(cell: str) -> int | str:
+    name = level_of(cell).lower()
+    return _SPLITS.index(name) if name in _SPLITS else "it is not train, test or validation"
+
+
+def _drawn(rows: Rows, holdout: Holdout, seed: int, client: int) -> NDArray[np.int8]:
+    """For each row, its split's place. At least one is left to train on."""
+    marks = np.zeros(len(rows), np.int8)
+    for split, share in holdout.shares.items():
+        left = np.flatnonzero(marks == 0)
+        count = min(round(share * len(rows)), max(0, len(left) - 1))
+        # By its size too, or two hold-outs could differ by one row, and their sums reveal it.
+        rng = np.random.default_rng(derive_seed(seed, "holdout", split, client, count))
+        marks[left[rng.permutation(len(left)) < count]] = _SPLITS.index(split)
+    return marks

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedq_common import code
 from fedq_common.data import datasets, readers
-from fedq_common.data.division import divided
+from fedq_common.data.division import divided, dividing_columns
 from fedq_common.data.layout import agree
 from fedq_common.data.numbering import Numbering, common_numbering, numbering_of
 from fedq_common.data.preparation import prepared
@@ -17,7 +17,7 @@ from fedq_common.data.table import Table
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput, users_code
 from fedq_protos.data import PREDICT, Layout, ReadOptions
-from fedq_protos.sources import ByColumn, Source
+from fedq_protos.sources import Source
 from fedq_protos.statistics import Statistics
 
 
@@ -95,10 +95,10 @@ def open_splits(
 ) -> DatasetSplits:
     """Without a layout, the source's files agree on one, and tables are left to be `prepared`."""
     numbering: Numbering = {}
-    if isinstance(how := source.partition, ByColumn):
+    if dividing := dividing_columns(source, reading):
         if not (source.train and readers.is_table(source.train[0], "train", reading)):
-            raise InvalidInput("a by_column partition needs a table as `train`")
-        reading = reading.model_copy(update={"drop": [*(reading.drop or []), how.column]})
+            raise InvalidInput(f"going by the column {dividing[0]!r} needs a table as `train`")
+        reading = reading.model_copy(update={"drop": [*(reading.drop or []), *dividing]})
     if source.factory:
         splits, agreed = _from_factory(source, source.factory, seed), Layout()
         numbering = _numbering(splits)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -66,7 +66,8 @@ class _Columns:
 
     def statistics(self, *, in_full: bool) -> dict[str, ColumnStatistics]:
         moments = self._moments()
-        widths = self._widths(moments) if in_full else {}
+        are_whole = self._are_whole() if in_full else []
+        widths = self._widths(moments, are_whole) if in_full else {}
         counts = self._counts(widths)
         missing = self._missing() if in_full else [None] * len(self._names)
         columns = {}
@@ -75,7 +76,8 @@ class _Columns:
                 named = {levels[code]: count for code, count in counts[place].items() if code >= 0}
                 columns[name] = ColumnStatistics(missing=missing[place], counts=named)
             else:
-                histogram = _histogram(widths[place], counts[place]) if place in widths else None
+                width = widths.get(place)
+                histogram = _histogram(width, counts[place], are_whole[place]) if width else None
                 columns[name] = ColumnStatistics(
                     missing=missing[place], moments=moments[place], histogram=histogram
                 )
@@ -101,10 +103,13 @@ class _Columns:
             for n, first, more, spread in zip(count, mean, rest, squares, strict=True)
         ]
 
-    def _widths(self, moments: list[Moments | None]) -> dict[int, float]:
+    def _are_whole(self) -> list[bool]:
         are_whole = np.ones(len(self._names), bool)
         for part in map(np.nan_to_num, self.parts()):
             are_whole &= (part == part.round()).all(0)
+        return list(are_whole.tolist())
+
+    def _widths(self, moments: list[Moments | None], are_whole: list[bool]) -> dict[int, float]:
         widths = {}
         for place, (name, its) in enumerate(zip(self._names, moments, strict=True)):
             if its and name not in self._levels:
@@ -144,19 +149,21 @@ def _moments(count: int, first: float, more: float, squares: float) -> Moments:
     return Moments(count=count, mean=mean, remainder=more - (mean - first), squares=squares)
 
 
-def _histogram(width: float, counts: Counter[int]) -> Histogram:
+def _histogram(width: float, counts: Counter[int], is_whole: bool) -> Histogram:
     bins = sorted(counts)
-    return Histogram(width=width, bins=bins, counts=[counts[each] for each in bins])
+    return Histogram(
+        width=width, bins=bins, counts=[counts[each] for each in bins], of_whole_numbers=is_whole
+    )
 
 
-def widened(histograms: Iterable[Histogram], width: float) -> Histogram:
+def widened(histograms: Sequence[Histogram], width: float) -> Histogram:
     """Their sum, in bins of a width that is at least each one's own."""
     counts: Counter[int] = Counter()
     for each in histograms:
         shift = round(math.log2(width) - math.log2(each.width))
         for place, count in zip(each.bins, each.counts, strict=True):
             counts[place >> shift] += count
-    return _histogram(width, counts)
+    return _histogram(width, counts, all(each.of_whole_numbers for each in histograms))
 
 
 def merged(holders: Sequence[Statistics]) -> Statistics:
@@ -228,4 +235,8 @@ def _censored(column: ColumnStatistics, least: int) -> ColumnStatistics:
     ):
         histogram = widened([histogram], 2 * histogram.width)
     shown = {k: n for k, n in zip(histogram.bins, histogram.counts, strict=True) if n >= least}
-    return column.model_copy(update={"histogram": _histogram(histogram.width, Counter(shown))})
+    return column.model_copy(
+        update={
+            "histogram": _histogram(histogram.width, Counter(shown), histogram.of_whole_numbers)
+        }
+    )

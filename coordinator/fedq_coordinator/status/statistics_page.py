@@ -87,8 +87,11 @@ def _card(name: str, part: str, pooled: Statistics, holders: Mapping[str, Statis
             differences.append(sum(abs(own - usual) for own, usual in shares))
         differences.append(2 * abs((missing or 0) - (_missing(whole, pooled) or 0)))
         lines.append(line)
+    last = 1 if whole.histogram and whole.histogram.of_whole_numbers else 0
     labelled = (
-        (_number(ends[0], ends[1] - ends[0]), _number(ends[1], ends[1] - ends[0])) if ends else None
+        (_number(ends[0], ends[1] - ends[0]), _number(ends[1] - last, ends[1] - ends[0]))
+        if ends
+        else None
     )
     return Card(name, lines, labelled, levels, max(differences))
 
@@ -124,7 +127,9 @@ def _numeric(line: Line, column: ColumnStatistics, own: Moments, low: float, hig
             height = round(100 * count / max(histogram.counts), 1)
             bars.append(Bar(left, round(right - left, 2), height, "level-0", title))
     summary = mean_and_deviation(own.mean, own.std)
-    return line._replace(bars=bars, mean_at=place(own.mean), summary=summary)
+    # A whole number stands in the middle of its bar.
+    shift = 0.5 if column.histogram and column.histogram.of_whole_numbers else 0
+    return line._replace(bars=bars, mean_at=place(own.mean + shift), summary=summary)
 
 
 def _stacked(counts: Mapping[str, int], rows: int, levels: list[str]) -> list[Bar]:

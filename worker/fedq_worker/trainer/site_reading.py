@@ -6,10 +6,10 @@ from pydantic import ValidationError
 
 from fedq_common.data import readers
 from fedq_common.data.column_names import ColumnNames
+from fedq_common.data.division import dividing_columns
 from fedq_common.errors import InvalidInput
 from fedq_protos.data import PREDICT, Layout, ReadOptions
 from fedq_protos.site import SiteDataset
-from fedq_protos.sources import ByColumn
 
 
 def reading_for(
@@ -68,7 +68,7 @@ def _categorical(name: str, dataset: SiteDataset, asked: ReadOptions) -> dict[st
 def _require_listed_columns(name: str, dataset: SiteDataset, asked: ReadOptions) -> None:
     """Or a job could reach a column that the site leaves out, by another role or another name."""
     by_name = ("label", "sample_weight", "features", "id", "drop", "categorical")
-    names_any = isinstance(dataset.partition, ByColumn) or any(getattr(dataset, k) for k in by_name)
+    names_any = dividing_columns(dataset, dataset) or any(getattr(dataset, k) for k in by_name)
     if asked.columns and not dataset.columns and names_any:
         raise InvalidInput(
             f"datasets.{name} chooses columns by name, so only the site's file may set `columns`"

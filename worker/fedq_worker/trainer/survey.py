@@ -17,7 +17,7 @@ from fedq_common.privacy.objections import MASKS_MUST_SAY
 from fedq_common.tensors import dtype_name
 from fedq_protos.forms import PolicyReport
 from fedq_protos.site import SiteDataset
-from fedq_protos.sources import ByColumn
+from fedq_protos.sources import HELD_OUT, ByColumn
 from fedq_protos.statistics import ColumnStatistics, Statistics
 from fedq_protos.surveys import Column, Profile, Survey, SurveyOutcome
 from fedq_protos.tables import Preparation
@@ -91,8 +91,8 @@ def _measured(
         statistics = _only_needed(statistics, asked)
     if survey.reading.holdout and dataset and not dataset.holdout:
         # The sums with and without a job's hold-out differ by those of its rows.
-        shares = survey.reading.holdout.shares
-        if sum(each.rows for split in shares for each in splits.by_name.get(split, [])) < least:
+        parts = (each for split in HELD_OUT for each in splits.by_name.get(split, []))
+        if sum(each.rows for each in parts if each.owner is not None) < least:
             statistics = withheld(statistics)
     return found | {"statistics": without_small_counts(statistics, least)}
 
