@@ -39,6 +39,7 @@ class AtSite(Message):
     part: NonNegativeInt
     reading: ReadOptions
     layout: Layout
+    holdout_mark: str | None = added(None)
 
 
 class FlowerData(Message):

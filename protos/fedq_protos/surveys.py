@@ -57,6 +57,8 @@ class Profile(Message):
     statistics: Statistics | None = added(None)
     # The held-out splits that have a part for each client.
     by_client: list[str] = added([])
+    # Changes if other rows are held out for the same seed.
+    holdout_mark: str | None = added(None)
     # Columns whose values are too large to train on as they are.
     unscaled: list[str] = added([])
 

@@ -168,6 +168,8 @@ async def test_a_row_that_training_would_drop_keeps_its_place_and_gets_no_value(
 
     value = (2 * job.weights["weight"] + job.weights["bias"]).item()
     assert found == {"prediction": [None, pytest.approx(value)]}
+    alone = fedq.load(job.out).predict(save(tmp_path / "new.csv", [{"dose": 2}]))
+    assert alone == {"prediction": [pytest.approx(value)]}
 
 
 def test_baselines_are_the_runs_that_one_would_make_by_hand(tmp_path):

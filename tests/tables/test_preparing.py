@@ -103,6 +103,22 @@ def test_a_level_that_is_not_listed_is_zeros_with_a_warning(tmp_path):
     assert x == [[0, 1], [0, 0], [0, 0], [1, 0]]
 
 
+def test_listed_levels_are_matched_as_they_are_written(tmp_path):
+    levels = ["NA", "250.1", "250.10", "3.0"]
+    text = "k,y\n250.10,0\nNA,0\n,0\n250.1,0\n3,0\n"
+
+    x, _ = of_text(tmp_path, text, categorical={"k": levels}, missing="drop")
+
+    assert np.argmax(x, 1).tolist() == [2, 0, 1, 3]
+
+
+def test_a_list_is_no_level(tmp_path):
+    path = save(tmp_path / "a.jsonl", [{"k": ["a"], "y": 0}])
+
+    with pytest.raises(InvalidInput, match="a list, where `categorical` needs one value"):
+        planned(path, label="y", categorical="k")
+
+
 def test_a_constant_column_becomes_zeros_and_several_labels_keep_their_order(tmp_path):
     text = "T,a,E\n" + "5.5,0.1,1\n" * 7
 
@@ -133,6 +149,7 @@ def test_a_csv_as_people_save_it(tmp_path, text):
         ("a,b,c,y\n1,x,2,0\n2,y,z,1\n", {}, 'set categorical = ["b", "c"]'),
         ("a,y\n?,0\n", {}, 'a mark for a missing value; set missing = "mean"'),
         ("a,y\n1,\n", {"missing": "mean"}, 'missing = "drop" leaves such rows out'),
+        ("a,y\n1,+\n2,-\n", {"missing": "drop"}, "if it is a class, list it in `classes`"),
         ("a,y\ninf,0\n", {"missing": "mean"}, "an infinity"),
         ("a,b,y\n,1,0\n", {"missing": "mean"}, "no holder has enough values in the column 'a'"),
         ("a,y\n,0\n", {"missing": "drop"}, "list the emptiest columns in `drop`"),

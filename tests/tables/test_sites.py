@@ -113,6 +113,35 @@ async def test_a_job_cannot_read_a_column_out_of_a_site(
     assert "p0-" not in "".join([said, *answers])
 
 
+@pytest.mark.parametrize(
+    ("name", "header", "asked"),
+    [("a.xlsx", True, {}), ("a.csv", True, {}), ("a.csv", False, {"columns": ["east", "0"]})],
+)
+async def test_a_job_cannot_pass_a_record_off_as_the_header(tmp_path, failure, name, header, asked):
+    site = hospital(tmp_path, "north", NORTH, train=name)
+    rows = [{"who": row["patient"], "ward": row["ward"], "sum": "0"} for row in NORTH]
+    save(site.folder / name, rows, header=header)
+
+    said = await failure(
+        site_job(tmp_path, [site], data={"label": "east", "classes": WARDS} | asked)
+    )
+
+    assert "has no" in said
+    assert "p0-" not in said
+
+
+async def test_a_job_cannot_know_which_rows_a_site_holds_out(tmp_path, failure):
+    keys = KEYS | {"holdout": {"test": 0.2}}
+    site = hospital(tmp_path, "north", patients(90), **keys)
+    job = await site_job(tmp_path, [site], rounds=1).run()
+    known = await table_job(tmp_path / "pool", [patients(90)], keys, rounds=1).run()
+
+    layouts = [json.loads((each.out / "layout.json").read_text()) for each in (job, known)]
+    assert layouts[0]["scales"] != layouts[1]["scales"]
+    save(site.folder / "train.csv", patients(90), gap="NA")
+    assert "other rows would be held out" in await failure(job, "rounds=2")
+
+
 async def test_nothing_leaves_for_fewer_rows_than_the_minimum(tmp_path, answers):
     rare = [row | {"ward": "quarantine"} for row in SOUTH[:9]]
     few = [row | {"age": 4711, "ward": "secret"} for row in patients(9)]

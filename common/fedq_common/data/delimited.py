@@ -15,7 +15,7 @@ import duckdb
 from fedq_common.data.column_names import Header
 from fedq_common.data.database import Block, blocks_of, database
 from fedq_common.data.decoding import NAME_THE_ENCODING, codec_for
-from fedq_common.data.headers import HEAD_LINES, check_above, header_among
+from fedq_common.data.headers import HEAD_LINES, check_above, header_among, may_be_a_record
 from fedq_common.data.labels import is_like_a_number, noted, tidy
 from fedq_common.data.tabular import Tabular
 from fedq_common.errors import InvalidInput
@@ -73,6 +73,10 @@ class Delimited(Tabular):
     def trusts_points(self, reading: ReadOptions) -> bool:
         # Semicolons come from places where 1.234 is above a thousand.
         return self._find_header(reading).separator != ";"
+
+    def header_may_be_a_record(self, reading: ReadOptions) -> bool:
+        header = self._find_header(reading)
+        return may_be_a_record(header.above, header.names)
 
     def blocks(self, reading: ReadOptions, positions: list[int]) -> Iterator[Block]:
         header = self._find_header(reading)

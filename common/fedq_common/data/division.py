@@ -10,6 +10,7 @@ import structlog
 from numpy.typing import NDArray
 
 from fedq_common.data import datasets, readers
+from fedq_common.data.labels import tidy
 from fedq_common.data.levels import level_of
 from fedq_common.data.partitions import Rows, partition
 from fedq_common.data.shard_data import ShardData
@@ -29,7 +30,8 @@ Splits = dict[str, list[ShardData]]
 _SPLITS = ("train", *HELD_OUT)
 
 
-def divided(whole: Splits, source: Source, reading: ReadOptions, seed: int) -> Splits:
+def divided(whole: Splits, source: Source, reading: ReadOptions, seed: int, secret: str) -> Splits:
+    """Which rows are held out follows from the seed and the `secret` together."""
     splits = {name: [*map(without_incomplete_rows, parts)] for name, parts in whole.items()}
     train, how = splits.get("train", []), source.partition or Iid()
     if isinstance(how, ByColumn):
@@ -50,6 +52,7 @@ def divided(whole: Splits, source: Source, reading: ReadOptions, seed: int) -> S
                 "give one for each, or one for all that is no list"
             )
         splits[split] = [replace(each, owner=place) for place, each in enumerate(parts)]
+    seed = derive_seed(seed, secret) if secret else seed
     return splits | _held_out(splits, reading, seed) if reading.holdout and train else splits
 
 
@@ -88,7 +91,9 @@ def _by_column(shard: ShardData, column: str, reading: ReadOptions) -> list[Shar
     numbers: dict[str, int] = {}
 
     def number_of(cell: str) -> int | str:
-        number = numbers.setdefault(name := level_of(cell), len(numbers))
+        # 9.0 is the client 9, but 1.10 is not the client 1.1.
+        name = tidy(cell) if "." in (level := level_of(cell)) else level
+        number = numbers.setdefault(name, len(numbers))
         return _objection(name, len(numbers)) or number
 
     owners = _coded(shard.name, column, reading, number_of)

@@ -10,8 +10,8 @@ from xml.etree.ElementTree import ParseError
 from zipfile import BadZipFile
 
 from fedq_common.data.database import Block, blocks_in
-from fedq_common.data.headers import HEAD_LINES, check_above, header_among
-from fedq_common.data.labels import tidy
+from fedq_common.data.headers import HEAD_LINES, check_above, header_among, may_be_a_record
+from fedq_common.data.labels import is_like_a_number, tidy
 from fedq_common.data.tabular import Tabular, as_texts
 from fedq_common.errors import InvalidInput
 from fedq_protos.data import ReadOptions
@@ -19,6 +19,7 @@ from fedq_protos.data import ReadOptions
 
 class _Sheet(NamedTuple):
     title: str
+    above: list[list[str]]
     names: list[str]
     # Counting from 0.
     first_example: int
@@ -34,6 +35,12 @@ class Excel(Tabular):
     def header(self, reading: ReadOptions) -> list[str]:
         with self._workbook() as book:
             return self._sheet(book, reading).names
+
+    def header_may_be_a_record(self, reading: ReadOptions) -> bool:
+        with self._workbook() as book:
+            sheet = self._sheet(book, reading)
+        has_fractions = any(is_like_a_number(k) and not k.isdecimal() for k in sheet.names)
+        return has_fractions or may_be_a_record(sheet.above, sheet.names)
 
     def blocks(self, reading: ReadOptions, positions: list[int]) -> Iterator[Block]:
         with self._workbook() as book:
@@ -53,7 +60,9 @@ class Excel(Tabular):
             head = [[*map(tidy, as_texts(row))] for row in islice(_rows(sheet), HEAD_LINES)]
             if header := header_among(head, known, reading, is_labelled=self.is_labelled):
                 check_above(self.path, head[: header.place], header.names)
-                found.append(_Sheet(sheet.title, header.names, header.first_example))
+                found.append(
+                    _Sheet(sheet.title, head[: header.place], header.names, header.first_example)
+                )
         if len(found) > 1:
             raise InvalidInput(f"{self.path} has a table on {len(found)} sheets; save one alone")
         if not found:

@@ -26,7 +26,8 @@ def header_among(
     records: list[list[str]], known: str, reading: ReadOptions, *, is_labelled: bool
 ) -> FoundHeader | None:
     """The first line that names the `known` column and another. A title has only one cell."""
-    full = [(place, cells) for place, cells in enumerate(records) if sum(map(bool, cells)) > 1]
+    least = 1 if not is_labelled and len(reading.features or []) == 1 else 2
+    full = [(place, cells) for place, cells in enumerate(records) if sum(map(bool, cells)) >= least]
     if not reading.columns:
         named = [(place, cells) for place, cells in full if known in ColumnNames(cells)]
         exact = [(place, cells) for place, cells in named if tidy(known) in cells]
@@ -34,7 +35,9 @@ def header_among(
     if not full:
         return None
     (place, cells), columns = full[0], [*map(tidy, reading.columns)]
-    if known in (written := ColumnNames(cells)) and sum(name in written for name in columns) > 1:
+    # Or a job could pass a site's first record off as the header, and be told it as names.
+    is_header = not is_labelled or all(name in ColumnNames(columns) for name in cells if name)
+    if is_header and known in ColumnNames(cells):
         return FoundHeader(place, cells, is_written=True)
     labels = ColumnNames([] if is_labelled else reading.labels)
     # A sheet's rows end at their last value.
@@ -43,6 +46,11 @@ def header_among(
         if len(names) in (len(cells), widest):
             return FoundHeader(place, names, is_written=False)
     return None
+
+
+def may_be_a_record(above: list[list[str]], names: list[str]) -> bool:
+    """Whether a line above the supposed header is as full as the true one would be."""
+    return any(sum(map(bool, cells)) > max(1, len(names) / 2) for cells in above)
 
 
 def check_above(path: Path, above: list[list[str]], names: list[str]) -> None:

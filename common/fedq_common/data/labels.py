@@ -45,6 +45,11 @@ def is_gap(text: str) -> bool:
     return not tidy(text) or is_missing(text)
 
 
+def is_gap_in_text(text: str) -> bool:
+    """A dash alone may be a class or a level, as it is beside a plus."""
+    return is_gap(text) and tidy(text) != "-"
+
+
 def is_like_a_number(text: str) -> bool:
     return bool(_LIKE_A_NUMBER.fullmatch(text))
 
@@ -79,7 +84,7 @@ class Classes:
         found = {}
         for label in dict.fromkeys(labels):
             text = tidy(label)
-            gap = -1 if self._allows_gaps and is_gap(text) else None
+            gap = -1 if self._allows_gaps and is_gap_in_text(text) else None
             found[label] = self._by_text.get(text, self._by_value.get(_value(text), gap))
             if found[label] is None:
                 cause = "a label that `classes` does not list" if text else f"no label; {_DROP}"
@@ -118,7 +123,7 @@ def _discover(
     are_numbers, row = None, 0
     for labels in parts:
         for label in dict.fromkeys(labels):
-            if allows_gaps and is_gap(label):
+            if allows_gaps and is_gap_in_text(label):
                 continue
             text = tidy(label)
             is_number = is_like_a_number(text)

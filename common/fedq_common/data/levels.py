@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fedq_common.data.arrays import Array
-from fedq_common.data.labels import Complain, is_missing, tidy
+from fedq_common.data.labels import Complain, is_gap_in_text, tidy
 from fedq_common.errors import InvalidInput
 from fedq_protos.tables import MAX_LEVELS
 
@@ -20,16 +20,17 @@ _IDLE_ZEROS = re.compile(r"(-?\d+)(?:\.0*|,00?)|(-?\d*\.\d*[1-9])0+")
 
 
 def level_of(cell: str) -> str:
-    """The same for 1 and 1.0. A dash alone is a level, as it is beside a plus."""
-    text = tidy(cell)
-    if is_missing(text) and text != "-":
+    """The same for 1 and 1.0."""
+    if is_gap_in_text(text := tidy(cell)):
         return MISSING_LEVEL
     number = _IDLE_ZEROS.fullmatch(text)
     return number[1] or number[2] if number else text
 
 
 def listed_levels(column: str, cells: Sequence[str]) -> list[str]:
-    if len(set(levels := [*map(level_of, cells)])) < len(levels):
+    """As they are written, so that NA can be a level, and 1.1 differ from 1.10."""
+    levels = [MISSING_LEVEL if text == "?" else text for text in map(tidy, cells)]
+    if len(set(levels)) < len(levels):
         raise InvalidInput(f"`categorical` lists a level of {column!r} twice")
     return levels
 
@@ -39,6 +40,7 @@ class Levels:
 
     def __init__(self, listed: Sequence[str] | None, complain: Complain) -> None:
         self._places = {level: place for place, level in enumerate(listed or [])}
+        self._by_value = {level_of(k): place for k, place in self._places.items() if level_of(k)}
         self._is_listed, self._complain = listed is not None, complain
 
     @property
@@ -49,13 +51,15 @@ class Levels:
         """And whether each cell is missing."""
         places, gaps = {}, set()
         for cell in dict.fromkeys(cells):
-            if (level := level_of(cell)) == MISSING_LEVEL:
+            level = text if (text := tidy(cell)) in self._places else level_of(cell)
+            if level == MISSING_LEVEL:
                 gaps.add(cell)
             if not (self._is_listed or level in self._places):
                 if cause := self._objection(level):
                     raise self._complain(first_row + cells.index(cell), cause)
                 self._places[level] = len(self._places)
-            places[cell] = self._places.get(level, OTHER if level else UNLISTED_GAP)
+            other = self._by_value.get(level, OTHER) if level else UNLISTED_GAP
+            places[cell] = self._places.get(level, other)
         codes = np.array([places[cell] for cell in cells], np.float64)
         return codes, np.array([cell in gaps for cell in cells], bool)
 

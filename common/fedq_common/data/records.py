@@ -62,5 +62,7 @@ class Records(Tabular):
 
 def _cell(value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
+    if type(value).__name__ in ("NAType", "NaTType"):  # They are pandas's.
+        return None
     is_plain = value is None or isinstance(value, str | int | float | list | tuple)
     return value if is_plain else f"{value}"

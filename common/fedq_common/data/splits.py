@@ -1,5 +1,6 @@
 """A source's examples, opened and divided among its clients: at a coordinator or at a site."""
 
+import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -29,6 +30,8 @@ class DatasetSplits:
     numbering: Numbering = field(default_factory=dict)
     # The keys by which it was read.
     reading: ReadOptions = field(default_factory=ReadOptions)
+    # Changes if other rows are held out for the same seed.
+    holdout_mark: str | None = None
 
     def parts(self) -> list[ShardData]:
         """Those that are not empty."""
@@ -92,6 +95,7 @@ def open_splits(
     scratch: Path,
     layout: Layout | None = None,
     tokenizer: Tokenizer | None = None,
+    secret: str = "",
 ) -> DatasetSplits:
     """Without a layout, the source's files agree on one, and tables are left to be `prepared`."""
     numbering: Numbering = {}
@@ -108,7 +112,10 @@ def open_splits(
     splits = {
         name: [replace(each, collate=collate) for each in parts] for name, parts in splits.items()
     }
-    opened = DatasetSplits(divided(splits, source, reading, seed), agreed, numbering, reading)
+    mark = hashlib.sha256(secret.encode()).hexdigest()[:16] if secret else None
+    opened = DatasetSplits(
+        divided(splits, source, reading, seed, secret), agreed, numbering, reading, mark
+    )
     return opened.prepared(layout, scratch) if layout else opened
 
 

@@ -51,6 +51,9 @@ class Tabular(ABC):
         """Whether 1.234 can be taken for a fraction without further evidence."""
         return True
 
+    def header_may_be_a_record(self, reading: ReadOptions) -> bool:
+        return False
+
     def row_called(self, reading: ReadOptions, number: int) -> str:
         return f"row {number}" if reading.columns else f"row {number} below the header"
 
@@ -205,6 +208,11 @@ class _Examples:
 
     def _inputs(self, name: str) -> Array:
         if name in self.levels:
+            for row in (
+                n for n, cell in enumerate(self._cells[name]) if isinstance(cell, list | tuple)
+            ):
+                complain = self._table.complaint_about(self._reading, name)
+                raise complain(self._start + row, "a list, where `categorical` needs one value")
             codes, is_missing = self.levels[name].codes(as_texts(self._cells[name]), self._start)
             self._is_complete &= ~is_missing
             return codes

@@ -12,7 +12,7 @@ from fedq._doctor.findings import Finding, ok, problem, warning
 from fedq._doctor.machine import without_creating
 from fedq_common.code import Unavailable
 from fedq_common.data import readers
-from fedq_common.data.splits import open_splits
+from fedq_common.data.splits import open_splits, with_gaps_allowed
 from fedq_common.errors import InvalidInput, users_code, with_notes
 from fedq_common.files import scratch_folder
 from fedq_common.privacy.accounting import require_opacus
@@ -47,7 +47,7 @@ def _read(name: str, dataset: SiteDataset, file: Path) -> Finding:
             found = f"{name}: its files are there, but a table cannot be read without its `label`"
             return warning("dataset", found, "set `label`, unless each job is to choose it")
         with scratch_folder("fedq-doctor-") as scratch, users_code("cannot read it"):
-            splits = open_splits(dataset, dataset.reading, 0, scratch)
+            splits = open_splits(dataset, with_gaps_allowed(dataset, dataset.reading), 0, scratch)
             for shard_data in splits.parts():
                 shard_data.take([0])
     except InvalidInput as error:

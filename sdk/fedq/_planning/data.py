@@ -252,6 +252,7 @@ def site_shards(
                 part=part,
                 reading=data.reading,
                 layout=layout,
+                holdout_mark=profile.holdout_mark,
             ),
             rows=rows,
         )

@@ -93,7 +93,7 @@ def _print(holders: dict[str, Any], pooled: dict[str, Any]) -> None:
 
 
 def _cell(column: dict[str, Any] | None, rows: int) -> str:
-    if not column:
+    if not (column and rows):
         return "withheld" if rows else ""
     lines = [] if column["mean"] is None else [mean_and_deviation(column["mean"], column["std"])]
     counts = column.get("counts", {})

@@ -20,6 +20,7 @@ from fedq_common.data.splits import DatasetSplits, open_splits, with_gaps_allowe
 from fedq_common.data.table import open_table
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput
+from fedq_common.files import blob_of
 from fedq_common.tensors import load_tensors
 from fedq_protos.data import PAD, PREDICT, Layout, ReadOptions
 from fedq_protos.names import Blob
@@ -94,7 +95,8 @@ class DatasetCache:
                 self._tokenizer(name, dataset, tokenizer) if tokenizer and reading.text else None
             )
             seed = dataset.seed_for(seed)
-            opened = partial(open_splits, dataset, reading, seed, scratch, layout, tokens)
+            secret = _holdout_secret(dataset, reading)
+            opened = partial(open_splits, dataset, reading, seed, scratch, layout, tokens, secret)
             if dataset.factory:
                 with logging_errors_of(f"the data of {dataset.factory}"):
                     splits = redacting(opened())
@@ -148,7 +150,13 @@ class DatasetCache:
         return (reading.id, cells) if reading.id and cells else None
 
     def _at_site(self, source: AtSite, task: Task) -> ShardData:
-        parts = self.splits(task, source).by_name.get(source.split, [])
+        splits = self.splits(task, source)
+        parts = splits.by_name.get(source.split, [])
+        if source.holdout_mark not in (None, splits.holdout_mark):
+            raise InvalidInput(
+                f"the files of {source.dataset} have changed since the run began, so other rows "
+                "would be held out; restore them, or start a new run"
+            )
         if source.part >= len(parts):
             raise InvalidInput(f"the dataset {source.dataset} has lost its {source.split} data")
         return parts[source.part]
@@ -169,3 +177,11 @@ class DatasetCache:
         if key not in self._open:
             self._open[key] = make()
         return self._open[key]
+
+
+def _holdout_secret(dataset: SiteDataset, reading: ReadOptions) -> str:
+    """A job that knew which rows each seed holds out could solve their sums for every value."""
+    paths = dataset.train if reading.holdout and reading.holdout.shares else []
+    return "".join(
+        blob_of(file).sha256 for path in paths for file in readers.files_of(path, "train")
+    )

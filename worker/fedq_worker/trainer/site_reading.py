@@ -18,6 +18,8 @@ def reading_for(
     """The site's keys, and the job's where the site leaves one open."""
     reading = _merged(name, dataset, asked)
     _require_listed_columns(name, dataset, asked)
+    if asked.label and not dataset.label:
+        _require_true_headers(name, dataset, reading)
     picks_label = asked.label or (asked.task == "classification" and not dataset.task)
     is_offered = dataset.label or (dataset.classes and not asked.label)
     if layout is None and picks_label and asked.classes is None and not is_offered:
@@ -85,6 +87,20 @@ def _require_listed_columns(name: str, dataset: SiteDataset, asked: ReadOptions)
                 f"data.{key} names a column beyond datasets.{name}.features; "
                 f"the site may offer it as datasets.{name}.{key}"
             )
+
+
+def _require_true_headers(name: str, dataset: SiteDataset, reading: ReadOptions) -> None:
+    """A header is found by the label's name, so a job could give a cell and be told its row."""
+    places = [
+        (p, split) for split, paths in dataset.files.items() for p in paths if split != PREDICT
+    ]
+    for path, split in (each for each in places if readers.is_table(*each, reading)):
+        with readers.table_at(path, split, reading) as table:
+            if table.header_may_be_a_record(reading):
+                raise InvalidInput(
+                    f"the first line of {path} has no column {reading.only_label!r}; if the header "
+                    f"comes later, the site's own file must set datasets.{name}.label"
+                )
 
 
 def _require_numeric_labels(name: str, dataset: SiteDataset, reading: ReadOptions) -> None:

@@ -136,6 +136,7 @@ def _profile(splits: DatasetSplits) -> Profile:
         text=splits.reading.text,
         task=splits.reading.task,
         preparation=splits.reading.preparation,
+        holdout_mark=splits.holdout_mark,
         by_client=[
             k for k, parts in splits.by_name.items() if any(p.owner is not None for p in parts)
         ],
