@@ -47,7 +47,7 @@ async def test_four_hospitals_from_raw_tables_to_predictions(tmp_path, url, with
         for site in sites
     ]
 
-    await race(example.run("rounds=4", broker=url), *(worker.serve() for worker in workers))
+    await race(example.run("rounds=10", broker=url), *(worker.serve() for worker in workers))
 
     last = example.history[-1]
     assert (len(last["sites"]), last["test_accuracy"] > 0.75) == (4, True)
