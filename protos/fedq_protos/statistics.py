@@ -48,3 +48,8 @@ class Statistics(Message):
     labels: dict[str, ColumnStatistics] = Field(default_factory=dict)
     # It has too few rows to tell anything but their number.
     is_withheld: bool = False
+
+    def missing_share(self, column: ColumnStatistics) -> float | None:
+        if column.missing is None or not self.rows_read:
+            return None
+        return column.missing / self.rows_read

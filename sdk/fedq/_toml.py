@@ -29,6 +29,10 @@ def read_tables(path: Path, what: str) -> dict[str, Any]:
         raise InvalidInput(f"{path} is not valid TOML: {error}") from error
 
 
+def job_name(file: Path) -> str:
+    return file.absolute().parent.name if file.stem == "job" else file.stem
+
+
 def validated(kind: type[Kind], tables: dict[str, Any], path: Path) -> Kind:
     try:
         return kind.model_validate(tables, context={"folder": path.absolute().parent})

@@ -23,17 +23,17 @@ def description_of(holders: Mapping[str, Statistics]) -> dict[str, Any]:
 def _holder(its: Statistics) -> dict[str, Any]:
     parts = {"columns": its.columns, "labels": its.labels}
     return {"rows": its.rows, **({"withheld": True} if its.is_withheld else {})} | {
-        key: {name: _column(each, its.rows_read) for name, each in columns.items()}
+        key: {name: _column(each, its) for name, each in columns.items()}
         for key, columns in parts.items()
     }
 
 
-def _column(column: ColumnStatistics, rows_read: int) -> dict[str, Any]:
+def _column(column: ColumnStatistics, holder: Statistics) -> dict[str, Any]:
     moments, histogram = column.moments, column.histogram
     figures: dict[str, Any] = {
         "mean": moments and moments.mean,
         "std": moments and moments.std,
-        "missing": column.missing / rows_read if column.missing is not None and rows_read else None,
+        "missing": holder.missing_share(column),
     }
     if column.counts is not None:
         figures["counts"] = dict(sorted(column.counts.items()))

@@ -74,7 +74,7 @@ def _card(name: str, part: str, pooled: Statistics, holders: Mapping[str, Statis
     lines, differences = [], [0.0]
     for holder, its in [*holders.items(), ("all", pooled)]:
         column = getattr(its, part).get(name, ColumnStatistics())
-        missing = _missing(column, its)
+        missing = its.missing_share(column)
         line = Line(holder, [], None, "withheld" if its.rows else "", missing)
         if ends and column.moments and whole.moments:
             line = _numeric(line, column, column.moments, *ends)
@@ -85,7 +85,7 @@ def _card(name: str, part: str, pooled: Statistics, holders: Mapping[str, Statis
             line = line._replace(bars=_stacked(column.counts, its.rows, levels), summary="")
             shares = ((column.counts.get(k, 0) / its.rows, counts[k] / pooled.rows) for k in levels)
             differences.append(sum(abs(own - usual) for own, usual in shares))
-        differences.append(2 * abs((missing or 0) - (_missing(whole, pooled) or 0)))
+        differences.append(2 * abs((missing or 0) - (pooled.missing_share(whole) or 0)))
         lines.append(line)
     last = 1 if whole.histogram and whole.histogram.of_whole_numbers else 0
     labelled = (
@@ -94,10 +94,6 @@ def _card(name: str, part: str, pooled: Statistics, holders: Mapping[str, Statis
         else None
     )
     return Card(name, lines, labelled, levels, max(differences))
-
-
-def _missing(column: ColumnStatistics, its: Statistics) -> float | None:
-    return column.missing / its.rows_read if column.missing is not None and its.rows_read else None
 
 
 def _ends(column: ColumnStatistics) -> tuple[float, float]:

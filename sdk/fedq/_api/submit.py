@@ -19,7 +19,7 @@ from fedq._models.borrowing import keeping_random_state
 from fedq._planning.changes import sources
 from fedq._planning.checks import require_installed
 from fedq._planning.planner import planner_of
-from fedq._toml import read_tables, validated
+from fedq._toml import job_name, read_tables, validated
 from fedq_common.errors import InvalidInput
 from fedq_common.files import scratch_folder
 from fedq_coordinator.admission.rules import Facts, limited_sites, problems_of, refuse
@@ -79,5 +79,5 @@ def submit_job(
             plan.blobs() | head.blobs(),
             "Sending the job" if progress else None,
             progress=True,
-            name=name or (folder.name if file.stem == "job" else file.stem),
+            name=name or job_name(file),
         )

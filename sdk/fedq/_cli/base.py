@@ -18,6 +18,8 @@ Overrides = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Change a job key, as in train.epochs=2."),
 ]
 
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
 BlobStorePlace = Annotated[
     str | None,
     typer.Option(
@@ -32,6 +34,11 @@ DEVICE_HELP = (
     "auto, cpu, cuda or cuda:N. auto takes a GPU if one works. "
     "all, or a list like cuda:0,cuda:2, starts a worker on each."
 )
+
+
+def which_weights(option: str) -> Any:
+    """--model is a name or a round."""
+    return int(option) if option.isdecimal() else option
 
 
 def check_device(device: str) -> str:

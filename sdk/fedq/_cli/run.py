@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -16,6 +16,7 @@ from fedq._cli.base import (
     check_device,
     execute,
     exit_statuses,
+    which_weights,
 )
 from fedq._cli.monitoring import Metrics, RunPage, TensorBoard, monitor_settings
 from fedq._cli.service import run_or_folder
@@ -165,7 +166,7 @@ def _predict_here(
         raise InvalidInput("--output would replace --input; choose another file")
     if output.suffix.lower() != ".csv":
         raise InvalidInput("the predictions are written as CSV, so give --output that suffix")
-    which: Any = int(model) if model.isdecimal() else model
+    which = which_weights(model)
     with run_or_folder(str(run), broker) as source, trained_model(source, which) as trained:
         count = trained.predictor().write(rows, output, with_overrides({}, keys))
     print(f"{count:,} rows are in {output}")

@@ -9,11 +9,19 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from fedq._cli.base import BlobStorePlace, Level, Overrides, execute, exit_statuses
+from fedq._cli.base import (
+    BlobStorePlace,
+    Json,
+    Level,
+    Overrides,
+    execute,
+    exit_statuses,
+    which_weights,
+)
 from fedq._cli.monitoring import (
     SERVICE_PAGE_PORT,
     Metrics,
@@ -32,7 +40,6 @@ commands = typer.Typer()
 
 Broker = Annotated[str, typer.Option(metavar="URL", help="A RabbitMQ URL.")]
 Timeout = Annotated[float, typer.Option(help="Seconds to wait for a service that is silent.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Watch = Annotated[bool, typer.Option("--watch", help="Follow the run to its end.")]
 RunId = Annotated[str, typer.Argument(metavar="RUN", help="As `fedq runs` lists it.")]
 
@@ -198,9 +205,8 @@ def export(
         if format:
             from fedq._api.model_formats import export_model
 
-            which: Any = int(model) if model.isdecimal() else model
             out = out or Path(run if is_folder else f"runs/{run}", format)
-            files = export_model(source, format, out, which, overwrite=overwrite)
+            files = export_model(source, format, out, which_weights(model), overwrite=overwrite)
         else:
             assert not isinstance(source, str)
             files = source.export(

@@ -5,14 +5,13 @@ from typing import Annotated
 
 import typer
 
-from fedq._cli.base import Level, Overrides, execute, exit_statuses
+from fedq._cli.base import Json, Level, Overrides, execute, exit_statuses
 from fedq._cli.run import Broker, Device, SiteFiles
 from fedq_common.startup import quick_imports
 
 commands = typer.Typer()
 
 JobFile = Annotated[Path, typer.Argument(metavar="JOB.toml", help="The job file.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 @commands.command()

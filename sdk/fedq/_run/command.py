@@ -16,6 +16,7 @@ from fedq._run.local_cluster import ClusterSettings, assemble
 from fedq._run.run_folder import RunFolder
 from fedq._run.status_source import RunStatusSource
 from fedq._run.watching import Watch
+from fedq._toml import job_name
 from fedq_common.concurrency import in_thread, race
 from fedq_common.files import scratch_folder
 from fedq_common.transport.interface import Transport
@@ -52,7 +53,7 @@ async def run_job(
         run_folder = await in_thread(RunFolder, job, out, resources, folder)
         watch = watch or Watch(Monitor(), [])
         command = _Command(run_folder, job, out, settings, watch, when_planned)
-        name = folder.name if job_file.stem == "job" else job_file.stem
+        name = job_name(job_file)
         watch.monitor.source = RunStatusSource(command.display, run_folder.id, name, job.rounds)
         await settings.check(command.sites, resuming=run_folder.is_resumed)
         structlog.contextvars.bind_contextvars(run=run_folder.id)

@@ -10,6 +10,7 @@ from fedq._planning.describing import statistics_in, statistics_question
 from fedq._run.job_file import JobData
 from fedq._run.local_cluster import ClusterSettings, assemble
 from fedq._run.tables import print_table
+from fedq._toml import job_name
 from fedq_common.concurrency import in_thread
 from fedq_common.data.description import description_of
 from fedq_common.data.layout import require_dropped
@@ -40,7 +41,7 @@ async def show_statistics(
     try:
         page.parent.mkdir(parents=True, exist_ok=True)
         with replacing(page) as draft:
-            name = folder.name if job_file.stem == "job" else job_file.stem
+            name = job_name(job_file)
             draft.write_bytes(statistics_page(name, holders))
     except OSError as error:
         raise InvalidInput(f"cannot write {page}: {error.strerror}") from None
