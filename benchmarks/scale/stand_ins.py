@@ -19,8 +19,8 @@ from pathlib import Path
 import structlog
 from safetensors.numpy import load, save
 
-from fedq_common.blob_files import write_whole
 from fedq_common.concurrency import race, task_group
+from fedq_common.files import blob_of
 from fedq_common.logs import configure_logs
 from fedq_common.transport.interface import WorkerLink
 from fedq_common.transport.rabbit import RabbitTransport
@@ -31,17 +31,21 @@ from fedq_protos.reports import ClientOutcome, Environment, TrainOutcome, Upload
 from fedq_protos.surveys import Column, Profile, Survey, SurveyOutcome
 from fedq_protos.tasks import UPDATE_UPLOAD, Task
 from fedq_protos.wire import decode
+from fedq_worker.blob_store import BlobStoreAccess
 from fedq_worker.task_session import Dropped, TaskSession
+from fedq_worker.transfers import Download, LinkQuality, Reporting
 
 log = structlog.get_logger()
 
 ROWS = 4
+NO_STORE = BlobStoreAccess(None)
 ENVIRONMENT = Environment(fedq="stand-in", torch="none", device="cpu", abilities=[])
 
 
 class StandIn:
     def __init__(self, outbox: Path, features: int, all_connected: asyncio.Event) -> None:
         self._id, self._outbox = secrets.token_hex(6), outbox
+        self._quality = LinkQuality()
         self.connected, self._all_connected = asyncio.Event(), all_connected
         self._columns = {
             "x": Column(dtype="float32", shape=[features]),
@@ -73,7 +77,7 @@ class StandIn:
         outcome = (
             self._survey(task) if isinstance(task, Survey) else await self._train(task, session)
         )
-        await session.report(outcome, self._outbox)
+        await Reporting(session, self._quality.up, NO_STORE, self._outbox).send(outcome)
 
     def _survey(self, survey: Survey) -> SurveyOutcome:
 
@@ -86,12 +90,13 @@ class StandIn:
         )
 
     async def _train(self, task: Task, session: TaskSession) -> TrainOutcome:
-        await session.fetch(task.weights, fetched := self._outbox / "weights")
+        (fetched := self._outbox / "weights").unlink(missing_ok=True)
+        await Download(session, self._quality, NO_STORE, task.weights, fetched).complete()
         moved = {name: value + 1 for name, value in load(fetched.read_bytes()).items()}
-        update = write_whole(save(moved), self._outbox / UPDATE_UPLOAD)
+        (update := self._outbox / UPDATE_UPLOAD).write_bytes(save(moved))
         return TrainOutcome(
             clients=[ClientOutcome(client=task.clients[0], examples=ROWS, loss_sum=0)],
-            update=Upload(id=UPDATE_UPLOAD, blob=update),
+            update=Upload(id=UPDATE_UPLOAD, blob=blob_of(update)),
             seconds=0,
         )
 

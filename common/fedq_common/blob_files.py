@@ -3,6 +3,7 @@
 import hashlib
 import os
 import shutil
+import threading
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,30 +19,50 @@ _LARGE_BYTES = 2**24
 _closing = ThreadPoolExecutor(1, "freeing")
 
 
+class Coverage:
+    """How far from its start a file is known to have no gap."""
+
+    def __init__(self, end: int = 0) -> None:
+        self.end = end
+        self._beyond: dict[int, int] = {}
+
+    def add(self, position: int, length: int) -> None:
+        self._beyond[position] = max(position + length, self._beyond.get(position, 0))
+        while position <= self.end and self._beyond and (first := min(self._beyond)) <= self.end:
+            self.end = max(self.end, self._beyond.pop(first))
+
+
 class Assembly:
-    """A file that arrives in chunks. Those that come in order need not be read back."""
+    """A file that arrives in chunks. Those that come in order need not be read back.
+
+    What the file already holds is taken to have no gap. If it has one, its hash will tell.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
         self._digest, self._hashed = hashlib.sha256(), 0
+        self._coverage = Coverage(path.stat().st_size if path.exists() else 0)
+        self._writing = threading.Lock()
+
+    @property
+    def arrived(self) -> int:
+        return self._coverage.end
 
     def write(self, position: int, data: bytes) -> None:
-        write_at(self.path, position, data)
-        if position < self._hashed:
-            self._digest, self._hashed = hashlib.sha256(), 0
-        if position == self._hashed:
-            self._digest.update(data)
-            self._hashed += len(data)
+        with self._writing:
+            write_at(self.path, position, data)
+            self._coverage.add(position, len(data))
+            if position < self._hashed:
+                self._digest, self._hashed = hashlib.sha256(), 0
+            if position == self._hashed:
+                self._digest.update(data)
+                self._hashed += len(data)
 
     def blob(self) -> Blob:
         with self.path.open("rb") as file:
             file.seek(self._hashed)
             digest = hashlib.file_digest(file, self._digest.copy)
             return Blob(sha256=digest.hexdigest(), size=file.seek(0, os.SEEK_END))
-
-
-def write_whole(data: bytes, path: Path) -> Blob:
-    return Blob(size=path.write_bytes(data), sha256=hashlib.sha256(data).hexdigest())
 
 
 def write_pieces(pieces: Iterable[memoryview], path: Path) -> Blob:

@@ -5,6 +5,7 @@ import sqlite3
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import structlog
@@ -17,6 +18,7 @@ from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import RunFailed
 from fedq_common.strategies import strategy_named
 from fedq_common.transport.interface import Transport
+from fedq_coordinator.admission.joining import Joining
 from fedq_coordinator.aggregation.checks import UpdateChecker
 from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.dispatch.leases import Timeouts
@@ -58,18 +60,22 @@ class Engine:
         monitor = monitor or Monitor()
         self._reporter = reporter_for_training(monitor, run.id, run.plan)
         self._events = EventFile(monitor.tensorboard / run.id) if monitor.tensorboard else None
+        self._strategy = strategy_named(run.plan.job.strategy, run.plan.blueprint.strategy)
+        timeouts, deadline = timeouts or Timeouts(), run.plan.job.round.deadline
+        if deadline and not self._strategy.results_per_round(run.plan.job):
+            timeouts = replace(timeouts, expiry=max(deadline, timeouts.claim))
         self.dispatcher = Dispatcher(
             transport,
             inbox_of(run.id, run.folder),
             run.plan.sites,
             run.folder,
-            timeouts or Timeouts(),
+            timeouts,
             device,
             self._reporter,
         )
         self._collector = BlobCollector(run, self.dispatcher.open_blobs, self._at_rest)
         self._outputs = Outputs(out, run)
-        self._strategy = strategy_named(run.plan.job.strategy, run.plan.blueprint.strategy)
+        self._joining = Joining(run, self.dispatcher)
         self._rounds = self._new_rounds()
 
     def _new_rounds(self) -> Rounds:
@@ -106,6 +112,7 @@ class Engine:
             await race(
                 self._loop(),
                 self.dispatcher.serve(),
+                self._joining.keep_asking(),
                 say_what_is_awaited(self.dispatcher.progress, self._next_round),
             )
         except BaseException:
@@ -134,6 +141,7 @@ class Engine:
             if self.run.head.round == self.run.plan.job.rounds:
                 await self._evaluate()
                 break
+            await self._joining.admit_those_ready(self._at_rest)
             # The next round trains meanwhile, but is committed only if this one's scores allow.
             collecting = asyncio.create_task(self._collect())
             try:
@@ -147,7 +155,8 @@ class Engine:
 
     async def _collect(self) -> RoundUpdates:
         with self._reporter.timing("train"):
-            return await self._rounds.collect()
+            updates = await self._rounds.collect()
+        return replace(updates, left_out=updates.left_out | self._joining.left_out())
 
     async def _commit(self, updates: RoundUpdates) -> None:
         run, dispatcher = self.run, self.dispatcher

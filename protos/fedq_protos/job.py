@@ -176,6 +176,10 @@ class RoundSettings(Settings):
         return self
 
 
+# The keys of [round] that only say how long to wait and for whom, so a resume may change them.
+WAITING_KEYS = ("deadline", "min_clients", "stall_timeout")
+
+
 class CheckpointSettings(Settings):
     every: PositiveInt | None = None
     keep: PositiveInt | None = None
@@ -246,7 +250,8 @@ class Job(Settings):
     @property
     def keeps_optimizer_state(self) -> bool:
         chosen = self.train.keep_optimizer_state
-        return self.data.population == 1 if chosen is None else chosen
+        is_alone = self.data.population == 1 and len(self.data.sites) < 2
+        return is_alone if chosen is None else chosen
 
     @property
     def protects(self) -> Literal["record", "client"] | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedq_protos.metrics import FIGURE_NAME
 from fedq_protos.names import Blob, Identifier, Sha256
@@ -53,14 +53,26 @@ class Claim(Report, wire_type="Claim"):
     environment: Environment
 
 
+class TransferProgress(Message):
+    is_upload: bool
+    done: NonNegativeInt
+    total: NonNegativeInt
+    bytes_per_second: NonNegativeInt
+
+
 class Heartbeat(Report, wire_type="Heartbeat"):
     """I am still at it. Answered with a ClaimReply."""
+
+    transfer: TransferProgress | None = added(None)
+    asks_what_arrived: bool = added(False)
 
 
 class ClaimReply(Message, wire_type="Verdict"):
     proceed: bool
     # The coordinator has a blob store, and it works.
     has_shelf: bool = False
+    # If it was asked: by upload, the bytes from its start that are in the spool.
+    arrived: dict[str, NonNegativeInt] | None = added(None)
 
 
 class HandBack(Report, wire_type="HandBack"):
@@ -74,12 +86,18 @@ class Fetch(Report, wire_type="Fetch"):
     # A stream that was named before, and turned out to be missing or damaged.
     broken: str | None = None
     from_shelf: bool = False
+    # The worker has all before this.
+    position: NonNegativeInt = added(0)
+    # The most bytes that an answer may hold. None if the worker takes only whole blobs.
+    length: PositiveInt | None = added(None)
+    avoids_streams: bool = added(False)
 
 
 class Location(Message, wire_type="Location"):
-    """A small blob itself, or where a large one is. With no field set, it is refused."""
+    """A chunk of the blob, or where the rest is. With no field set, it is refused."""
 
     data: bytes | None = None
+    position: NonNegativeInt = added(0)
     stream: str | None = None
     shelved: Identifier | None = None
     # It is still on its way to the blob store.

@@ -9,11 +9,11 @@ from fedq_protos.forms import Form
 from fedq_protos.model_spec import InputSpec
 from fedq_protos.names import Blob, Identifier, SiteName
 from fedq_protos.privacy import Delta, PrivacySettings
-from fedq_protos.reports import Environment
+from fedq_protos.reports import CHUNK_BYTES, Environment
 from fedq_protos.shards import Shard
 from fedq_protos.sources import Partition
 from fedq_protos.surveys import Profile, Survey, SurveyOutcome
-from fedq_protos.wire import Message
+from fedq_protos.wire import Message, added
 
 MAX_CLIENTS = 100_000
 MAX_OFFERED_BLOBS = 10_000
@@ -180,6 +180,7 @@ class Put(Transfer, wire_type="Put"):
 class Get(Transfer, wire_type="Get"):
     blob: Blob
     position: NonNegativeInt
+    length: Annotated[int, Field(gt=0, le=CHUNK_BYTES)] = added(CHUNK_BYTES)
 
 
 class Piece(Message, wire_type="Piece"):
@@ -310,6 +311,8 @@ class Export(Transfer, wire_type="Release"):
 
 class Exported(Files, wire_type="Released"):
     parcel: ModelPackage | None = None
+    # The service heeds the length of a Get.
+    has_any_chunks: bool = added(False)
 
 
 class Launch(Transfer):
@@ -349,6 +352,13 @@ class Resume(Call, wire_type="Resume"):
     device: Device | None = None
 
 
+class ResumeChanged(Resume, wire_type="ResumeChanged"):
+    """A call of its own, so that an earlier service refuses it and does not pass over these."""
+
+    # By a key of WAITING_KEYS.
+    waiting: dict[str, JsonValue]
+
+
 class Stop(Call, wire_type="Stop"):
     run: Identifier
 
@@ -377,6 +387,7 @@ class RunStatus(Message, wire_type="Standing"):
 class AskSites(Call, wire_type="AskSites"):
     sites: Annotated[list[SiteName], Field(min_length=1)]
     question: Survey
+    deadline: PositiveFloat | None = added(None)
 
 
 class Answers(Message, wire_type="Answers"):

@@ -1,5 +1,6 @@
 """The envelope around every message: msgpack, a version and a type."""
 
+import zlib
 from typing import Any, ClassVar, TypeVar
 
 import msgpack
@@ -35,9 +36,13 @@ class BadMessage(ValueError):
     """Bytes that are not a message of the expected kind."""
 
 
-def encode(message: Message) -> bytes:
+def encode(message: Message, *, checksum: bool = False) -> bytes:
+    """A checksum is for a message that is stored. Decoding verifies any that it finds."""
     assert message.wire_type, f"{type(message).__name__} is only a part of other messages"
-    return msgpack.packb({"v": VERSION, "type": message.wire_type, **message.model_dump()})
+    body = msgpack.packb(
+        fields := {"v": VERSION, "type": message.wire_type, **message.model_dump()}
+    )
+    return msgpack.packb(fields | {"checksum": zlib.crc32(body)}) if checksum else body
 
 
 def decode(body: bytes, *kinds: type[AnyMessage]) -> AnyMessage:
@@ -65,6 +70,8 @@ def _unpack(body: bytes) -> dict[str, Any]:
         raise BadMessage(f"garbled or cut-short message: {error}") from error
     if not isinstance(fields, dict):
         raise BadMessage("garbled message: not a map")
+    if "checksum" in fields and fields.pop("checksum") != zlib.crc32(msgpack.packb(fields)):
+        raise BadMessage("damaged message: it does not match its checksum")
     return fields
 
 

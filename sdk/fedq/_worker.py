@@ -12,6 +12,7 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
+from fedq._signals import CLEAN_STOP_SECONDS, forced_exit
 from fedq._toml import read_tables, validated
 from fedq_common.blob_store import open_blob_store
 from fedq_common.concurrency import race
@@ -77,13 +78,15 @@ async def serve_until_stopped(
         if asked[source] == max(asked.values(), default=0):
             worker.drain()
         asked[source] += 1
+        exit_after(settings.grace_seconds + CLEAN_STOP_SECONDS, 1)
 
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, drain, "signal")
-    if lifeline:
-        await race(worker.serve(), _hold_lifeline(worker, lambda: drain("parent")))
-    else:
-        await worker.serve()
+    with forced_exit() as exit_after:
+        if lifeline:
+            await race(worker.serve(), _hold_lifeline(worker, lambda: drain("parent")))
+        else:
+            await worker.serve()
 
 
 async def _hold_lifeline(worker: Worker, drain: Callable[[], None]) -> None:

@@ -6,8 +6,9 @@ import secrets
 
 import pytest
 
+from fedq_common.blob_files import Assembly
 from fedq_common.files import blob_of
-from fedq_common.transport.chunks import receive_chunks, send_chunks
+from fedq_common.transport.chunks import receive_chunks, send_chunks, whole_chunks
 from fedq_common.transport.interface import AlreadyServed, Gone, LinkLost
 from fedq_common.transport.memory import MemoryTransport
 from fedq_common.transport.rabbit import RabbitTransport
@@ -165,14 +166,16 @@ async def test_a_blob_above_the_message_limit_reaches_early_and_late_readers(lin
 
     async def read(name):
         stream = (await links.worker()).read_stream(links.stream)
-        await receive_chunks(stream, blob, tmp_path / name, patience=60)
+        await receive_chunks(stream, blob.size, Assembly(tmp_path / name), patience=60)
 
     async def append_twice(position, data):
         for _ in range(2):
             await coordinator.append(links.stream, encode(Chunk(position=position, data=data)))
 
     await coordinator.create_stream(links.stream)
-    await asyncio.gather(read("early"), send_chunks(original, blob.size, append_twice))
+    await asyncio.gather(
+        read("early"), send_chunks(original, range(blob.size), whole_chunks(), append_twice)
+    )
     await read("late")
     await coordinator.delete_stream(links.stream)
 

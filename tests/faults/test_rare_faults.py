@@ -14,8 +14,8 @@ from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.dispatch.retries import Retries
 from fedq_protos.reports import Failed
 from fedq_worker.supervisor import Supervisor
-from fedq_worker.task_session import TaskSession
 from fedq_worker.trainer_protocol import Setup
+from fedq_worker.transfers import Download
 from fedq_worker.worker import Worker
 from support.jobs import Job, PuppetJob, trusting
 from support.processes import until
@@ -41,11 +41,11 @@ async def test_a_worker_with_a_full_disk_leaves_its_tasks_to_the_others(
 ):
     refused = []
 
-    async def no_room(session, blob, path):
-        refused.append(blob)
+    async def no_room(download):
+        refused.append(download)
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(TaskSession, "fetch", no_room)
+    monkeypatch.setattr(Download, "complete", no_room)
     job = PuppetJob(tmp_path, sizes=[8, 8], rounds=1)
     for client in (0, 1):
         job.tell(client, "wait")

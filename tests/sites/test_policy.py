@@ -22,7 +22,7 @@ from fedq_protos.reports import Failed, Result
 from fedq_protos.site import Site as SiteSettings
 from fedq_protos.tasks import Request
 from fedq_worker.supervisor import Supervisor
-from fedq_worker.task_session import TaskSession
+from fedq_worker.transfers import Download
 from fedq_worker.worker import Worker, WorkerSettings
 from support import zoo
 from support.jobs import Job
@@ -84,7 +84,7 @@ async def test_a_default_worker_refuses_before_loading_anything(tmp_path, monkey
     make, rule = JOBS[what]
     job, touched = make(tmp_path), []
     with monkeypatch.context() as watching:
-        watching.setattr(TaskSession, "fetch", lambda *_: touched.append("fetched"))
+        watching.setattr(Download, "complete", lambda *_: touched.append("fetched"))
         watching.setattr(Supervisor, "perform", lambda *_: touched.append("loaded"))
 
         with pytest.raises(RunFailed, match=f"site pool refuses the job: .*{rule}"):

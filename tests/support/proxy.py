@@ -2,15 +2,23 @@
 
 import asyncio
 import math
+import time
+from collections import Counter
 from contextlib import suppress
 
 from yarl import URL
 
 
 class Proxy:
-    """Swallows a direction's bytes once it has relayed `limit_up` or `limit_down` of them."""
+    """Swallows a direction's bytes once it has relayed `limit_up` or `limit_down` of them.
 
-    def __init__(self, url, limit_up=math.inf, limit_down=math.inf):
+    Its connections share `megabits` each way. While `flowing` is clear it is a black hole.
+    """
+
+    def __init__(self, url, limit_up=math.inf, limit_down=math.inf, megabits=math.inf):
+        self.megabits, self.moved, self._free_at = megabits, Counter(), Counter()
+        self.flowing = asyncio.Event()
+        self.flowing.set()
         self._target = URL(url)
         self._left = {"up": limit_up, "down": limit_down}
         self._writers = []
@@ -24,6 +32,7 @@ class Proxy:
 
     async def __aexit__(self, *_):
         self._server.close()
+        self.flowing.set()
         self.cut()
 
     def cut(self):
@@ -31,6 +40,18 @@ class Proxy:
         self._left = {"up": math.inf, "down": math.inf}
         while self._writers:
             self._writers.pop().transport.abort()
+
+    async def cut_every(self, seconds):
+        while True:
+            await asyncio.sleep(seconds)
+            self.cut()
+
+    async def _cross(self, direction, size):
+        await self.flowing.wait()
+        now = time.monotonic()
+        self._free_at[direction] = max(now, self._free_at[direction]) + size * 8e-6 / self.megabits
+        await asyncio.sleep(self._free_at[direction] - now)
+        self.moved[direction] += size
 
     async def _accept(self, from_client, to_client):
         with suppress(OSError, asyncio.CancelledError):
@@ -46,7 +67,10 @@ class Proxy:
     async def _relay(self, reader, writer, direction):
         self.relayed.append(record := bytearray())
         with suppress(OSError):
-            while data := await reader.read(2**16):
+            while data := await reader.read(2**13 if self.megabits < 10 else 2**16):
+                if writer.is_closing():
+                    break
+                await self._cross(direction, len(data))
                 record += data
                 self._left[direction] -= len(data)
                 if self._left[direction] < 0:
@@ -54,4 +78,5 @@ class Proxy:
                 else:
                     writer.write(data)
                     await writer.drain()
+        await self.flowing.wait()
         writer.close()

@@ -43,10 +43,14 @@ class BlobCache:
         self._held: OrderedDict[Role, Blob] = OrderedDict()
         self._roles_of = Counter[Blob]()
         self._bytes_held = 0
+        # The next task goes on with those of these downloads that it needs too.
+        self._unfinished: set[Blob] = set()
 
     async def gather(self, task: Task, fetch: Fetcher) -> None:
         """Bring every blob that the task reads into the folder, under its hash."""
         patch = task.patch
+        for unwanted in self._unfinished.difference(task.blobs() if self._unfinished else ()):
+            self._abandon(unwanted)
         if patch and self._has(patch.base) and not self._has(task.weights):
             await self._hold({(task.run, "patch"): patch.blob}, evict=False)
             await self._download(patch.blob, fetch)
@@ -72,13 +76,21 @@ class BlobCache:
     async def _download(self, blob: Blob, fetch: Fetcher) -> None:
         if self._has(blob):
             return
-        draft = self._setup.incoming.with_suffix(f".{blob.sha256}")
+        self._unfinished.add(blob)
         try:
-            await fetch(blob, draft)
-            self._take(draft, blob)
-        except BaseException:
-            draft.unlink(missing_ok=True)
+            await fetch(blob, self._draft(blob))
+            self._take(self._draft(blob), blob)
+        except OSError:  # It may be what fills the disk.
+            self._abandon(blob)
             raise
+        self._unfinished.remove(blob)
+
+    def _draft(self, blob: Blob) -> Path:
+        return self._setup.incoming.with_suffix(f".{blob.sha256}")
+
+    def _abandon(self, blob: Blob) -> None:
+        self._unfinished.remove(blob)
+        remove(self._draft(blob))
 
     def _has(self, blob: Blob) -> bool:
         return self._setup.path(blob).exists()  # Temporary folders get cleaned.

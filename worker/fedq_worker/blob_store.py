@@ -5,6 +5,7 @@ from pathlib import Path
 
 import structlog
 
+from fedq_common.blob_files import remove
 from fedq_common.blob_store.interface import SMALLEST_STORED_BYTES, BlobNamespace
 from fedq_common.concurrency import in_thread
 from fedq_common.files import blob_of
@@ -26,7 +27,13 @@ class BlobStoreAccess:
             if await in_thread(blob_of, path) != blob:
                 raise OSError(f"{name} does not match its hash")
 
-        return await self._attempt(get)
+        is_here = False
+        try:
+            is_here = await self._attempt(get)
+        finally:
+            if not is_here:  # It may have gaps, or be a link to the store's own file.
+                remove(path)
+        return is_here
 
     async def put(self, name: str, blob: Blob, path: Path) -> bool:
         return self.suits(blob) and await self._attempt(lambda namespace: namespace.put(name, path))

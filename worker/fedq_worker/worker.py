@@ -2,13 +2,16 @@
 
 import asyncio
 import secrets
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import NoReturn
 
 import structlog
+from cachetools import TTLCache
 
 from fedq_common.blob_files import empty
 from fedq_common.concurrency import in_thread, race, within
@@ -22,24 +25,29 @@ from fedq_common.transport.interface import (
     WorkerLink,
 )
 from fedq_common.transport.reconnect import Reconnector, until_lost
+from fedq_protos.names import Blob
 from fedq_protos.reports import Failed, Outcome, TrainOutcome
 from fedq_protos.site import Site
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Task, TaskHeader
 from fedq_protos.wire import BadMessage, decode, peek
 from fedq_worker.blob_cache import BlobCache, Fetcher
+from fedq_worker.blob_store import BlobStoreAccess
 from fedq_worker.site import policy
 from fedq_worker.site.egress import fetching_state_here, keep_at_site
 from fedq_worker.site.store import SiteStore, StoreError
 from fedq_worker.stats import StatsRecorder, WorkerStats
 from fedq_worker.supervisor import Supervisor
-from fedq_worker.task_session import Dropped, TaskSession
+from fedq_worker.task_session import Dropped, TaskSession, Unanswered
 from fedq_worker.tiers import highest_tier
 from fedq_worker.trainer_protocol import Setup, StoreAddress
+from fedq_worker.transfers import Download, LinkQuality, Reporting
 
 log = structlog.get_logger()
 
 _HAND_BACK_SECONDS = 2
+# Long enough to drop every task that a silent coordinator has left in the queue.
+_SILENT_SECONDS = 3
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,8 @@ class Worker:
         self._link: WorkerLink | None = None
         self._linked = asyncio.Event()
         self._session: TaskSession | None = None
+        self._quality = LinkQuality()
+        self._silent_inboxes = TTLCache[str, None](64, _SILENT_SECONDS, time.monotonic)
         self._draining = asyncio.Event()
         self._out_of_grace = asyncio.Event()
         self._recorder = StatsRecorder(site.name)
@@ -97,6 +107,8 @@ class Worker:
 
     async def serve(self) -> None:
         settings = self._settings
+        if self._store and any(each.privacy_limit for each in settings.site.datasets.values()):
+            await self._store.require_fit_for_a_ledger()
         with (
             scratch_folder("fedq-worker-") as scratch,
             structlog.contextvars.bound_contextvars(worker=self.id),
@@ -127,6 +139,7 @@ class Worker:
             await until_lost(link)
         finally:
             self._linked.clear()
+            self._quality.lost()
 
     async def _current_link(self) -> WorkerLink:
         await self._linked.wait()
@@ -152,7 +165,8 @@ class Worker:
         if self._session:
             log.info("finishing the current task", grace_seconds=self._settings.grace_seconds)
             with suppress(TimeoutError):
-                await within(self._settings.grace_seconds, self._out_of_grace.wait())
+                async with asyncio.timeout(self._settings.grace_seconds):
+                    await self._out_of_grace.wait()
         if self._session and self._link:
             log.info("handing the task back")
             with suppress(LinkLost, Gone, InboxFull, TimeoutError):
@@ -164,9 +178,10 @@ class Worker:
         except BadMessage as error:
             log.warning("unreadable task dropped", reason=str(error))
             return
-        self._session = session = TaskSession(
-            header, self.id, link, self._current_link, self._blob_store
-        )
+        if header.inbox in self._silent_inboxes:
+            log.info("task dropped", task=header.id, reason="its coordinator is silent")
+            return
+        self._session = session = TaskSession(header, self.id, link, self._current_link)
         try:
             task = decode(delivery.body, Task, Survey)
             assert isinstance(task, Task | Survey)
@@ -177,7 +192,7 @@ class Worker:
                 self._recorder.entry_for(header),
                 suppress(Dropped),
             ):
-                await self._report(session, refusal)
+                await self._report(session, BlobStoreAccess(None), refusal)
         else:
             with (
                 structlog.contextvars.bound_contextvars(**task.log_fields()),
@@ -191,22 +206,32 @@ class Worker:
         self, task: Task | Survey, session: TaskSession, *, redelivered: bool
     ) -> None:
         try:
-            await session.claim(await self._trainer.ready(), redelivered=redelivered)
+            reply = await session.claim(await self._trainer.ready(), redelivered=redelivered)
+            stores = self._blob_store if reply.has_shelf else None
+            blob_store = BlobStoreAccess(stores(task.inbox) if stores else None)
             log.info("task started", kind=task.kind)
-            await race(self._perform(task, session), session.keep_alive())
+            await race(self._perform(task, session, blob_store), session.keep_alive())
         except Dropped as why:
             log.info("task dropped", reason=str(why))
             self._recorder.count("dropped")
+            if isinstance(why, Unanswered):
+                self._silent_inboxes[task.inbox] = None
 
-    async def _perform(self, task: Task | Survey, session: TaskSession) -> None:
+    async def _perform(
+        self, task: Task | Survey, session: TaskSession, blob_store: BlobStoreAccess
+    ) -> None:
+        async def fetch(blob: Blob, path: Path) -> None:
+            await Download(session, self._quality, blob_store, blob, path).complete()
+
+        report = partial(self._report, session, blob_store)
         if isinstance(task, Survey):
-            return await self._report(session, await self._trainer.perform(task))
+            return await report(await self._trainer.perform(task))
         site = self._settings.site
         if reason := policy.refusal(task, site, trusted=self._settings.trusts(task.run)):
-            return await self._report(session, Failed(reason=reason, cause="refusal"))
+            return await report(Failed(reason=reason, cause="refusal"))
         produced: Outcome | None = None
         try:
-            produced = await self._produce(task, session.fetch)
+            produced = await self._produce(task, fetch)
             outcome = produced
             if self._store:
                 outcome = await keep_at_site(self._store, task, produced, self._setup.outbox)
@@ -215,7 +240,7 @@ class Worker:
             outcome = Failed(reason=f"site {site.name}: {error}", cause="refusal")
         except OSError as error:
             outcome = Failed(reason=f"the worker could not store a blob: {error}", cause="refusal")
-        await self._report(session, outcome)
+        await report(outcome)
         if isinstance(produced, TrainOutcome):
             await self._blob_cache.keep_states(task, produced)
         return await in_thread(empty, self._setup.outbox)
@@ -228,10 +253,12 @@ class Worker:
         with self._recorder.timing("compute"):
             return await self._trainer.perform(task)
 
-    async def _report(self, session: TaskSession, outcome: Outcome) -> None:
+    async def _report(
+        self, session: TaskSession, blob_store: BlobStoreAccess, outcome: Outcome
+    ) -> None:
         if isinstance(outcome, Failed):
             log.warning("task failed", reason=outcome.reason)
         self._recorder.count(outcome.cause if isinstance(outcome, Failed) else "done")
         with self._recorder.timing("upload"):
-            await session.report(outcome, self._setup.outbox)
+            await Reporting(session, self._quality.up, blob_store, self._setup.outbox).send(outcome)
         log.debug("result sent")

@@ -2,21 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from pathlib import Path
 
 import obstore
 from obstore.exceptions import BaseError
-from obstore.store import ObjectStore, from_url
+from obstore.store import ObjectStore
 
-from fedq_common.blob_files import remove
 from fedq_common.blob_store.interface import MARKER, require_size
-from fedq_common.concurrency import in_thread, task_group
-from fedq_common.files import write_at
-
-# In ranges, since one request is slow and has a time limit for its whole body.
-_RANGE_BYTES = 8 * 2**20
-_RANGES_AT_ONCE = 8
+from fedq_common.object_store import get_file, open_url, put_file, size_of
 
 
 @contextmanager
@@ -30,9 +23,7 @@ def _reaching() -> Iterator[None]:
 def connect(url: str) -> ObjectStore:
     """It gives up soon, since the broker can carry whatever the store does not."""
     with _reaching():
-        return from_url(
-            url, retry_config={"max_retries": 2, "retry_timeout": timedelta(seconds=10)}
-        )
+        return open_url(url, {}, request_seconds=120, retries=2)
 
 
 class BucketNamespace:
@@ -51,23 +42,12 @@ class BucketNamespace:
 
     async def put(self, name: str, file: Path) -> None:
         with _reaching():
-            await obstore.put_async(self._store, self._prefix + name, file)
+            await put_file(self._store, self._prefix + name, file)
 
     async def get(self, name: str, size: int, file: Path) -> None:
-        key, starts = self._prefix + name, iter(range(0, size, _RANGE_BYTES))
-
-        async def keep_getting() -> None:
-            for start in starts:
-                end = min(start + _RANGE_BYTES, size)
-                data = await obstore.get_range_async(self._store, key, start=start, end=end)
-                await in_thread(write_at, file, start, memoryview(data))
-
         with _reaching():
-            require_size(name, (await obstore.head_async(self._store, key))["size"], size)
-            await in_thread(remove, file)
-            async with task_group() as group:
-                for _ in range(_RANGES_AT_ONCE):
-                    group.create_task(keep_getting())
+            require_size(name, await size_of(self._store, self._prefix + name), size)
+            await get_file(self._store, self._prefix + name, size, file)
 
     async def names(self) -> list[str]:
         with _reaching():

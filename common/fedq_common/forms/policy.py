@@ -41,9 +41,15 @@ def _factory_refusal(form: RecipeForm, rules: Policy | PolicyReport) -> str | No
 
 
 def _operator_refusal(form: GraphForm, rules: Policy | PolicyReport) -> str | None:
-    unlisted = sorted(set(form.operators) - ORDINARY - set(rules.operators))
-    if not unlisted:
+    strays = sorted(set(form.operators) - ORDINARY - set(rules.operators))
+    if not strays:
         return None
-    names = ", ".join(f"{name:.100}" for name in unlisted[:_MAX_NAMED])
-    more = f" and {len(unlisted) - _MAX_NAMED} more" if len(unlisted) > _MAX_NAMED else ""
+    names = ", ".join(f"{name:.100}" for name in strays[:_MAX_NAMED])
+    more = f" and {len(strays) - _MAX_NAMED} more" if len(strays) > _MAX_NAMED else ""
     return f"policy.operators does not list {names}{more}; the site's operator can add to it"
+
+
+def unlisted(name: str, allowed: list[str]) -> str | None:
+    if name in allowed:
+        return None
+    return f"policy.allow does not list {name}; add it there, or start workers with --allow {name}"

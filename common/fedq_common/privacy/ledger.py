@@ -4,6 +4,8 @@ Whoever writes entry n has read all before it, and the store lets only one write
 processes cannot both spend the last of a budget, and nothing needs a lock.
 """
 
+import json
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,12 +13,11 @@ from pathlib import Path
 from typing import Literal, Self
 
 import obstore
-from obstore.exceptions import AlreadyExistsError
 from obstore.store import LocalStore, ObjectStore
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from fedq_common.errors import InvalidInput, OverBudget
-from fedq_common.files import sync
+from fedq_common.object_store import create_once, read
 from fedq_common.privacy.accounting import epsilon
 from fedq_protos.privacy import Balance, Charge
 
@@ -35,6 +36,23 @@ class _Entry(BaseModel):
     charges: Sequence[Charge] = ()
     release: str | None = None
 
+    def stored_as(self, number: int) -> bytes:
+        """A worker of the first release ignores the checksum, and writes none."""
+        fields = self.model_dump(mode="json")
+        return json.dumps(fields | {"checksum": _checksum(number, fields)}).encode()
+
+    @classmethod
+    def read(cls, number: int, stored: bytes) -> Self:
+        """Raises ValueError if it is damaged, or is not the entry of that number."""
+        entry, fields = cls.model_validate_json(stored), json.loads(stored)
+        if "checksum" in fields and fields.pop("checksum") != _checksum(number, fields):
+            raise ValueError("it does not match its checksum")
+        return entry
+
+
+def _checksum(number: int, fields: object) -> int:
+    return zlib.crc32(json.dumps([number, fields]).encode())
+
 
 def _steps_in(charges: Iterable[Charge]) -> _Steps:
     steps = _Steps()
@@ -45,27 +63,6 @@ def _steps_in(charges: Iterable[Charge]) -> _Steps:
 
 def _charges_for(steps: _Steps) -> list[Charge]:
     return [one.model_copy(update={"steps": count}) for one, count in steps.items()]
-
-
-def make_durable(store: ObjectStore, key: str) -> None:
-    """A bucket's write is durable when it returns, and a folder's is not."""
-    if isinstance(store, LocalStore) and (root := store.prefix):
-        for place in (Path(key), *Path(key).parents):
-            sync(root / place)
-
-
-def create_once(store: ObjectStore, key: str, content: bytes) -> bytes:
-    """Store `content` unless the key exists. Returns what is there, durably, either way."""
-    try:
-        obstore.put(store, key, content, mode="create")
-    except AlreadyExistsError:
-        content = read(store, key)
-    make_durable(store, key)
-    return content
-
-
-def read(store: ObjectStore, key: str) -> bytes:
-    return obstore.get(store, key).bytes().to_bytes()
 
 
 class Ledger:
@@ -112,8 +109,7 @@ class Ledger:
         """For a ledger that may have lost entries. From now on it is as good as damaged."""
         with suppress(DamagedLedger):
             self._catch_up()
-            entry = _Entry(kind="seal", run="", delta=None)
-            create_once(self._store, self._key(self._length + 1), entry.model_dump_json().encode())
+            self._create_next(_Entry(kind="seal", run="", delta=None))
 
     def count_entries(self) -> int:
         """Quick, and needs no accountant."""
@@ -146,7 +142,10 @@ class Ledger:
             if entry.kind != "refund":
                 self._require_room(entry.run, after[0] | after[1])
             # If another writer got there first, the next pass reads its entry and decides again.
-            create_once(self._store, self._key(self._length + 1), entry.model_dump_json().encode())
+            self._create_next(entry)
+
+    def _create_next(self, entry: _Entry) -> None:
+        create_once(self._store, self._key(self._length + 1), entry.stored_as(self._length + 1))
 
     def _after(self, entry: _Entry) -> tuple[_Steps, _Steps]:
         """What its run would have reserved, and been charged."""
@@ -188,8 +187,8 @@ class Ledger:
             self._length + 1, 1 + max(map(int, filter(str.isdigit, names)), default=0)
         ):
             try:
-                entry = _Entry.model_validate_json(read(self._store, self._key(number)))
-            except (FileNotFoundError, ValidationError):
+                entry = _Entry.read(number, read(self._store, self._key(number)))
+            except (FileNotFoundError, ValueError):
                 raise DamagedLedger(
                     f"entry {number} of the privacy ledger is missing or damaged; "
                     "restore it from a backup"

@@ -20,9 +20,10 @@ from fedq_protos.settings import unknown
 
 _FILES = ("cafile", "certfile", "keyfile")
 TLS_KEYS = (*_FILES, "cadata")
-_KEYS = ("heartbeat", *TLS_KEYS)
+_KEYS = ("heartbeat", "streams", *TLS_KEYS)
 _USUAL_PORTS = {"amqp": 5672, "amqps": 5671}
 _LONGEST_HEARTBEAT = 65535
+_AMAZON_MQ = re.compile(r"\.mq\.[a-z0-9-]+\.(amazonaws\.com(\.cn)?|on\.aws)$")
 # RabbitMQ's own habit: AMQP on 5672 or 5671, and its HTTP API on 15672 or 15671.
 MANAGEMENT_OFFSET = 10000
 
@@ -59,9 +60,18 @@ def _with_known_keys(url: URL) -> URL:
             raise InvalidInput(f"the broker's URL has `{key}`, so it must start with amqps://")
         if key == "heartbeat" and not (value.isdecimal() and int(value) < _LONGEST_HEARTBEAT):
             raise InvalidInput("the broker's URL: `heartbeat` must be a whole number of seconds")
+        if key == "streams" and value not in ("on", "off"):
+            raise InvalidInput("the broker's URL: `streams` must be on or off")
     if "keyfile" in url.query and "certfile" not in url.query:
         raise InvalidInput("the broker's URL has `keyfile`, so it needs `certfile` too")
     return url
+
+
+def why_no_streams(url: URL) -> str | None:
+    """Where none may even be tried: on Amazon MQ, creating one can lose data."""
+    if "streams" in url.query:
+        return "the URL has streams=off" if url.query["streams"] == "off" else None
+    return "Amazon MQ does not support them" if _AMAZON_MQ.search(url.host or "") else None
 
 
 def joined(urls: list[URL]) -> str:

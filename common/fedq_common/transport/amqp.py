@@ -1,20 +1,22 @@
 """Three aio-pika connections that live and die together, and fail in only a few known ways."""
 
 import asyncio
+import re
 import ssl
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from typing import Any, TypeVar
 
-import aio_pika
 from aio_pika.abc import AbstractChannel, AbstractConnection, AbstractIncomingMessage, AbstractQueue
 from aiormq import exceptions
 from yarl import URL
 
+from fedq_common.concurrency import task_group
 from fedq_common.errors import InvalidInput, one_line
 from fedq_common.transport.address import tls_context
 from fedq_common.transport.diagnosis import diagnose
+from fedq_common.transport.handshake import Connection
 from fedq_common.transport.interface import AccessRefused, AlreadyServed, Gone, InboxFull, LinkLost
 
 Value = TypeVar("Value")
@@ -45,12 +47,16 @@ class Session:
             raise AccessRefused(str(error)) from error
         url = url.with_query(heartbeat=url.query.get("heartbeat", _HEARTBEAT_SECONDS))
         self.consuming = await self._connect(url, tls)
-        self.publishing = await self._connect(url, tls)
-        self.small = await self.channel(self.publishing)
-        self.bulk = await self.channel(await self._connect(url, tls))
+
+        async def for_publishing() -> tuple[AbstractConnection, AbstractChannel]:
+            return (connection := await self._connect(url, tls)), await self.channel(connection)
+
+        async with task_group() as group:
+            small, bulk = group.create_task(for_publishing()), group.create_task(for_publishing())
+        (self.publishing, self.small), (_, self.bulk) = small.result(), bulk.result()
 
     async def _connect(self, url: URL, tls: ssl.SSLContext | None) -> AbstractConnection:
-        connection = aio_pika.Connection(url, ssl_context=tls)
+        connection = Connection(url, ssl_context=tls)
         self._connections.append(connection)
         try:
             await connection.connect(timeout=_CONNECT_SECONDS)
@@ -86,6 +92,10 @@ class Session:
             self.lose("the connection was closed")
 
     def _lose_to(self, error: BaseException) -> LinkLost:
+        if isinstance(error, exceptions.ChannelPreconditionFailed) and (
+            refusal := re.search("(cannot declare|inequivalent arg).*", str(error))
+        ):
+            return self.lose(f"it refuses a queue that fedq needs: {refusal[0]}", AccessRefused)
         if not isinstance(error, exceptions.ChannelAccessRefused):
             return self.lose(one_line(error))
         if (detail := str(error).removeprefix("ACCESS_REFUSED - ")).endswith("in exclusive use"):
@@ -97,6 +107,11 @@ class Session:
         if not self._lost.done():
             self._lost.set_result(kind(reason))
         return copy(self._lost.result())
+
+    def lose_to_silence(self, seconds: float) -> LinkLost:
+        return self.lose(
+            f"no answer in {seconds:g} s; the network is down, or it has a memory or disk alarm"
+        )
 
     async def wait_lost(self) -> LinkLost:
         return copy(await asyncio.shield(self._lost))
@@ -120,12 +135,14 @@ class Session:
         call.add_done_callback(self._forget)
         return call
 
-    async def call(self, operation: Awaitable[Value], seconds: float = CALL_SECONDS) -> Value:
+    async def call(
+        self, operation: Awaitable[Value], seconds: float | None = CALL_SECONDS
+    ) -> Value:
         """Await an aio-pika call. It outlives a cancelled caller, as it would close its channel."""
         call = self.start(operation)
         await self._first_of(call, seconds)
         if not call.done():
-            raise self.lose(f"no answer in {seconds:g} s; it may have a memory or disk alarm")
+            raise self.lose_to_silence(seconds or 0)
         try:
             return call.result()
         except (exceptions.PublishError, exceptions.ChannelNotFoundEntity) as error:

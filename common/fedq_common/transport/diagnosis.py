@@ -1,5 +1,6 @@
 """Why a connection failed, and whether trying again could help."""
 
+import re
 import ssl
 from asyncio import IncompleteReadError
 
@@ -10,6 +11,9 @@ from fedq_common.transport.interface import AccessRefused, LinkLost
 
 # aiormq takes the end of a fatal TLS alert for the length of a frame, and waits for that much.
 _ALERT_AS_A_LENGTH = range(0x20200, 0x20300)
+_NOT_ALLOWED = 530
+# The wording of RabbitMQ's refusals that pass by themselves.
+_PASSING = re.compile(r"connection limit|is down|timed? ?out")
 
 
 def diagnose(error: BaseException) -> LinkLost:
@@ -22,9 +26,12 @@ def diagnose(error: BaseException) -> LinkLost:
         return AccessRefused("that port speaks TLS; write amqps://")
     if isinstance(error, exceptions.ProbableAuthenticationError | exceptions.AuthenticationError):
         return AccessRefused("it refused the user name or password")
+    if isinstance(error, exceptions.ConnectionClosed):
+        code, text = error.args
+        if code == _NOT_ALLOWED and not _PASSING.search(text):
+            return AccessRefused(f"it has no such virtual host for this user ({text})")
+        return LinkLost(f"it takes no connection now: {text}")
     if isinstance(error, exceptions.InvalidFrameError):
-        if "Connection.OpenOk" in str(error):
-            return AccessRefused("it has no such virtual host for this user")
         return LinkLost("what answers there is not an AMQP broker")
     return LinkLost(str(error) or one_line(error))
 

@@ -64,7 +64,8 @@ class Link(Protocol):
 
 
 class CoordinatorLink(Link, Protocol):
-    async def send_task(self, site: str, body: bytes) -> None: ...
+    async def send_task(self, site: str, body: bytes, expiry: float | None = None) -> None:
+        """After `expiry` seconds it is delivered to nobody."""
 
     async def queue_stats(self, site: str) -> QueueStats: ...
 
@@ -73,7 +74,8 @@ class CoordinatorLink(Link, Protocol):
     async def delete_inbox(self) -> None:
         """Tell workers that this coordinator's tasks are void."""
 
-    async def create_stream(self, name: str) -> None: ...
+    async def create_stream(self, name: str) -> bool:
+        """False if this broker offers none."""
 
     async def append(self, stream: str, body: bytes) -> None: ...
 
@@ -88,8 +90,11 @@ class WorkerLink(Link, Protocol):
     async def send(self, inbox: str, body: bytes) -> None:
         """Return once the message is safe with the broker. May raise Gone or InboxFull."""
 
-    async def ask(self, inbox: str, body: bytes, timeout: float) -> bytes:
-        """Send a message and return its answer. May raise Gone, InboxFull or TimeoutError."""
+    async def ask(self, inbox: str, body: bytes, timeout: float, *, bulk: bool = False) -> bytes:
+        """Send a message and return its answer. May raise Gone, InboxFull or TimeoutError.
+
+        No other answer waits behind those to `bulk` questions.
+        """
 
     def read_stream(self, name: str) -> AsyncGenerator[bytes, None]:
         """Every entry from the first, waiting for more until the stream is Gone."""

@@ -1,12 +1,13 @@
 """A broker made of Python objects, for a coordinator and workers on one event loop."""
 
 import asyncio
+import math
+import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
-from fedq_common.concurrency import within
 from fedq_common.transport.interface import (
     AlreadyServed,
     Delivery,
@@ -34,19 +35,32 @@ class _Post(NamedTuple):
             self.answer.set_result(body)
 
 
+class _QueuedTask(NamedTuple):
+    body: bytes
+    expires_at: float
+    redelivered: bool = False
+
+
 class MemoryTransport:
     address = "in-process"
     blob_store = None
 
-    def __init__(self, user: str = "local") -> None:
-        self.user = user
+    def __init__(self, user: str = "local", *, has_streams: bool = True) -> None:
+        self.user, self.has_streams = user, has_streams
         self.calls: deque[_Post] | None = None
         self.is_served = False
-        self.tasks: defaultdict[str, deque[tuple[bytes, bool]]] = defaultdict(deque)
+        self.tasks: defaultdict[str, deque[_QueuedTask]] = defaultdict(deque)
         self.consumers: defaultdict[str, set[object]] = defaultdict(set)
         self.inboxes: dict[str, deque[_Post]] = {}
         self.streams: dict[str, list[bytes]] = {}
         self._changes: WeakValueDictionary[_Place, asyncio.Event] = WeakValueDictionary()
+
+    def wanted_tasks(self, site: str) -> deque[_QueuedTask]:
+        """As on RabbitMQ, one expires only at the head of its queue."""
+        queue = self.tasks[site]
+        while queue and queue[0].expires_at < time.monotonic():
+            queue.popleft()
+        return queue
 
     async def next_change(self, place: _Place) -> None:
         await self._changes.setdefault(place, asyncio.Event()).wait()
@@ -116,12 +130,14 @@ class _CoordinatorLink(_Link):
         self._unacked.clear()
         await super().close()
 
-    async def send_task(self, site: str, body: bytes) -> None:
-        self._changing(("tasks", site)).tasks[site].append((body, False))
+    async def send_task(self, site: str, body: bytes, expiry: float | None = None) -> None:
+        task = _QueuedTask(body, time.monotonic() + (expiry or math.inf))
+        self._changing(("tasks", site)).tasks[site].append(task)
 
     async def queue_stats(self, site: str) -> QueueStats:
         broker = self._require_live()
-        return QueueStats(len(broker.consumers[site]), len(broker.tasks[site]), len(self._inbox))
+        queued = len(broker.wanted_tasks(site))
+        return QueueStats(len(broker.consumers[site]), queued, len(self._inbox))
 
     async def receive(self) -> InboxMessage:
         await self._until(self._place, lambda: self._inbox)
@@ -138,8 +154,10 @@ class _CoordinatorLink(_Link):
     async def delete_inbox(self) -> None:
         self._changing(self._place).inboxes.pop(self._name, None)
 
-    async def create_stream(self, name: str) -> None:
-        self._changing(("stream", name)).streams[name] = []
+    async def create_stream(self, name: str) -> bool:
+        if self._changing(("stream", name)).has_streams:
+            self._broker.streams[name] = []
+        return self._broker.has_streams
 
     async def append(self, stream: str, body: bytes) -> None:
         if stream not in self._changing(("stream", stream)).streams:
@@ -155,20 +173,23 @@ class _WorkerLink(_Link):
         super().__init__(broker)
         self._site = site
         self._queue = broker.tasks[site]
-        self._unacked: bytes | None = None
+        self._unacked: _QueuedTask | None = None
 
     async def close(self) -> None:
         self._broker.consumers[self._site].discard(self)
         if self._unacked is not None:
-            self._queue.appendleft((self._unacked, True))
+            self._queue.appendleft(self._unacked._replace(redelivered=True))
             self._unacked = None
         await super().close()
 
     async def next_task(self) -> Delivery:
         self._require_live().consumers[self._site].add(self)
-        await self._until(("tasks", self._site), lambda: self._queue and self._unacked is None)
-        self._unacked, redelivered = self._queue.popleft()
-        return Delivery(self._unacked, redelivered, self._ack)
+        await self._until(
+            ("tasks", self._site),
+            lambda: self._unacked is None and self._broker.wanted_tasks(self._site),
+        )
+        task = self._unacked = self._queue.popleft()
+        return Delivery(task.body, task.redelivered, self._ack)
 
     async def _ack(self) -> None:
         self._changing(("tasks", self._site))
@@ -177,7 +198,7 @@ class _WorkerLink(_Link):
     async def send(self, inbox: str, body: bytes) -> None:
         await self._post(inbox, _Post(self._site, body, None))
 
-    async def ask(self, inbox: str, body: bytes, timeout: float) -> bytes:
+    async def ask(self, inbox: str, body: bytes, timeout: float, *, bulk: bool = False) -> bytes:
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         async with asyncio.timeout(timeout):
             await self._post(inbox, _Post(self._site, body, answer))
@@ -238,4 +259,5 @@ class _CallerLink(_Link):
             raise Gone("there is no service")
         answer: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
         calls.append(_Post(self._broker.user, body, answer))
-        return await within(timeout, answer)
+        async with asyncio.timeout(timeout):
+            return await answer

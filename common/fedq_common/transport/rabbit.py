@@ -1,18 +1,20 @@
 """The transport on RabbitMQ. docs/formats.md shows the layout of queues and exchanges."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 
+import structlog
 from aio_pika import DeliveryMode, ExchangeType, Message
 from aio_pika.abc import AbstractChannel
+from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 from yarl import URL
 
 from fedq_common.blob_store.interface import BlobStore
 from fedq_common.concurrency import race, task_group
-from fedq_common.transport.address import parse_urls, without_secrets
+from fedq_common.transport.address import parse_urls, why_no_streams, without_secrets
 from fedq_common.transport.amqp import Consumer, Receipts
 from fedq_common.transport.interface import (
     Delivery,
@@ -24,6 +26,8 @@ from fedq_common.transport.interface import (
 )
 from fedq_common.transport.rabbit_calls import RabbitCallerLink, RabbitServiceLink
 from fedq_common.transport.rabbit_link import RabbitLink
+
+log = structlog.get_logger()
 
 _TASK_QUEUE: dict[str, Any] = {
     "x-queue-type": "quorum",
@@ -50,9 +54,12 @@ class _CoordinatorLink(RabbitLink):
         self._key, self._inbox, self._sites = inbox, f"inbox.{inbox}", sites
         self._messages = Consumer(self._session)
         self._receipts = Receipts(self._session, batch=_PREFETCH // 2)
+        self._streams_channel: AbstractChannel | None = None
+        self._one_stream = asyncio.Lock()
 
     async def open(self, url: URL) -> None:
         await super().open(url)
+        self._has_streams = not why_no_streams(url)
         channel = await self._session.channel(self._session.consuming)
         inbox = await self._declare_classic(channel, self._inbox, _INBOX)
         # A channel does one thing at a time, and each new queue waits for the broker's disk.
@@ -78,12 +85,12 @@ class _CoordinatorLink(RabbitLink):
         finally:
             await super().close()
 
-    async def send_task(self, site: str, body: bytes) -> None:
+    async def send_task(self, site: str, body: bytes, expiry: float | None = None) -> None:
         queue = f"tasks.{site}"
         try:
             # A quorum queue whose node was killed just after its birth never confirms anything.
             await race(
-                self._publish(self._session.small, "", queue, _persistent(body)),
+                self._publish(self._session.small, "", queue, _persistent(body, expiry)),
                 self._delete_when_stuck(queue),
             )
         except (Gone, InboxFull) as error:
@@ -111,11 +118,31 @@ class _CoordinatorLink(RabbitLink):
     async def delete_inbox(self) -> None:
         await self._manage(self._session.small.queue_delete(self._inbox))
 
-    async def create_stream(self, name: str) -> None:
+    async def create_stream(self, name: str) -> bool:
         arguments: dict[str, Any] = {"x-queue-type": "stream"}
-        await self._manage(
-            self._session.small.declare_queue(name, durable=True, arguments=arguments)
+        self._has_streams = self._has_streams and await self._unless_refused(
+            lambda channel: channel.declare_queue(name, durable=True, arguments=arguments)
         )
+        return self._has_streams
+
+    async def _unless_refused(self, act: Callable[[AbstractChannel], Awaitable[object]]) -> bool:
+        """A refusal closes its channel, so streams are managed on one of their own."""
+
+        async def attempt(channel: AbstractChannel) -> bool:
+            try:
+                await act(channel)
+            except (ChannelAccessRefused, ChannelPreconditionFailed) as error:
+                log.warning("the broker refuses streams; doing without", reason=str(error))
+                self._streams_channel = None
+                return False
+            return True
+
+        async with self._one_stream:
+            channel = self._streams_channel = (
+                self._streams_channel
+                or await self._session.passing_channel(self._session.publishing)
+            )
+            return await self._manage(attempt(channel))
 
     async def append(self, stream: str, body: bytes) -> None:
         try:
@@ -124,7 +151,7 @@ class _CoordinatorLink(RabbitLink):
             raise Gone(stream) from error
 
     async def delete_stream(self, name: str) -> None:
-        await self._manage(self._session.small.queue_delete(name))
+        await self._unless_refused(lambda channel: channel.queue_delete(name))
 
 
 class _WorkerLink(RabbitLink):
@@ -137,7 +164,9 @@ class _WorkerLink(RabbitLink):
 
     async def open(self, url: URL) -> None:
         await super().open(url)
-        await self._await_answers(self._session.small)
+        async with task_group() as group:
+            for channel in (self._session.small, self._session.bulk):
+                group.create_task(self._await_answers(channel))
 
     async def next_task(self) -> Delivery:
         pause = _QUEUE_POLL_SECONDS
@@ -173,8 +202,9 @@ class _WorkerLink(RabbitLink):
     async def send(self, inbox: str, body: bytes) -> None:
         await self._publish(self._session.bulk, f"up.{self._site}", inbox, _persistent(body))
 
-    async def ask(self, inbox: str, body: bytes, timeout: float) -> bytes:
-        return await self._ask(self._session.small, f"up.{self._site}", inbox, body, timeout)
+    async def ask(self, inbox: str, body: bytes, timeout: float, *, bulk: bool = False) -> bytes:
+        channel = self._session.bulk if bulk else self._session.small
+        return await self._ask(channel, f"up.{self._site}", inbox, body, timeout)
 
     async def read_stream(self, name: str) -> AsyncGenerator[bytes, None]:
         channel, entries = await self._consume(name, _PREFETCH, offset="first")
@@ -233,5 +263,5 @@ async def _opened(link: AnyLink, url: URL) -> AnyLink:
     return link
 
 
-def _persistent(body: bytes) -> Message:
-    return Message(body, delivery_mode=DeliveryMode.PERSISTENT)
+def _persistent(body: bytes, expiry: float | None = None) -> Message:
+    return Message(body, delivery_mode=DeliveryMode.PERSISTENT, expiration=expiry)

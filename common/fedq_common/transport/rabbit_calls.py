@@ -1,5 +1,6 @@
 """Calls to the service on RabbitMQ: one exchange, and one queue with one consumer."""
 
+from functools import partial
 from typing import Any
 
 from aio_pika import ExchangeType
@@ -16,7 +17,6 @@ _QUEUE: dict[str, Any] = {
     "x-overflow": "reject-publish",
 }
 _PREFETCH = 64
-_SMALL_BYTES = 2**16
 
 
 class RabbitServiceLink(RabbitLink):
@@ -36,10 +36,7 @@ class RabbitServiceLink(RabbitLink):
         except Gone as error:
             raise self._session.lose("the queue of calls is gone") from error
 
-        async def reply(body: bytes) -> None:
-            channel = self._session.small if len(body) < _SMALL_BYTES else self._session.bulk
-            await self._reply(channel, message, body)
-
+        reply = partial(self._reply, self._session.small, message)
         return IncomingCall(message.user_id, message.body, lambda: self._call(message.ack()), reply)
 
 

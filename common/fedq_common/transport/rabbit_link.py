@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+from collections import defaultdict
 from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
@@ -13,13 +14,15 @@ from yarl import URL
 from fedq_common.concurrency import race
 from fedq_common.transport.amqp import CALL_SECONDS, Session
 from fedq_common.transport.interface import Gone, LinkLost
+from fedq_common.transport.turns import Turns
 
 Value = TypeVar("Value")
 
 _REPLY_TO = "amq.rabbitmq.reply-to"
-# Long enough for a window of chunks to cross a link of 1 Mbit/s.
+# For the largest chunk at 0.1 Mbit/s. On a link that is known to be slow they are far smaller.
 _BULK_SECONDS = 180
 _STUCK_SECONDS = 7
+_SMALL_ANSWER_BYTES = 2**14
 
 
 class RabbitLink:
@@ -30,6 +33,8 @@ class RabbitLink:
         self._call = self._session.call
         self._answers: dict[str | None, asyncio.Future[bytes]] = {}
         self._mending = asyncio.Lock()
+        self._publishes = defaultdict[AbstractChannel, Turns](Turns)
+        self._questions = defaultdict[AbstractChannel, Turns](Turns)
 
     async def wait_lost(self) -> LinkLost:
         return await self._session.wait_lost()
@@ -72,9 +77,12 @@ class RabbitLink:
             target = await channel.get_exchange(exchange, ensure=False)
             await target.publish(message, key, mandatory=channel.publisher_confirms)
 
-        await self._call(
-            publish(), _BULK_SECONDS if channel is self._session.bulk else CALL_SECONDS
-        )
+        seconds = _BULK_SECONDS if channel is self._session.bulk else CALL_SECONDS
+        try:
+            async with self._publishes[channel].timeout(seconds):
+                await self._call(publish(), None)
+        except TimeoutError:
+            raise self._session.lose_to_silence(seconds) from None
 
     async def _await_answers(self, channel: AbstractChannel) -> None:
         """To the questions that will be asked on this channel."""
@@ -101,15 +109,16 @@ class RabbitLink:
             body, reply_to=_REPLY_TO, correlation_id=ticket, expiration=timeout, user_id=user
         )
         try:
-            async with asyncio.timeout(timeout):
+            async with self._questions[channel].timeout(timeout):
                 await self._publish(channel, exchange, key, question)
                 return await self._session.wait(answer)
         finally:
             self._answers.pop(ticket, None)
 
     async def _reply(
-        self, channel: AbstractChannel, question: AbstractIncomingMessage, body: bytes
+        self, small: AbstractChannel, question: AbstractIncomingMessage, body: bytes
     ) -> None:
+        channel = small if len(body) < _SMALL_ANSWER_BYTES else self._session.bulk
         # Any other address would let the asker write, through us, into a queue of its choice.
         if question.reply_to and question.reply_to.startswith(f"{_REPLY_TO}."):
             answer = Message(body, correlation_id=question.correlation_id)

@@ -1,5 +1,6 @@
-"""Finding out what a broker is and what it lets us do, without changing anything on it."""
+"""Finding out what a broker is and what it lets us do, and leaving it as it was."""
 
+import asyncio
 import secrets
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
@@ -42,6 +43,27 @@ class RabbitProbe(RabbitCallerLink):
         )
         reads_others = await self._may_pipe(f"tasks.{other}", f"up.{site}")
         return Rights(works, coordinates, sends_tasks or reads_others)
+
+    async def why_no_streams(self) -> str | None:
+        """The one trial that makes something: a stream, which it writes, reads and deletes."""
+        channel = await self._session.passing_channel(self._session.publishing)
+
+        async def attempt() -> str | None:
+            name, read = f"model.{secrets.token_hex(16)}", asyncio.Queue[object]()
+            try:
+                stream = await channel.declare_queue(
+                    name, durable=True, arguments={"x-queue-type": "stream"}
+                )
+            except (exceptions.ChannelAccessRefused, exceptions.ChannelPreconditionFailed) as error:
+                return f"it refuses them: {error}"
+            await channel.default_exchange.publish(Message(b""), name)
+            await channel.set_qos(prefetch_count=1)
+            await stream.consume(read.put, arguments={"x-stream-offset": "first"})
+            await read.get()
+            await channel.queue_delete(name)
+            return None
+
+        return await self._call(attempt())
 
     async def may_call(self, harmless_call: bytes) -> bool:
         """Whether or not a service is there to answer."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import chain
 
 from fedq_common.concurrency import in_thread
-from fedq_common.errors import OverBudget
+from fedq_common.errors import InvalidInput, OverBudget
 from fedq_coordinator.admission import survey
 from fedq_coordinator.admission.changes import changed_classes, changed_rows
 from fedq_coordinator.admission.rules import Facts, limited_sites, problems_of, refuse
@@ -31,6 +31,11 @@ async def admit(
     silent at the rounds' deadline. Each still enforces its own limit.
     """
     refuse(problems_of(facts))
+    if plan.late and facts.trains and (plan.job.privacy or not plan.job.round.min_clients):
+        raise InvalidInput(
+            f"site {', '.join(plan.late.sites)} has not joined, so the run needs "
+            "round.min_clients, and cannot have [privacy]"
+        )
     plan = await in_thread(calibrate, plan) if calibrate else plan
     if not plan.privacy or not (questions := _questions(run, plan, facts.trains, resuming)):
         return plan

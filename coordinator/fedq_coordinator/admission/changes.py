@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Mapping
 from itertools import chain
 
+from pydantic import ValidationError
+
 from fedq_common.errors import InvalidInput
 from fedq_coordinator.admission.rules import Problems
 from fedq_coordinator.state.plan import Plan
+from fedq_protos.job import WAITING_KEYS, Job
 from fedq_protos.shards import AtSite, Shard
 from fedq_protos.surveys import Profile
 
@@ -42,3 +45,15 @@ def changed_classes(plan: Plan, profiles: Mapping[str, Profile]) -> Problems:
             "the sites list other classes than the run was planned with, and classes that were "
             "found in the data could reveal a record; make a new learner"
         )
+
+
+def with_waiting(job: Job, keys: Mapping[str, object]) -> Job:
+    """With the deadline, the quorum and the stall timeout of a resume."""
+    tables = job.model_dump()
+    tables["round"] |= {key: keys[key] for key in WAITING_KEYS if key in keys}
+    try:
+        return job.model_copy(update={"round": Job.model_validate(tables).round})
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = f"{'.'.join(map(str, first['loc']))}: " if first["loc"] else ""
+        raise InvalidInput(where + first["msg"].removeprefix("Value error, ")) from error

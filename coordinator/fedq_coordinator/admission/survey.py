@@ -35,18 +35,19 @@ def question(
     )
 
 
+def addressed(question: Survey, site: str, inbox: str) -> Survey:
+    # Named by its content, so that an answer left from an earlier start fits or is dropped.
+    content = f"{site} {canonical_json(question, without={'run'})}"
+    name = f"survey-0-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+    return question.model_copy(update={"id": name, "inbox": inbox, "site": site})
+
+
 async def ask_sites(
     dispatcher: Dispatcher, questions: Mapping[str, Survey], deadline: float | None = None
 ) -> dict[str, SurveyOutcome]:
     """Put each question to one worker of its site."""
-
-    def addressed(site: str, question: Survey) -> Survey:
-        # Named by its content, so that an answer left from an earlier start fits or is dropped.
-        content = f"{site} {canonical_json(question, without={'run'})}"
-        name = f"survey-0-{hashlib.sha256(content.encode()).hexdigest()[:12]}"
-        return question.model_copy(update={"id": name, "inbox": dispatcher.inbox, "site": site})
-
-    requests, answers = [addressed(*each) for each in questions.items()], {}
+    requests = [addressed(each, site, dispatcher.inbox) for site, each in questions.items()]
+    answers = {}
     for request, result in await perform_all(dispatcher, requests, deadline):
         if not isinstance(result.outcome, SurveyOutcome):
             raise InvalidInput(f"site {request.site} gave no answer to the survey")

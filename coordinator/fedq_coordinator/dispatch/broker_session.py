@@ -7,13 +7,13 @@ from typing import NoReturn
 
 import structlog
 
-from fedq_common.concurrency import race
+from fedq_common.concurrency import task_group
 from fedq_common.transport.interface import CoordinatorLink, InboxMessage
 from fedq_common.transport.reconnect import until_lost
 from fedq_coordinator.dispatch.blob_store import BlobStoreClient
 from fedq_coordinator.dispatch.pending import PendingTasks
 from fedq_coordinator.dispatch.progress import DispatchProgress
-from fedq_coordinator.dispatch.publisher import BlobPublisher
+from fedq_coordinator.dispatch.publisher import BlobPublisher, Unservable
 from fedq_protos.names import POOL
 from fedq_protos.reports import (
     Claim,
@@ -49,11 +49,13 @@ class BrokerSession:
     _publisher: BlobPublisher
     _blob_store: BlobStoreClient | None
     _device: Device
+    _expiry: float | None
 
     async def serve(self) -> NoReturn:
-        await race(
-            until_lost(self._link), self._watch_queues(), self._feed_queues(), self._read_inbox()
-        )
+        async with task_group() as loops:
+            for loop in (self._watch_queues, self._feed_queues, self._read_inbox):
+                loops.create_task(loop())
+            await until_lost(self._link)
 
     async def _feed_queues(self) -> NoReturn:
         while True:
@@ -62,11 +64,13 @@ class BrokerSession:
                 leases = self._pending.leases_at[site]
                 for task in leases.to_send(self._progress.workers[site], time.monotonic()):
                     # Not awaited: the next task need not wait for this one to reach a disk.
+                    request = self._pending.open[task]
+                    expiry = self._expiry if isinstance(request, Task) else None
                     self._background.create_task(
-                        self._link.send_task(site, encode(self._pending.open[task]))
+                        self._link.send_task(site, encode(request), expiry)
                     )
                 if not leases.has_backlog:
-                    self._pending.backlogged.remove(site)
+                    del self._pending.backlogged[site]
             await self._pending.changed.wait()
 
     async def _watch_queues(self) -> NoReturn:
@@ -85,23 +89,10 @@ class BrokerSession:
         for task, reason in leases.review(queue_stats, time.monotonic()).items():
             self._progress.retried(self._pending.open[task], "lost", reason)
         if leases.has_backlog:
-            self._pending.backlogged.add(site)
+            self._pending.backlogged[site] = None
             self._pending.changed.set()
 
     async def _read_inbox(self) -> NoReturn:
-        async def answer(message: InboxMessage, report: Report, is_open: bool) -> None:
-            may_use_store = message.site == POOL and report.task not in self._pending.via_broker
-            has_shelf = bool(may_use_store and self._blob_store and self._blob_store.is_usable)
-            reply: Message = ClaimReply(proceed=is_open, has_shelf=has_shelf)
-            if isinstance(report, Fetch):
-                task = self._pending.open.get(report.task) if is_open else None
-                reply = (
-                    await self._publisher.locate(task, report)
-                    if isinstance(task, Task)
-                    else Location()
-                )
-            await message.reply(encode(reply))
-
         while True:
             message = await self._link.receive()
             try:
@@ -114,18 +105,45 @@ class BrokerSession:
                 is_open = await self._take(report, message.site)
                 if isinstance(report, Claim | Heartbeat | Fetch):
                     # Not awaited: an alarm blocks publishing, and clears only if we go on reading.
-                    self._background.create_task(answer(message, report, is_open))
+                    self._background.create_task(self._answer(message, report, is_open))
             await message.ack()
 
+    async def _answer(self, message: InboxMessage, report: Report, is_open: bool) -> None:
+        reply: Message
+        if isinstance(report, Fetch):
+            reply = await self._locate(report, message.site) if is_open else Location()
+        else:
+            may_use_store = message.site == POOL and report.task not in self._pending.via_broker
+            asks = is_open and isinstance(report, Heartbeat) and report.asks_what_arrived
+            reply = ClaimReply(
+                proceed=is_open,
+                has_shelf=bool(may_use_store and self._blob_store and self._blob_store.is_usable),
+                arrived=await self._pending.arrived(report) if asks else None,
+            )
+        await message.reply(encode(reply))
+
+    async def _locate(self, fetch: Fetch, site: str) -> Location:
+        try:
+            if isinstance(task := self._pending.open.get(fetch.task), Task):
+                return await self._publisher.locate(task, fetch)
+        except Unservable as error:
+            await self._refuse(fetch, site, str(error))
+        return Location()
+
     async def _take(self, report: Report, site: str) -> bool:
-        self._progress.reports_heard += 1
-        if isinstance(report, Claim):
-            self._progress.claimed(report, site)
-            if self._device not in ("auto", found := device_kind(report.environment)):
-                reason = f"the device {self._device} was asked for, but site {site} offers {found}"
-                refusal = Failed(reason=reason, cause="refusal")
-                await self._pending.take(
-                    Result(task=report.task, worker=report.worker, outcome=refusal), site
-                )
-                return False
+        self._progress.heard(report, site)
+        if isinstance(report, Claim) and self._device not in (
+            "auto",
+            found := device_kind(report.environment),
+        ):
+            reason = f"the device {self._device} was asked for, but site {site} offers {found}"
+            await self._refuse(report, site, reason)
+            return False
         return await self._pending.take(report, site)
+
+    async def _refuse(self, report: Report, site: str, reason: str) -> None:
+        """In the worker's name, so that the task goes to another."""
+        refusal = Failed(reason=reason, cause="refusal")
+        await self._pending.take(
+            Result(task=report.task, worker=report.worker, outcome=refusal), site
+        )

@@ -53,7 +53,7 @@ class Dispatcher:
         reporter: RunReporter | None = None,
     ) -> None:
         self.reporter = reporter or RunReporter(Monitor())
-        self.inbox, self._device, self._timeouts = inbox, device, timeouts
+        self.inbox, self._device, self.timeouts = inbox, device, timeouts
         self.spool, self._blobs = Spool(folder / "spool"), BlobFolder(folder / "blobs")
         store = transport.blob_store if POOL in sites else None
         self._blob_store = BlobStoreClient(store(inbox)) if store else None
@@ -63,11 +63,12 @@ class Dispatcher:
         self._reconnector = Reconnector(transport.address, partial(self._connect, sites))
         leases_at = {site: TaskLeases(timeouts) for site in sites}
         self._pending = PendingTasks(leases_at, self.spool, self.reporter.moved)
+        self.is_serving = asyncio.Event()
         self.progress = DispatchProgress(self._pending, self.reporter, self._reconnector)
 
     async def perform(self, task: Request) -> Result:
         """Wait for a result whose uploads are whole in the spool, or a failure that is final."""
-        retries = Retries(self._timeouts.refusal)
+        retries = Retries(self.timeouts.refusal)
         with self._pending.opened(task):
             while True:
                 result = await self._pending.result_of(task)
@@ -111,6 +112,7 @@ class Dispatcher:
     async def serve(self) -> NoReturn:
         # Results that waited through a restart must not be read before their tasks are open.
         await self._pending.changed.wait()
+        self.is_serving.set()
         with self.reporter.attending(self.progress):
             await self._reconnector.forever(self._use)
 
@@ -128,7 +130,7 @@ class Dispatcher:
 
     async def _use(self, link: CoordinatorLink) -> None:
         for leases in self._pending.leases_at.values():
-            leases.start_over()
+            leases.start_over(time.monotonic())
         async with task_group() as background:
             if self._blob_store:
                 await self._blob_store.open()
@@ -143,9 +145,11 @@ class Dispatcher:
                 self.open_blobs,
                 self._blob_store,
             )
-            parts = self._pending, self.progress, publisher, self._blob_store, self._device
+            parts = self._pending, self.progress, publisher, self._blob_store
             self.progress.is_connected = True
             try:
-                await BrokerSession(link, background, *parts).serve()
+                await BrokerSession(
+                    link, background, *parts, self._device, self.timeouts.expiry
+                ).serve()
             finally:
                 self.progress.is_connected = False

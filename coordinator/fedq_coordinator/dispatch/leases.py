@@ -1,11 +1,13 @@
 """Where each open task is: in the backlog, in the queue or with a worker. No I/O and no clock."""
 
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, takewhile
 
 from fedq_common.transport.interface import QueueStats
 
 _TASKS_PER_WORKER = 2
+# A worker that is heard this much later than another's claim was not just on its last words.
+_LATE_WORD_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,8 @@ class Timeouts:
     queue: float = 60
     # For a worker that will take a task which all the others have refused.
     refusal: float = 5
+    # After which the broker drops a task that no worker has taken.
+    expiry: float | None = None
 
 
 @dataclass
@@ -27,6 +31,7 @@ class _Sent:
     missing_since: float | None = None
     holders: dict[str, float] = field(default_factory=dict)  # worker: when last heard
     started_at: float = 0
+    first_heard: dict[str, float] = field(default_factory=dict)  # in the order of their starts
 
 
 class TaskLeases:
@@ -37,6 +42,8 @@ class TaskLeases:
         self._backlog: dict[str, None] = {}
         self._sent: dict[str, _Sent] = {}
         self._requeues: dict[str, int] = {}
+        # The site has no worker, and a task is already waiting for the first one.
+        self._is_unserved = False
         # Each worker that started an open task and has not been heard of since, with that task.
         self._last_seen_on: dict[str, str] = {}
 
@@ -75,7 +82,8 @@ class TaskLeases:
     def to_send(self, workers: int, now: float) -> list[str]:
         """Move tasks from the backlog, until the queue will keep every worker fed."""
         window = max(1, _TASKS_PER_WORKER * max(workers, len(self.holders())))
-        tasks = list(islice(self._backlog, max(0, window - len(self._sent))))
+        room = 0 if self._is_unserved else max(0, window - len(self._sent))
+        tasks = list(islice(self._backlog, room))
         for task in tasks:
             del self._backlog[task]
             self._sent[task] = _Sent(now)
@@ -84,11 +92,13 @@ class TaskLeases:
     def claim(self, task: str, worker: str, now: float, *, redelivered: bool) -> bool:
         """A redelivery means that the broker lost the holder, so it need not fall silent first."""
         self._last_seen_on.pop(worker, None)
+        self._is_unserved = False
         sent = self._sent.get(task)
         if sent and sent.holders.keys() - {worker} and not redelivered:
             return False
         if sent:
             sent.holders.clear()
+            sent.first_heard.pop(worker, None)
         return self.hear(task, worker, now)
 
     def hear(self, task: str, worker: str, now: float) -> bool:
@@ -99,8 +109,18 @@ class TaskLeases:
         if not (sent := self._sent.setdefault(task, _Sent(now))).holders:
             sent.started_at = now
         sent.holders[worker] = now
+        sent.first_heard.setdefault(worker, now)
         self._last_seen_on[worker] = task
         return True
+
+    def dismiss_if_outranked(self, task: str, worker: str) -> bool:
+        """A worker that lost only its connection goes on, so the one that took over need not."""
+        sent = self._sent[task]
+        earlier = takewhile(lambda other: other != worker, sent.first_heard)
+        since = sent.first_heard[worker] + _LATE_WORD_SECONDS
+        if is_outranked := any(sent.holders.get(other, since) > since for other in earlier):
+            del sent.holders[worker], self._last_seen_on[worker]
+        return is_outranked
 
     def hand_back(self, task: str, worker: str, now: float) -> None:
         """The broker requeues the task as the worker leaves."""
@@ -117,6 +137,7 @@ class TaskLeases:
     def review(self, queue_stats: QueueStats, now: float) -> dict[str, str]:
         """Return to the backlog every task that seems lost, and say why each does."""
         lost, busy_ahead = {}, 0
+        self._is_unserved = bool(queue_stats.queued and not queue_stats.workers)
         for task, sent in self._sent.items():
             if busy_ahead and busy_ahead >= queue_stats.workers:
                 sent.waiting_since = now
@@ -144,8 +165,11 @@ class TaskLeases:
         is_overdue = queue_stats.workers and now - sent.waiting_since > limit
         return "no worker has reached it" if is_overdue else None
 
-    def start_over(self) -> None:
-        """The broker may have lost everything, and that is no task's fault."""
-        self._backlog = dict.fromkeys(self._sent) | self._backlog
-        self._sent.clear()
+    def start_over(self, now: float) -> None:
+        """The broker may have lost everything, and that is no task's fault. Workers work on."""
+        unheld = [task for task, sent in self._sent.items() if not sent.holders]
+        self._backlog = dict.fromkeys(unheld) | self._backlog
+        self._sent = {task: sent for task, sent in self._sent.items() if sent.holders}
+        for sent in self._sent.values():
+            sent.holders = dict.fromkeys(sent.holders, now)
         self._last_seen_on.clear()

@@ -14,7 +14,7 @@ from fedq_coordinator.dispatch.leases import TaskLeases
 from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.state.refcounts import count_down
 from fedq_protos.names import Blob
-from fedq_protos.reports import Claim, Failed, HandBack, Report, Result, UploadChunk
+from fedq_protos.reports import Claim, Failed, HandBack, Heartbeat, Report, Result, UploadChunk
 from fedq_protos.tasks import UPDATE_UPLOAD, Request, Task
 
 log = structlog.get_logger()
@@ -38,7 +38,7 @@ class PendingTasks:
         self.open: dict[str, Request] = {}
         self.open_blobs = Counter[Blob]()
         self._awaited: dict[str, _Awaited] = {}
-        self.backlogged: set[str] = set()  # sites
+        self.backlogged: dict[str, None] = {}  # sites
         # Tasks that have lost an upload. At their next try, the blob store may be in use again.
         self.via_broker: set[str] = set()
         self.spooled = spool.recorded()
@@ -69,7 +69,7 @@ class PendingTasks:
 
     async def result_of(self, task: Request) -> Result:
         """The one left in the spool by an earlier coordinator, or else the first to arrive."""
-        self.backlogged.add(task.site)
+        self.backlogged[task.site] = None
         self.changed.set()
         if result := self.spooled.pop(task.id, None):
             log.info("result taken from the spool", **task.log_fields())
@@ -98,6 +98,8 @@ class PendingTasks:
             return self._take_claim(leases, report, now)
         if not leases.hear(report.task, report.worker, now):
             return False
+        if isinstance(report, Heartbeat):
+            return not leases.dismiss_if_outranked(report.task, report.worker)
         if isinstance(report, UploadChunk):
             await self._take_chunk(report)
         elif isinstance(report, Result) and self._accepts_stored(report):
@@ -105,6 +107,12 @@ class PendingTasks:
                 await in_thread(self._spool.record, report)
             self._close(report.task, report)
         return True
+
+    async def arrived(self, report: Report) -> dict[str, int]:
+        awaited = self._awaited.get(report.task)
+        return await in_thread(
+            self._spool.arrived, report, awaited.upload_limits if awaited else ()
+        )
 
     def _take_claim(self, leases: TaskLeases, claim: Claim, now: float) -> bool:
         if not leases.claim(claim.task, claim.worker, now, redelivered=claim.redelivered):

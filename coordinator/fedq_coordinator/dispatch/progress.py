@@ -1,21 +1,26 @@
 """How a dispatcher is getting on, and what it is waiting for."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from typing import NoReturn
 
 import structlog
+from cachetools import TTLCache
 
 from fedq_common.transport.interface import CoordinatorLink
 from fedq_common.transport.reconnect import Reconnector
 from fedq_coordinator.dispatch.pending import PendingTasks
-from fedq_coordinator.dispatch.wording import some, subject_of
+from fedq_coordinator.dispatch.wording import some, subject_of, transfer_in_words
 from fedq_coordinator.monitoring.monitor import Backlog, RetryCause
 from fedq_coordinator.monitoring.reporter import AtWork, RunReporter
 from fedq_protos.reports import (
     Claim,
     Environment,
+    Heartbeat,
+    Report,
+    TransferProgress,
 )
 from fedq_protos.tasks import Request
 
@@ -24,6 +29,7 @@ log = structlog.get_logger()
 _QUIET_SECONDS = 10
 _WATCH_SECONDS = 1
 _REMINDER_SECONDS = 60
+_MOST_TRANSFERS = 1000
 
 
 class DispatchProgress:
@@ -41,12 +47,30 @@ class DispatchProgress:
         self.workers = dict.fromkeys(pending.leases_at, 0)
         self._environments: dict[str, Environment] = {}
         self._counted_at = time.monotonic()
+        self._heard_at: dict[str, float] = {}
+        self._transfers = TTLCache[tuple[str, str], TransferProgress](
+            _MOST_TRANSFERS, _QUIET_SECONDS, time.monotonic
+        )
 
     def counted(self, site: str, workers: int) -> None:
         self.workers[site], self._counted_at = workers, time.monotonic()
         self._reporter.counted(site, workers)
 
-    def claimed(self, claim: Claim, site: str) -> None:
+    def heard(self, report: Report, site: str) -> None:
+        self.reports_heard += 1
+        self._heard_at[site] = time.monotonic()
+        if isinstance(report, Claim):
+            self._claimed(report, site)
+        if isinstance(report, Heartbeat) and report.transfer:
+            self._transfers[report.task, report.worker] = report.transfer
+        elif isinstance(report, Heartbeat):
+            self._transfers.pop((report.task, report.worker), None)
+
+    def silence_of(self, site: str) -> float:
+        """The seconds since any of its workers was last heard."""
+        return time.monotonic() - self._heard_at.get(site, -math.inf)
+
+    def _claimed(self, claim: Claim, site: str) -> None:
         self._environments[claim.worker] = claim.environment
         if site in self.workers:
             self._reporter.heard(site, claim.worker, claim.environment)
@@ -86,7 +110,7 @@ class DispatchProgress:
     def why_unconnected(self) -> str | None:
         return None if self.is_connected else self._reconnector.outage or "connecting"
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, *, figures: bool = True) -> str | None:
         """What the run is waiting for, if it is not moving."""
         now, sites = time.monotonic(), sorted(self._pending.awaited_sites())
         if self._reconnector.outage or not sites:
@@ -94,16 +118,24 @@ class DispatchProgress:
         if now - self._counted_at > _QUIET_SECONDS:
             return "the broker is not answering; it may have a memory or disk alarm"
         holders = {site: self._pending.leases_at[site].holders() for site in sites}
+        at_work = [(task, worker) for its in holders.values() for worker, task in its.items()]
+        moving = [each for each in at_work if _is_long(self._transfers.get(each))]
+        said = []
         if unserved := [site for site in sites if not holders[site] and not self.workers[site]]:
-            return f"no worker is serving site {some(unserved)}"
-        if now - self._pending.closed_at < _QUIET_SECONDS:
-            return None
-        busy = [
-            f"{subject_of(self._pending.open[task])} on worker {worker}"
-            for site in sites
-            for worker, task in holders[site].items()
-        ]
-        return f"waiting for {some(busy) or f'a free worker of site {some(sites)}'}"
+            said.append(f"no worker is serving site {some(unserved)}")
+        if moving or (not unserved and now - self._pending.closed_at >= _QUIET_SECONDS):
+            busy = [self._described(*each, figures) for each in dict.fromkeys(moving + at_work)]
+            said.append(f"waiting for {some(busy) or f'a free worker of site {some(sites)}'}")
+        return "; ".join(said) or None
+
+    def _described(self, task: str, worker: str, figures: bool) -> str:
+        transfer = self._transfers.get((task, worker)) if figures else None
+        about = f"{subject_of(self._pending.open[task])} on worker {worker}"
+        return f"{about} ({transfer_in_words(transfer)})" if transfer else about
+
+
+def _is_long(transfer: TransferProgress | None) -> bool:
+    return bool(transfer and transfer.total > _QUIET_SECONDS * transfer.bytes_per_second > 0)
 
 
 async def say_what_is_awaited(
@@ -112,8 +144,8 @@ async def say_what_is_awaited(
     said, said_at = None, 0.0
     while True:
         await asyncio.sleep(_WATCH_SECONDS)
-        obstacle = progress.obstacle()
+        obstacle = progress.obstacle(figures=False)
         if obstacle and (obstacle != said or time.monotonic() - said_at > _REMINDER_SECONDS):
-            log.info(obstacle, round=round_number())
+            log.info(progress.obstacle(), round=round_number())
             said_at = time.monotonic()
         said = obstacle

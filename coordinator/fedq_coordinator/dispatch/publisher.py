@@ -9,12 +9,13 @@ from pathlib import Path
 from fedq_common.blob_store.interface import SMALLEST_STORED_BYTES
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import RunFailed
-from fedq_common.transport.chunks import send_chunks
+from fedq_common.files import read_at
+from fedq_common.transport.chunks import ChunkSizer, send_chunks, whole_chunks
 from fedq_common.transport.interface import CoordinatorLink, Gone
 from fedq_coordinator.dispatch.blob_store import BlobStoreClient
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.names import POOL, Blob
-from fedq_protos.reports import Chunk, Fetch, Location
+from fedq_protos.reports import CHUNK_BYTES, Chunk, Fetch, Location
 from fedq_protos.tasks import Task
 from fedq_protos.wire import encode
 
@@ -24,11 +25,22 @@ _INLINE_BYTES = 2**20
 _STORING_SECONDS = 3
 
 
+class Unservable(Exception):
+    """To this worker. Another may do."""
+
+
 @dataclass
 class _Stream:
+    blob: Blob
+    start: int
+    has_whole_chunks: bool
     name: str
-    created: asyncio.Event
+    exists: asyncio.Task[bool]
     publishing: asyncio.Task[None]
+
+    def suits(self, blob: Blob, fetch: Fetch) -> bool:
+        is_readable = self.has_whole_chunks or bool(fetch.length)
+        return self.blob == blob and self.start <= fetch.position and is_readable
 
 
 def _traffic_kind(task: Task, blob: Blob) -> str:
@@ -53,7 +65,8 @@ class BlobPublisher:
         self._link, self._background = link, background
         self._blobs, self._markers, self._count_bytes = blobs, markers, count_bytes
         self._open_blobs = open_blobs
-        self._streams: dict[Blob, _Stream] = {}
+        self._streams: dict[str, _Stream] = {}
+        self._has_streams, self._sizer = True, ChunkSizer()
         self._blob_store = blob_store
         self._stored: dict[Blob, asyncio.Task[str | None]] = {}
 
@@ -62,27 +75,46 @@ class BlobPublisher:
         if blob is None:
             return Location()
         kind = _traffic_kind(task, blob)
-        if kind != "bytes_down" and blob.size <= _INLINE_BYTES:
-            try:
-                data = await in_thread(self._blobs.path(blob).read_bytes)
-            except FileNotFoundError:
-                self._require_released(blob)
-                return Location()
-            self._count_bytes(kind, blob.size)
-            return Location(data=data)
-        wants_store = fetch.from_shelf and task.site == POOL and blob.size > SMALLEST_STORED_BYTES
-        if wants_store and (location := await self._in_store(blob, kind)):
-            return location
-        self._retire(blob, fetch.broken)
-        if blob not in self._streams:
-            # A site's user may read `model.*`, and of the rest only its own names.
-            prefix = "model" if kind == "bytes_down" else f"data.{task.site}"
-            name, created = f"{prefix}.{secrets.token_hex(16)}", asyncio.Event()
-            publishing = self._background.create_task(self._publish(blob, name, created, kind))
-            self._streams[blob] = _Stream(name, created, publishing)
-        stream = self._streams[blob]
-        await stream.created.wait()
-        return Location(stream=stream.name)
+        if kind == "bytes_down" or blob.size > _INLINE_BYTES:
+            may_store = fetch.from_shelf and task.site == POOL and blob.size > SMALLEST_STORED_BYTES
+            if may_store and (location := await self._in_store(blob, kind)):
+                return location
+            self._retire(fetch.broken)
+            if self._has_streams and not fetch.avoids_streams:
+                stream = self._stream_for(task, blob, fetch)
+                await asyncio.wait([stream.exists])
+                if stream.exists.result():
+                    return Location(stream=stream.name)
+        return await self._chunk(blob, fetch, kind)
+
+    async def _chunk(self, blob: Blob, fetch: Fetch, kind: str) -> Location:
+        if not fetch.length and blob.size > CHUNK_BYTES:
+            raise Unservable("this worker's fedq is too old for a broker without streams")
+        position, length = (
+            min(fetch.position, blob.size),
+            min(fetch.length or blob.size, CHUNK_BYTES),
+        )
+        try:
+            data = await in_thread(read_at, self._blobs.path(blob), position, length)
+        except FileNotFoundError:
+            self._require_released(blob)
+            return Location()
+        if len(data) < min(length, blob.size - position):
+            raise RunFailed(f"{self._blobs.path(blob)} is cut short; restore it from a backup")
+        self._count_bytes(kind, len(data))
+        return Location(data=data, position=position)
+
+    def _stream_for(self, task: Task, blob: Blob, fetch: Fetch) -> _Stream:
+        for stream in (each for each in self._streams.values() if each.suits(blob, fetch)):
+            return stream
+        kind, start = _traffic_kind(task, blob), fetch.position
+        # A site's user may read `model.*`, and of the rest only its own names.
+        prefix = "model" if kind == "bytes_down" else f"data.{task.site}"
+        name = f"{prefix}.{secrets.token_hex(16)}"
+        exists = self._background.create_task(self._create(name))
+        publishing = self._background.create_task(self._publish(name, kind))
+        self._streams[name] = _Stream(blob, start, not fetch.length, name, exists, publishing)
+        return self._streams[name]
 
     async def _in_store(self, blob: Blob, kind: str) -> Location | None:
         async def store_blob(blob_store: BlobStoreClient) -> str | None:
@@ -99,20 +131,29 @@ class BlobPublisher:
             return Location(ask_again=True)
         return Location(shelved=name) if (name := storing.result()) else None
 
-    async def _publish(self, blob: Blob, name: str, created: asyncio.Event, kind: str) -> None:
+    async def _create(self, name: str) -> bool:
+        await in_thread((self._markers / name).touch)
+        if not (exists := await self._link.create_stream(name)):
+            self._has_streams = False
+            (self._markers / name).unlink()
+        return exists
+
+    async def _publish(self, name: str, kind: str) -> None:
         async def send(position: int, data: bytes) -> None:
             self._count_bytes(kind, len(data))
-            await self._link.append(name, encode(Chunk(position=position, data=data)))
+            with sizer.timing(len(data)):
+                await self._link.append(name, encode(Chunk(position=position, data=data)))
 
-        await in_thread((self._markers / name).touch)
-        await self._link.create_stream(name)
-        created.set()
+        stream = self._streams.get(name)
+        if stream is None or not await asyncio.shield(stream.exists):
+            return
+        blob, sizer = stream.blob, whole_chunks() if stream.has_whole_chunks else self._sizer
         try:
-            await send_chunks(self._blobs.path(blob), blob.size, send)
+            await send_chunks(self._blobs.path(blob), range(stream.start, blob.size), sizer, send)
         except FileNotFoundError:
             self._require_released(blob)
         except Gone:  # Its readers will ask again, and must not be sent to half a stream.
-            self._retire(blob, name)
+            self._retire(name)
 
     def _require_released(self, blob: Blob) -> None:
         """A blob may vanish only because its task closed and a commit removed it."""
@@ -125,17 +166,17 @@ class BlobPublisher:
             if self._stored[blob].done() and (name := self._stored.pop(blob).result()):
                 assert self._blob_store
                 self._background.create_task(self._blob_store.delete(name))
-        for blob in self._streams.keys() - needed:
-            self._retire(blob, self._streams[blob].name)
+        for stream in [each for each in self._streams.values() if each.blob not in needed]:
+            self._retire(stream.name)
 
-    def _retire(self, blob: Blob, name: str | None) -> None:
+    def _retire(self, name: str | None) -> None:
         async def retire(stream: _Stream) -> None:
-            await stream.created.wait()
-            stream.publishing.cancel()
-            await delete_streams(self._link, [self._markers / stream.name])
+            if await asyncio.shield(stream.exists):
+                stream.publishing.cancel()
+                await delete_streams(self._link, [self._markers / stream.name])
 
-        if blob in self._streams and self._streams[blob].name == name:
-            self._background.create_task(retire(self._streams.pop(blob)))
+        if name and name in self._streams:
+            self._background.create_task(retire(self._streams.pop(name)))
 
 
 async def delete_streams(link: CoordinatorLink, markers: list[Path]) -> None:

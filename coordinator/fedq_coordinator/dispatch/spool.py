@@ -4,7 +4,7 @@ Nothing here is synced. Every file is checked against its hash before use, after
 so a power cut can only cost the time to train it again.
 """
 
-from collections.abc import Set
+from collections.abc import Iterable, Set
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,10 +24,16 @@ class Spool:
 
     def write(self, chunk: UploadChunk) -> None:
         path = self.path(chunk, chunk.upload)
-        self._arriving.setdefault(path, Assembly(path)).write(chunk.position, chunk.data)
+        if path not in self._arriving:
+            self._arriving[path] = Assembly(path)
+        self._arriving[path].write(chunk.position, chunk.data)
+
+    def arrived(self, report: Report, uploads: Iterable[str]) -> dict[str, int]:
+        paths = {upload: self.path(report, upload) for upload in uploads}
+        return {k: (self._arriving.get(v) or Assembly(v)).arrived for k, v in paths.items()}
 
     def record(self, result: Result) -> None:
-        (self._folder / f"{result.task}.result").write_bytes(encode(result))
+        (self._folder / f"{result.task}.result").write_bytes(encode(result, checksum=True))
 
     def recorded(self) -> dict[str, Result]:
         """By task, the results that an earlier coordinator received."""

@@ -1,5 +1,8 @@
 """How tasks and lists of names read in a sentence."""
 
+from rich.filesize import decimal
+
+from fedq_protos.reports import TransferProgress
 from fedq_protos.tasks import Request
 
 _NOUNS = {"evaluate": "the evaluation", "predict": "the prediction", "survey": "the survey"}
@@ -11,3 +14,13 @@ def some(names: list[str]) -> str:
 
 def subject_of(task: Request) -> str:
     return _NOUNS.get(task.kind) or f"client {some(task.clients)}"
+
+
+def transfer_in_words(transfer: TransferProgress) -> str:
+    done, total, rate = transfer.done, transfer.total, transfer.bytes_per_second
+    verb = "uploading" if transfer.is_upload else "downloading"
+    said = f"{verb}, {decimal(done)} of {decimal(total)}"
+    if not rate:
+        return said
+    minutes, seconds = divmod(max(0, total - done) // rate, 60)
+    return f"{said} at {decimal(rate)}/s, {minutes}:{seconds:02} left"

@@ -3,28 +3,43 @@
 import math
 
 from fedq_common.errors import RunFailed
-from fedq_coordinator.state.plan import Record
+from fedq_coordinator.state.plan import MISSING_SITES, Record
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.job import Job
 from fedq_protos.metrics import SPLITS
 from fedq_protos.settings import unknown
 
 
-def _badness(job: Job, history: list[Record]) -> dict[int, float]:
-    """The chosen metric for each round that has it, signed so that lower is better."""
+def _badness(job: Job, history: list[Record]) -> dict[str, dict[int, float]]:
+    """The chosen metric for each round that has it, signed so that lower is better.
+
+    They are grouped by who was missing, since only scores on the same rows can be compared.
+    """
     metric, sign = job.best_metric, -1 if job.best_mode == "max" else 1
-    values = {n: record[metric] for n, record in enumerate(history, 1) if metric in record}
-    return {n: sign * v if isinstance(v, int | float) else math.inf for n, v in values.items()}
+    groups: dict[str, dict[int, float]] = {}
+    for number, record in enumerate(history, 1):
+        if metric in record:
+            badness = sign * v if isinstance(v := record[metric], int | float) else math.inf
+            groups.setdefault(" ".join(_missing(job, record)), {})[number] = badness
+    return groups
+
+
+def _missing(job: Job, record: Record) -> list[str]:
+    sites = None if job.best_metric.startswith("train") else record.get(MISSING_SITES)
+    return [*map(str, sites)] if isinstance(sites, list) else []
 
 
 def best_round(job: Job, history: list[Record]) -> int | None:
-    badness = _badness(job, history)
+    """Among those that the most sites have scored."""
+    groups = _badness(job, history)
+    badness = groups.get(min(groups, key=lambda missing: len(missing.split()), default=""), {})
     return min(badness, key=badness.__getitem__, default=None)
 
 
 def require_best_metric(job: Job, record: Record) -> None:
     """Of a round that has been scored. Only then is it certain what the user's code returns."""
-    if (job.checkpoints.best or job.early_stopping) and job.best_metric not in record:
+    is_lacking = job.best_metric not in record and not _missing(job, record)
+    if (job.checkpoints.best or job.early_stopping) and is_lacking:
         figures = (key for key in record if key.startswith(SPLITS))
         raise RunFailed(f"checkpoints.best: {unknown('metric', job.best_metric, figures)}")
 
@@ -33,7 +48,7 @@ def _should_stop(job: Job, history: list[Record]) -> bool:
     if job.early_stopping is None:
         return False
     mark, rounds_since = math.inf, 0
-    for value in _badness(job, history).values():
+    for value in max(_badness(job, history).values(), key=max, default={}).values():
         if value < mark - job.early_stopping.min_delta:
             mark, rounds_since = value, 0
         else:

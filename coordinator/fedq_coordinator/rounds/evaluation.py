@@ -9,14 +9,15 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import JsonValue
 
-from fedq_common.concurrency import in_thread, task_group
+from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.metrics import value_of
 from fedq_common.metrics.base import Unfit
 from fedq_common.metrics.tally import own_statistic
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.rounds import tasks
-from fedq_coordinator.state.plan import Plan, Record
+from fedq_coordinator.rounds.attendance import from_a_quorum, from_any_site
+from fedq_coordinator.state.plan import MISSING_SITES, Plan, Record
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.metrics import is_figure_name
 from fedq_protos.names import POOL
@@ -27,6 +28,7 @@ from fedq_protos.tasks import Evaluate, Totals
 
 
 class _Score(NamedTuple):
+    split: str
     shard: Shard
     # Less than 1 where several clients' models have each scored the whole shard.
     share: float
@@ -51,19 +53,19 @@ def is_due(run: StoredRun) -> bool:
 
 async def score(run: StoredRun, dispatcher: Dispatcher) -> Record:
     """Each split's metrics over all its holders, and those of each private site and each owner."""
-    async with task_group() as group:
-        scoring = {
-            split: [
-                group.create_task(_score(run, dispatcher, split, shard, client, share))
-                for shard in shards
-                for client, share in _models(run, shard).items()
-            ]
-            for split, shards in run.plan.held_out.items()
-        }
-    record: Record = {}
+    work = [
+        (shard.site, _score(run, dispatcher, split, shard, client, share))
+        for split, shards in run.plan.held_out.items()
+        for shard in shards
+        for client, share in _models(run, shard).items()
+    ]
+    what = f"the scoring of round {run.head.round}"
+    answers, missing = await from_a_quorum(run.plan, dispatcher, what, work)
+    missing += run.plan.late.sites if run.plan.late and work else []
+    record: Record = {MISSING_SITES: [*sorted(missing)]} if missing else {}
     by_holder: dict[str, dict[str, Record]] = {}
-    for split, answers in scoring.items():
-        scores = [each for each in (answer.result() for answer in answers) if each.examples]
+    for split in run.plan.held_out:
+        scores = [each for each in answers if each.split == split and each.examples]
         record |= await in_thread(_figures, run.plan, split, scores)
         record |= await _summed_own_metrics(run, dispatcher, split, scores)
         for (kind, name), its in _by_holder(scores).items():
@@ -130,7 +132,14 @@ async def _summed_own_metrics(
     held = {name: [each.scored.statistics.get(name) for each in scores] for name in names}
     if not (totals := {name: _sum(name, its) for name, its in held.items() if all(its)}):
         return {}
-    merged = await _score(run, dispatcher, split, scores[0].shard, None, 1, totals)
+    shards = {each.shard.site: each.shard for each in scores}
+    merged = await from_any_site(
+        run.plan,
+        dispatcher,
+        f"computing the {split} metrics of round {run.head.round}",
+        shards,
+        lambda site: _score(run, dispatcher, split, shards[site], None, 1, totals),
+    )
     return mean_numbers(split, [(1, merged.scored.numbers)])
 
 
@@ -198,7 +207,7 @@ async def _score(
     if isinstance(outcome := result.outcome, EvaluateOutcome):
         if not run.plan.has_accuracy:  # A worker goes by shapes alone.
             outcome = outcome.model_copy(update={"accuracy": None})
-        return _Score(shard, share, outcome)
+        return _Score(split, shard, share, outcome)
     await in_thread(dispatcher.spool.discard, result)
     why = outcome if isinstance(outcome, Failed) else Failed(reason="it returned no scores")
     place = "" if shard.site == POOL else f" at site {shard.site}"

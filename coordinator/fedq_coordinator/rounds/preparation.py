@@ -1,16 +1,20 @@
 """What only the holders can add to a plan. It is asked for before round one, and committed."""
 
 import numpy as np
+import structlog
 
-from fedq_common.concurrency import in_thread, task_group
+from fedq_common.concurrency import in_thread
 from fedq_common.errors import RunFailed
 from fedq_common.tensors import TensorFile
 from fedq_common.updates.pairwise_sum import is_averaged
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.rounds import tasks
+from fedq_coordinator.rounds.attendance import from_a_quorum, from_any_site
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.reports import CountOutcome, Failed, Result, TrainOutcome
 from fedq_protos.tasks import CountLabels, Initialize
+
+log = structlog.get_logger()
 
 
 async def prepare(run: StoredRun, dispatcher: Dispatcher) -> None:
@@ -38,7 +42,16 @@ async def _ask(
 
 async def _fetch_first_weights(run: StoredRun, dispatcher: Dispatcher) -> None:
     """From one client, as Flower's server takes them."""
-    result = await _ask(run, dispatcher, Initialize, next(iter(run.plan.clients)))
+    first_at: dict[str, str] = {}
+    for client, shard in run.plan.clients.items():
+        first_at.setdefault(shard.site, client)
+    result = await from_any_site(
+        run.plan,
+        dispatcher,
+        "fetching the first weights",
+        first_at,
+        lambda site: _ask(run, dispatcher, Initialize, first_at[site]),
+    )
 
     def adopt() -> None:
         assert isinstance(result.outcome, TrainOutcome)
@@ -61,13 +74,15 @@ async def _fetch_first_weights(run: StoredRun, dispatcher: Dispatcher) -> None:
 
 
 async def _balance_the_loss(run: StoredRun, dispatcher: Dispatcher) -> None:
-    async with task_group() as group:
-        asked = [
-            group.create_task(_ask(run, dispatcher, CountLabels, client))
-            for client, shard in run.plan.clients.items()
-            if shard.rows
-        ]
-    outcomes = (each.result().outcome for each in asked)
+    work = [
+        (shard.site, _ask(run, dispatcher, CountLabels, client))
+        for client, shard in run.plan.clients.items()
+        if shard.rows
+    ]
+    results, missing = await from_a_quorum(run.plan, dispatcher, "counting the labels", work)
+    if missing:
+        log.warning("the loss is balanced without the labels of absent sites", sites=missing)
+    outcomes = (each.outcome for each in results)
     by_client = [each.counts for each in outcomes if isinstance(each, CountOutcome)]
     if len(set(map(len, by_client))) > 1:
         raise RunFailed("the clients have counted different numbers of classes")

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from fedq_common.concurrency import race, task_group, within
+from fedq_common.concurrency import race, task_group
 from fedq_coordinator.aggregation.checks import CheckedUpdate
 from fedq_coordinator.rounds import tasks
 from fedq_coordinator.rounds.base import Rounds, RoundUpdates
@@ -55,7 +55,8 @@ class SynchronousRounds(Rounds):
 
         async def decision() -> None:
             with suppress(TimeoutError):
-                await within(settings.deadline, decided.wait())
+                async with asyncio.timeout(settings.deadline):
+                    await decided.wait()
             if settings.deadline:
                 quorum.expire(settings.deadline)
 

@@ -8,25 +8,23 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, JsonValue, TypeAdapter, ValidationError
 
 from fedq_common.concurrency import in_thread
-from fedq_common.errors import InvalidInput, NotFound
+from fedq_common.errors import InvalidInput, NotFound, one_line
 from fedq_coordinator.service.callers import Caller
+from fedq_coordinator.state.database import Database, open_database
 from fedq_coordinator.state.plan import Calibration
-from fedq_coordinator.state.store import open_database
 from fedq_protos.job import Job
 from fedq_protos.names import Blob
 from fedq_protos.privacy import Charge
 from fedq_protos.service import DatasetInfo, ModelInfo, ModelPackage, RunInfo, TensorInfo
-from fedq_protos.wire import Message, encode
+from fedq_protos.wire import Message, added, encode
 
-FORMAT_VERSION = 1
 DATABASE = "service.sqlite"
 
 _RECEIPT_SECONDS = 7 * 24 * 3600
-_SCHEMA = f"""
-BEGIN;
+_SCHEMA = """
 CREATE TABLE entries (id TEXT PRIMARY KEY, entry TEXT NOT NULL);
 CREATE TABLE receipts (
     user TEXT NOT NULL,
@@ -36,8 +34,6 @@ CREATE TABLE receipts (
     PRIMARY KEY (user, call)
 );
 CREATE INDEX receipts_by_age ON receipts (written);
-PRAGMA user_version = {FORMAT_VERSION};
-COMMIT;
 """
 
 
@@ -93,6 +89,8 @@ class RunEntry(_Entry):
     kind: Literal["run"] = "run"
     info: RunInfo
     course: ResumeSettings | None = None
+    # The keys of [round] that resumes have changed since then.
+    waiting: dict[str, JsonValue] = added({})
     # The uploads that its datasets came from.
     origins: list[str] = Field(default_factory=list)
     # By upload, the most that it can cost.
@@ -124,18 +122,21 @@ def open_catalog(folder: Path) -> Iterator["Catalog"]:
     # At start the service removes whatever its catalog does not list.
     if is_new and folder.is_dir() and {p.name for p in folder.iterdir()} - {"lock", "lost+found"}:
         raise InvalidInput(f"{folder} is not empty, and is not a service's state folder")
-    with open_database(folder, DATABASE, FORMAT_VERSION, _SCHEMA) as database:
+    with open_database(folder, DATABASE, _SCHEMA) as database:
         yield Catalog(database)
 
 
 class Catalog:
     """Mirrors the database in memory. Hold `changing` from the checks until `record` returns."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: Database) -> None:
         self.changing = asyncio.Lock()
         self._database = database
-        rows = database.execute("SELECT id, entry FROM entries")
-        self._entries = {name: _ENTRY.validate_json(entry) for name, entry in rows}
+        try:
+            rows = database.connection.execute("SELECT id, entry FROM entries")
+            self._entries = {name: _ENTRY.validate_json(entry) for name, entry in rows}
+        except (ValueError, sqlite3.OperationalError) as error:  # From before it had checksums.
+            raise database.damaged(one_line(error)) from error
 
     def __contains__(self, identifier: object) -> bool:
         return identifier in self._entries
@@ -158,7 +159,7 @@ class Catalog:
         """The answer to this call, if it has already taken effect."""
         query = "SELECT answer FROM receipts WHERE user = ? AND call = ?"
         async with self.changing:
-            row = self._database.execute(query, (caller.user, caller.call)).fetchone()
+            row = self._database.connection.execute(query, (caller.user, caller.call)).fetchone()
         return row[0] if row else None
 
     async def record(
@@ -172,14 +173,14 @@ class Catalog:
 
         def write() -> None:
             rows = [(entry.info.identifier, _stored(entry)) for entry in put]
-            with self._database as database:
-                database.executemany("INSERT OR REPLACE INTO entries VALUES (?, ?)", rows)
+            with self._database.connection as database:
+                self._database.put("entries", rows)
                 database.executemany("DELETE FROM entries WHERE id = ?", [(each,) for each in drop])
                 now = time.time()
                 database.execute("DELETE FROM receipts WHERE written < ?", [now - _RECEIPT_SECONDS])
                 if caller:
                     receipt = caller.user, caller.call, encode(answer), now
-                    database.execute("INSERT INTO receipts VALUES (?, ?, ?, ?)", receipt)
+                    self._database.put("receipts", [receipt])
             # A new dict, as the event loop may be going through the old one.
             kept = {name: entry for name, entry in self._entries.items() if name not in drop}
             self._entries = kept | {entry.info.identifier: entry for entry in put}

@@ -97,6 +97,9 @@ class Exports:
         return status.model_copy(update=activity)
 
     async def export(self, caller: Caller, call: Export) -> Exported:
+        return (await self._export(caller, call)).model_copy(update={"has_any_chunks": True})
+
+    async def _export(self, caller: Caller, call: Export) -> Exported:
         into, name = BlobFolder(self._transfers.folder(caller, call)), call.identifier
         if call.what == "dataset":
             dataset = self._catalog.get(DatasetEntry, name)

@@ -14,6 +14,7 @@ from fedq_common.privacy.accounting import default_delta, require_opacus
 from fedq_common.tensors import load_tensors, save_tensors
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.dispatch.one_off import perform_all
+from fedq_coordinator.dispatch.waiting import require_all
 from fedq_coordinator.rounds import evaluation, tasks
 from fedq_coordinator.service.scoring import scoring_of
 from fedq_coordinator.state import privacy_cost
@@ -63,7 +64,10 @@ def aimed_at(
             update={"batch_size": [call.batch_size], "loss": scoring.loss}
         ),
         "evaluate": scoring.evaluate,
-        "round": job.round.model_copy(update={"stall_timeout": call.stall_timeout}),
+        # One score stands for all the sites that were asked, so none may be missing.
+        "round": callers.job.round.model_copy(
+            update={"stall_timeout": call.stall_timeout, "min_clients": None}
+        ),
     }
     blueprint = scoring.blueprint
     plan = plan.model_copy(
@@ -72,6 +76,7 @@ def aimed_at(
             "blueprint": blueprint,
             "has_accuracy": scoring.has_accuracy,
             "held_out": {"test": shards},
+            "late": None,
         }
     )
     return Checkpoint(
@@ -126,7 +131,9 @@ async def _predict(run: StoredRun, dispatcher: Dispatcher, out: Path) -> Record:
     ]
     kept_as: dict[str, list[str]] = {}
     uploaded: list[Result] = []
-    for task, result in await perform_all(dispatcher, work):
+    answers = await perform_all(dispatcher, work, deadline := run.plan.job.round.deadline)
+    require_all(sites_of(run), [task.site for task, _ in answers], deadline)
+    for task, result in answers:
         if not isinstance(done := result.outcome, PredictOutcome):
             raise RunFailed(f"site {task.site} returned no predictions")
         if done.kept_as:

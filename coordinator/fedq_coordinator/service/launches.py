@@ -12,6 +12,7 @@ from fedq_common.data.numbering import common_numbering
 from fedq_common.data.table import numbering_in
 from fedq_common.errors import InUse, InvalidInput, NotAllowed
 from fedq_coordinator.admission.admit import admit
+from fedq_coordinator.admission.changes import with_waiting
 from fedq_coordinator.admission.rules import Facts, problems_of, refuse
 from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.service import fit_schedule, inference, plans
@@ -36,7 +37,14 @@ from fedq_coordinator.state import privacy_cost
 from fedq_coordinator.state.plan import ClientProgress, Past, Plan
 from fedq_coordinator.state.store import StoredRun, new_run_id, open_store
 from fedq_protos.names import Blob
-from fedq_protos.service import Launch, Resume, RunInfo, StartInference, StartTraining
+from fedq_protos.service import (
+    Launch,
+    Resume,
+    ResumeChanged,
+    RunInfo,
+    StartInference,
+    StartTraining,
+)
 
 Files = dict[Blob, Path]
 Datasets = Mapping[str, DatasetEntry]
@@ -121,6 +129,9 @@ class Launches:
             past, unscored = await in_thread(_past, stored, course), done - stored.evaluated
             calibrate = partial(privacy_cost.calibrated, past=past, unscored=unscored)
         plan = stored.plan.model_copy(update=dict(course or {}))
+        waiting = {} if call.pace else run.waiting
+        waiting = waiting | call.waiting if isinstance(call, ResumeChanged) else waiting
+        plan = plan.model_copy(update={"job": with_waiting(plan.job, waiting)})
         plan = await self._admit(caller, call.run, plan, run.info, calibrate)
         async with self._catalog.changing:
             if self._catalog.get(RunEntry, call.run) != run:
@@ -137,9 +148,8 @@ class Launches:
                 "device": call.device or run.info.device,
             }
             info = run.info.model_copy(update=changes)
-            await self._launch(
-                caller, run.model_copy(update={"info": info, "course": course, "bill": bill})
-            )
+            kept = {"info": info, "course": course, "waiting": waiting, "bill": bill}
+            await self._launch(caller, run.model_copy(update=kept))
             return info
 
     async def infer(self, caller: Caller, call: StartInference) -> RunInfo:

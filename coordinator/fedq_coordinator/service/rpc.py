@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import structlog
 
 from fedq_common import errors
-from fedq_common.concurrency import race, task_group
+from fedq_common.concurrency import task_group
 from fedq_common.errors import FedqError, InvalidInput, NotAllowed, one_line, users_traceback
 from fedq_common.transport.interface import IncomingCall, ServiceLink
 from fedq_common.transport.reconnect import until_lost
@@ -52,12 +52,10 @@ class RpcServer:
         self._work: dict[tuple[str, str], _Work] = {}
 
     async def serve(self, link: ServiceLink) -> NoReturn:
-        async def take_calls() -> NoReturn:
-            async with task_group() as answering:
-                while True:
-                    answering.create_task(self._answer(await link.next_call()))
-
-        await race(until_lost(link), take_calls())
+        async with task_group() as answering:
+            answering.create_task(until_lost(link))
+            while True:
+                answering.create_task(self._answer(await link.next_call()))
 
     def forget_forsaken(self) -> None:
         for key, work in list(self._work.items()):

@@ -17,6 +17,7 @@ from obstore.exceptions import BaseError
 from fedq_common.concurrency import in_thread, race
 from fedq_common.errors import FedqError, NotFound, one_line, users_traceback
 from fedq_common.transport.interface import Transport
+from fedq_coordinator.admission.changes import with_waiting
 from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.engine import Engine
@@ -237,6 +238,9 @@ class RunSupervisor:
         if course := run.course:
             plan = stored.plan.model_copy(update=dict(course))
             stored.amend(plan, fit_schedule.carried_over(stored.plan, course.job, stored.clients))
+        if run.waiting:
+            job = with_waiting(stored.plan.job, run.waiting)
+            stored.amend(stored.plan.model_copy(update={"job": job}), {})
         if run.info.kind == "train":
             stored.verify()
         return stored

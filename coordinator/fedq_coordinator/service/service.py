@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import structlog
 
-from fedq_common.concurrency import in_thread, race, task_group
+from fedq_common.concurrency import in_thread, task_group
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.interface import AlreadyServed, ServiceLink, Transport
 from fedq_common.transport.reconnect import Reconnector
@@ -112,6 +112,7 @@ class Service:
             calls.StartTraining: launches.train,
             calls.StartInference: launches.infer,
             calls.Resume: launches.resume,
+            calls.ResumeChanged: launches.resume,
             calls.Stop: runs.stop,
             calls.ListAll: exports.list_all,
             calls.AskBudget: exports.budget,
@@ -124,7 +125,13 @@ class Service:
         self._rpc = RpcServer(handlers, catalog, settings.admins, background)
 
     async def serve(self) -> NoReturn:
-        await race(self._reconnector.forever(self._use), self._sweep(), self._keep_watch())
+        monitor, inbox = self._monitor, inbox_of("census", self._settings.state)
+        async with task_group() as duties:
+            duties.create_task(self._sweep())
+            duties.create_task(worker_counts.count_workers(monitor, self._transport, inbox))
+            duties.create_task(worker_counts.name_idle_workers(monitor, self._sites))
+            duties.create_task(self._status_source.keep_balances(monitor.wants_balances))
+            await self._reconnector.forever(self._use)
 
     def why_unready(self) -> str | None:
         return None if self._is_connected else self._reconnector.outage or "connecting"
@@ -152,14 +159,6 @@ class Service:
             await self._rpc.serve(link)
         finally:
             self._is_connected = False
-
-    async def _keep_watch(self) -> NoReturn:
-        monitor, inbox = self._monitor, inbox_of("census", self._settings.state)
-        await race(
-            worker_counts.count_workers(monitor, self._transport, inbox),
-            worker_counts.name_idle_workers(monitor, self._sites),
-            self._status_source.keep_balances(monitor.wants_balances),
-        )
 
     async def _sweep(self) -> NoReturn:
         while True:

@@ -52,7 +52,7 @@ class Sites:
 
     async def answer(self, caller: Caller, call: calls.AskSites) -> calls.Answers:
         questions = dict.fromkeys(call.sites, call.question)
-        return calls.Answers(by_site=await self.ask(caller, questions, None))
+        return calls.Answers(by_site=await self.ask(caller, questions, call.deadline))
 
     async def ask(
         self, caller: Caller, questions: Mapping[str, Survey], deadline: float | None

@@ -19,7 +19,6 @@ from fedq_coordinator.service.catalog import Catalog, DataEntry, ModelEntry, Run
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.names import Blob
-from fedq_protos.reports import CHUNK_BYTES
 from fedq_protos.service import Done, EndTransfer, Files, Get, Offer, Piece, Put, Transfer
 
 ABANDONED_SECONDS = 3600
@@ -98,7 +97,7 @@ class Transfers:
 
         def read() -> bytes:
             os.utime(folder)
-            return read_at(folder / call.blob.sha256, call.position, CHUNK_BYTES)
+            return read_at(folder / call.blob.sha256, call.position, call.length)
 
         try:
             return Piece(data=await in_thread(read))

@@ -15,11 +15,14 @@ from fedq_protos.model_spec import ModelSpec
 from fedq_protos.names import POOL, Blob
 from fedq_protos.privacy import Accountant, Charge, PlannedRelease, ScoreNoise
 from fedq_protos.shards import Shard
+from fedq_protos.surveys import Profile, Survey
 from fedq_protos.tasks import Patch
 from fedq_protos.wire import added
 
 # One line of history.jsonl.
 Record = dict[str, JsonValue]
+# Its key for the sites whose held-out rows are not in the scores.
+MISSING_SITES = "missing_sites"
 
 
 class _Stored(BaseModel):
@@ -61,6 +64,15 @@ class Origin(_Stored):
     input_shapes: dict[str, list[int]] = Field(default_factory=dict)
 
 
+class LateSites(_Stored):
+    """Those that were away when the run was planned, and what it takes to let them join."""
+
+    sites: list[str]
+    question: Survey
+    # That of a site which was there. Theirs must be like it.
+    like: Profile
+
+
 class Plan(_Stored):
     """A job, with its model and data turned into blobs."""
 
@@ -81,6 +93,7 @@ class Plan(_Stored):
     # The pool's data has a privacy_limit, so no record may make a task fail or show in an error.
     is_limited: bool = False
     origin: Origin = added(Origin())
+    late: LateSites | None = added(None)
 
     def batch_size(self, client: str) -> int:
         sizes = self.job.train.batch_size

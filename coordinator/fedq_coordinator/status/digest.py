@@ -1,6 +1,7 @@
 """All that is shown of a history, at a size that does not grow with it."""
 
 import math
+from collections import Counter
 from itertools import islice
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ class Digest(NamedTuple):
     # The latest ones, and how many there are in all.
     left_out: list[Absence]
     left_out_count: int
+    # By site, the number of rounds whose scores lack it.
+    unscored: Counter[str]
     # The latest of each split, by its key.
     confusions: dict[str, list[list[float]]]
 
@@ -50,6 +53,7 @@ def digest_of(history: History) -> Digest:
         is_private=any("epsilon" in record for record in history),
         left_out=list(islice(absences, _LEFT_OUT_SHOWN)),
         left_out_count=sum(len(record.get("left_out", ())) for record in history),
+        unscored=Counter(site for record in history for site in record.get("missing_sites", ())),
         confusions={
             key: matrix
             for record in history

@@ -45,6 +45,7 @@ class _Round(BaseModel):
     test_accuracy_uncertainty: _Amount = 0
     epsilon: float | None = None
     left_out: list[_LeftOut] = Field(default_factory=list)
+    missing_sites: list[str] = Field(default_factory=list)
 
     @model_validator(mode="before")
     @classmethod

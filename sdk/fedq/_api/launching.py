@@ -14,7 +14,7 @@ from fedq._api.job import Table, differences, with_defaults
 from fedq._api.local_data import inputs_of, table_of
 from fedq._api.planning import RemotePlanning, require_same_scale
 from fedq._api.references import Reference
-from fedq._api.run import get_status
+from fedq._api.run import get_status, resume_call
 from fedq._api.service_client import ServiceClient
 from fedq._api.transfer import files_in, transferring
 from fedq_common.errors import InvalidInput, NotFound
@@ -22,7 +22,7 @@ from fedq_common.files import scratch_folder
 from fedq_coordinator.service.plans import Start
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos import service as calls
-from fedq_protos.job import DataSettings, Job
+from fedq_protos.job import WAITING_KEYS, DataSettings, Job
 from fedq_protos.names import Blob
 from fedq_protos.service import Device, FitRequest, Launch, RunInfo
 from fedq_protos.shards import Shard, Uploaded
@@ -84,12 +84,14 @@ class Launcher:
         was, now = with_defaults(get_status(service, run).run.settings), self._settings()
         if any_optimizer:
             now["train"]["optimizer"] = was["train"]["optimizer"]
+        waiting = {k: now["round"][k] for k in WAITING_KEYS if now["round"][k] != was["round"][k]}
+        was["round"] |= waiting
         if changed := list(differences(was, now)):
             raise InvalidInput(
                 f"a resumed fit keeps the settings that it began with, but {'; '.join(changed)}. "
                 "Only the arguments of `fit`, such as lr and batch_size, may change"
             )
-        call = calls.Resume(run=run, pace=pace, device=self.device)
+        call = resume_call(run, waiting, pace, self.device)
         return admitted(service, call, progress=self.planning.progress)
 
     def infer(

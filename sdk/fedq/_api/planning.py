@@ -10,7 +10,7 @@ from torch import nn
 from fedq._api.service_client import ServiceClient
 from fedq._api.surveys import UNNAMED_RUN, ask_sites
 from fedq._models.borrowing import borrowed, keeping_random_state
-from fedq._planning.data import from_uploads, site_shards
+from fedq._planning.data import from_uploads
 from fedq._planning.flower import FlowerPlanner
 from fedq._planning.planner import ModelSource, Planner, profiles_in
 from fedq._planning.prepared import PreparedPlan
@@ -19,6 +19,8 @@ from fedq_common.errors import InvalidInput
 from fedq_common.layer_names import freeze
 from fedq_common.models import parts_of
 from fedq_coordinator.admission import survey
+from fedq_coordinator.admission.site_shards import site_shards
+from fedq_coordinator.dispatch.waiting import require_all
 from fedq_coordinator.service.plans import Start
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_coordinator.state.plan import Plan
@@ -65,7 +67,15 @@ class RemotePlanning(NamedTuple):
     def answers(self, planner: Planner | FlowerPlanner, job: Job) -> dict[str, SurveyOutcome]:
         question = planner.question(UNNAMED_RUN, pool_trusts=self.pool_trusts)
         return (
-            ask_sites(self.service, job.data, question, progress=self.progress) if question else {}
+            ask_sites(
+                self.service,
+                job.data,
+                question,
+                progress=self.progress,
+                deadline=job.round.deadline,
+            )
+            if question
+            else {}
         )
 
     def site_shards(self, plan: Plan, data: DataSettings, splits: list[str]) -> list[Shard]:
@@ -73,7 +83,10 @@ class RemotePlanning(NamedTuple):
         job = plan.job.model_copy(update={"data": data})
         question = survey.question(UNNAMED_RUN, job, data.dataset, [])
         question = question.model_copy(update={"layout": plan.layout})
-        profiles = profiles_in(ask_sites(self.service, data, question, progress=self.progress))
+        deadline = job.round.deadline
+        answers = ask_sites(self.service, data, question, progress=self.progress, deadline=deadline)
+        require_all(data.sites, answers, deadline)
+        profiles = profiles_in(answers)
         scales = {f"site {site}": its.divide_by for site, its in profiles.items() if its.columns}
         require_same_scale(plan, scales)
         for split in splits:

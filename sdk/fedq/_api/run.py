@@ -74,9 +74,20 @@ class Run:
         """Returns once the run has ended. Its last round is kept."""
         self._service.call(calls.Stop(run=self.identifier), RunInfo)
 
-    def resume(self) -> None:
-        """Let a stopped or failed run go on to where it was meant to end."""
-        self._info = self._service.call(calls.Resume(run=self.identifier), RunInfo)
+    def resume(
+        self,
+        *,
+        deadline: float | None = None,
+        min_clients: int | None = None,
+        stall_timeout: float | None = None,
+    ) -> None:
+        """Let a stopped or failed run go on to where it was meant to end.
+
+        Each argument changes that key of the job's [round]. 0 removes a deadline or a quorum.
+        """
+        given = {"deadline": deadline, "min_clients": min_clients, "stall_timeout": stall_timeout}
+        waiting = {key: value or None for key, value in given.items() if value is not None}
+        self._info = self._service.call(resume_call(self.identifier, waiting), RunInfo)
 
     def delete(self) -> None:
         """Remove an ended run, with its history and checkpoints."""
@@ -159,6 +170,16 @@ class Run:
                 status = get_status(self._service, self.identifier, status.history, timeout)
         raise_if_unfinished(info)
         return status.history[first:]
+
+
+def resume_call(
+    run: str,
+    waiting: dict[str, Any],
+    pace: calls.FitRequest | None = None,
+    device: calls.Device | None = None,
+) -> calls.Resume:
+    call = calls.Resume(run=run, pace=pace, device=device)
+    return made(calls.ResumeChanged, **dict(call), waiting=waiting) if waiting else call
 
 
 def check_waiting(timeout: float | None, poll_delay: float) -> None:

@@ -7,10 +7,10 @@ import concurrent.futures
 import logging
 import secrets
 import threading
-import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from typing import Generic, Protocol, Self, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
@@ -24,6 +24,7 @@ from fedq_protos.service import Call, Pending, Refusal
 from fedq_protos.wire import BadMessage, Message, decode, encode
 
 Answer = TypeVar("Answer", bound=Message)
+Value = TypeVar("Value")
 Model = TypeVar("Model", bound=BaseModel)
 
 _FIRST_TRY_SECONDS = 5
@@ -46,13 +47,21 @@ def error_in(refusal: Refusal) -> FedqError:
     return error
 
 
+def with_new_id(call: Call) -> Call:
+    return call.model_copy(update={"id": secrets.token_hex(16)})
+
+
+class Ask(Protocol):
+    async def __call__(self, call: Call, kind: type[Answer]) -> Answer: ...
+
+
 @dataclass
-class Promise(Generic[Answer]):
-    future: concurrent.futures.Future[Answer]
+class Promise(Generic[Value]):
+    future: concurrent.futures.Future[Value]
     # Why the answer is taking long.
     waiting: str | None = None
 
-    def result(self, show: Callable[[str | None], None] = lambda why: None) -> Answer:
+    def result(self, show: Callable[[str | None], None] = lambda why: None) -> Value:
         try:
             while not concurrent.futures.wait([self.future], _GLANCE_SECONDS).done:
                 show(self.waiting)
@@ -100,11 +109,17 @@ class ServiceClient:
     def send(
         self, call: Call, kind: type[Answer], patience: float | None = None
     ) -> Promise[Answer]:
+        identified = with_new_id(call)
+        return self.start(lambda ask: ask(identified, kind), patience)
+
+    def start(
+        self, attempt: Callable[[Ask], Awaitable[Value]], patience: float | None = None
+    ) -> Promise[Value]:
+        """`attempt` is begun again whenever one of its calls goes unanswered."""
         if self.is_closed:
             raise InvalidInput("the connection is closed")
-        body = encode(call.model_copy(update={"id": secrets.token_hex(16)}))
-        promise = Promise[Answer](concurrent.futures.Future())
-        insisting = self._insist(body, kind, patience or self.patience, promise)
+        promise = Promise[Value](concurrent.futures.Future())
+        insisting = self._insist(attempt, patience or self.patience, promise)
         promise.future = asyncio.run_coroutine_threadsafe(insisting, self._loop)
         return promise
 
@@ -120,35 +135,46 @@ class ServiceClient:
             runner.run(self._drop(self._link))
 
     async def _insist(
-        self, body: bytes, kind: type[Answer], patience: float, promise: Promise[Answer]
-    ) -> Answer:
-        heard_at, try_seconds = time.monotonic(), _FIRST_TRY_SECONDS
+        self, attempt: Callable[[Ask], Awaitable[Value]], patience: float, promise: Promise[Value]
+    ) -> Value:
+        try_seconds, link, now = _FIRST_TRY_SECONDS, None, self._loop.time
         silent = f"the service at {self.address} does not answer; is `fedq coordinator` running?"
-        while (left := heard_at + patience - time.monotonic()) > 0:
-            link = None
-            try:
-                async with asyncio.timeout(left):
-                    link = await self._linked()
-                    answer = await link.call(body, min(try_seconds, left))
-            except (TimeoutError, InboxFull):
-                try_seconds *= 2  # The link may just be slow.
-                promise.waiting = silent if link else promise.waiting
-            except (LinkLost, Gone) as error:
-                promise.waiting = silent
-                # Calling an exchange that no service has declared closes the channel.
-                if isinstance(error, LinkLost) and "NOT_FOUND" not in str(error):
-                    promise.waiting = unreachable(self.address, error)
-                if isinstance(error, AccessRefused) and not self._has_answered:
-                    raise NotAllowed(promise.waiting) from None
-                await self._drop(link)
-            else:
-                heard_at, self._has_answered = time.monotonic(), True
-                if not isinstance(outcome := _read(answer, kind), Pending):
+
+        async def ask(call: Call, kind: type[Answer]) -> Answer:
+            nonlocal try_seconds
+            assert link
+            while True:
+                left = max((silence.when() or 0) - now(), _RETRY_SECONDS)
+                outcome = _read(await link.call(encode(call), min(try_seconds, left)), kind)
+                try_seconds, self._has_answered = _FIRST_TRY_SECONDS, True
+                if not silence.expired():
+                    silence.reschedule(now() + patience)
+                if not isinstance(outcome, Pending):
                     return outcome
                 promise.waiting = outcome.waiting
-                continue
-            await asyncio.sleep(_RETRY_SECONDS)
+
+        with suppress(TimeoutError):
+            async with asyncio.timeout(patience) as silence:
+                while True:
+                    try:
+                        link = await self._linked()
+                        return await attempt(ask)
+                    except (TimeoutError, InboxFull):
+                        try_seconds *= 2  # The link may just be slow.
+                        promise.waiting = silent
+                    except (LinkLost, Gone) as error:
+                        promise.waiting = self._why_lost(error) or silent
+                        await self._drop(link)
+                    await asyncio.sleep(_RETRY_SECONDS)
         raise Unreachable(f"gave up after {patience:g} s: {promise.waiting or silent}")
+
+    def _why_lost(self, error: LinkLost | Gone) -> str | None:
+        # Calling an exchange that no service has declared closes the channel.
+        if isinstance(error, Gone) or "NOT_FOUND" in str(error):
+            return None
+        if isinstance(error, AccessRefused) and not self._has_answered:
+            raise NotAllowed(unreachable(self.address, error)) from None
+        return unreachable(self.address, error)
 
     async def _linked(self) -> CallerLink:
         async with self._linking:

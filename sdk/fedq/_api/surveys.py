@@ -18,11 +18,14 @@ def ask_sites(
     question: Survey | None = None,
     *,
     progress: bool = True,
+    deadline: float | None = None,
 ) -> dict[str, SurveyOutcome]:
-    """Waits for as long as a site has no worker, and says so. By default it asks for sizes."""
+    """Waits for a site without a worker until the deadline, and says so.
+
+    By default it asks for sizes."""
     if question is None:
         job = Job(rounds=1, model=ModelSettings(file=UNNAMED_RUN), data=data)
         question = survey.question(UNNAMED_RUN, job, data.dataset, [])
     with notice(progress) as show:
-        call = AskSites(sites=data.sites or [POOL], question=question)
+        call = AskSites(sites=data.sites or [POOL], question=question, deadline=deadline)
         return service.call(call, Answers, show=show).by_site

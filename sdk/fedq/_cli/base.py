@@ -11,6 +11,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fedq._signals import CLEAN_STOP_SECONDS, forced_exit
 from fedq_common.errors import FedqError, InvalidInput, with_notes
 
 Overrides = Annotated[
@@ -82,6 +83,9 @@ def execute(command: Coroutine[Any, Any, None], level: Level) -> None:
     async def until_signalled() -> None:
         def cancel(number: signal.Signals) -> None:
             received.append(number)
+            exit_after(
+                CLEAN_STOP_SECONDS, 128 + number
+            )  # A thread may be stuck in the user's code.
             task.cancel()
 
         task = asyncio.ensure_future(command)
@@ -90,7 +94,7 @@ def execute(command: Coroutine[Any, Any, None], level: Level) -> None:
         await task
 
     try:
-        with exit_statuses():
+        with exit_statuses(), forced_exit() as exit_after:
             asyncio.run(until_signalled())
     except asyncio.CancelledError:
         raise typer.Exit(128 + received[0]) from None

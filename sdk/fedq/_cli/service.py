@@ -158,13 +158,21 @@ def stop(run: RunId, broker: Broker, as_json: Json = False, timeout: Timeout = _
 def resume(
     run: RunId,
     broker: Broker,
+    deadline: Annotated[
+        float | None, typer.Option(help="A new round.deadline, or 0 for none.")
+    ] = None,
+    min_clients: Annotated[
+        int | None, typer.Option(help="A new round.min_clients, or 0 for all.")
+    ] = None,
+    stall_timeout: Annotated[float | None, typer.Option(help="A new round.stall_timeout.")] = None,
     watch: Watch = False,
     as_json: Json = False,
     timeout: Timeout = _TIMEOUT,
 ) -> None:
     """Let a stopped or failed run go on."""
     with _calling(broker, timeout) as service:
-        (handle := _attach(service, run)).resume()
+        handle = _attach(service, run)
+        handle.resume(deadline=deadline, min_clients=min_clients, stall_timeout=stall_timeout)
         _show(service, handle, watch=watch, as_json=as_json)
 
 

@@ -16,6 +16,7 @@ from fedq_common.transport.address import (
     parse_urls,
     port_of,
     tls_context,
+    why_no_streams,
     without_secrets,
 )
 from fedq_common.transport.interface import AccessRefused, Gone, InboxFull, LinkLost
@@ -52,6 +53,8 @@ async def examine_broker(
             yield await _encryption(node)
             rights, may_call = await probe.rights(site or POOL), await probe.may_call(_hello())
             yield _permissions(rights, site, may_call=may_call, coordinating=coordinating)
+            if rights.coordinates:
+                yield _way_of_weights(why_no_streams(node) or await probe.why_no_streams())
             if may_call and not site and not coordinating:
                 yield await _service(probe)
         except AccessRefused as error:
@@ -92,6 +95,12 @@ async def _encryption(node: URL) -> Finding:
     days = int((expiry - time.time()) / 86400)
     found = f"the broker's certificate is trusted, and expires in {days} days"
     return ok("TLS", found) if days >= _RENEWAL_DAYS else warning("TLS", found, "renew it")
+
+
+def _way_of_weights(why_not: str | None) -> Finding:
+    if why_not:
+        return ok("streams", f"none, so each worker gets its own copy of the weights ({why_not})")
+    return ok("streams", "they work, so weights are sent once for all workers")
 
 
 def _hello() -> bytes:

@@ -1,10 +1,8 @@
 """Checks of a private site: its state store, and its datasets as a worker would read them."""
 
-import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
-import obstore
 from obstore.exceptions import BaseError
 from obstore.store import ObjectStore
 
@@ -15,8 +13,8 @@ from fedq_common.data import readers
 from fedq_common.data.splits import open_splits, with_gaps_allowed
 from fedq_common.errors import InvalidInput, users_code, with_notes
 from fedq_common.files import scratch_folder
+from fedq_common.object_store import has_conditional_writes
 from fedq_common.privacy.accounting import require_opacus
-from fedq_common.privacy.ledger import create_once
 from fedq_protos.site import Site, SiteDataset
 from fedq_worker.site.ledgers import ledger_of
 from fedq_worker.site.store import connect
@@ -31,7 +29,9 @@ def examine_site(site: Site, file: Path) -> Iterator[Finding]:
     try:
         with without_creating(site.state) as place:
             store = connect(StoreAddress.of(site).model_copy(update={"place": place}))
-            yield _try_store(store)
+            yield _try_store(
+                store, has_limits=any(each.privacy_limit for each in site.datasets.values())
+            )
             for name, dataset in site.datasets.items():
                 if dataset.privacy_limit:
                     yield _balance(store, name, dataset)
@@ -57,15 +57,13 @@ def _read(name: str, dataset: SiteDataset, file: Path) -> Finding:
     return ok("dataset", f"{name}: {', '.join(sizes)} examples")
 
 
-def _try_store(store: ObjectStore) -> Finding:
-    key = f"trial-{secrets.token_hex(6)}"
-    create_once(store, key, b"first")
-    kept = create_once(store, key, b"second")
-    obstore.delete(store, key)
-    if kept != b"first":
-        fix = "a privacy ledger needs conditional writes; use a store that has them, or a folder"
-        return warning("state store", "it lets one write replace another", fix)
-    return ok("state store", "it can be written and read")
+def _try_store(store: ObjectStore, *, has_limits: bool) -> Finding:
+    if has_conditional_writes(store):
+        return ok("state store", "it can be written and read")
+    fix = "a privacy ledger needs conditional writes; use a store that has them, or a folder"
+    return (problem if has_limits else warning)(
+        "state store", "it lets one write replace another", fix
+    )
 
 
 def _balance(store: ObjectStore, name: str, dataset: SiteDataset) -> Finding:

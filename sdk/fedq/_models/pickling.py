@@ -5,6 +5,8 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from contextlib import ExitStack
+from functools import cache
+from importlib.metadata import distributions
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -58,6 +60,7 @@ class _HollowPickler(cloudpickle.Pickler):  # type: ignore[misc]
 def _users_modules() -> Iterator[ModuleType]:
     """Those that are not installed, so that a worker cannot be expected to have them."""
     standard_library = Path(sysconfig.get_path("stdlib"))
+    installed = cache(_installed_beside)
     for name, module in list(sys.modules.items()):
         if type(module) is not ModuleType or module.__name__ != name:
             continue
@@ -65,4 +68,14 @@ def _users_modules() -> Iterator[ModuleType]:
         is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
         is_shared = file.is_relative_to(standard_library) or name.partition(".")[0] in _FEDQ
         if file.suffix == ".py" and file.is_absolute() and not (is_installed or is_shared):
-            yield module
+            folder = file.parents[
+                min(name.count(".") + (file.stem == "__init__"), len(file.parents) - 1)
+            ]
+            if file.relative_to(folder).parts[0] not in installed(folder):
+                yield module
+
+
+def _installed_beside(folder: Path) -> set[str]:
+    """The packages and modules that an installer has put there, as `pip --target` does."""
+    wheels = (each for each in distributions(path=[str(folder)]) if each.read_text("RECORD"))
+    return {file.parts[0] for each in wheels for file in each.files or ()}

@@ -10,7 +10,7 @@ from fedq_common.data.readers import Place, files_of
 from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
 from fedq_coordinator.state.plan import Plan
-from fedq_protos.job import Job
+from fedq_protos.job import WAITING_KEYS, Job
 from fedq_protos.sources import HELD_OUT, ImagesAndMasks
 
 # Compared by content, through their hashes.
@@ -77,7 +77,7 @@ def _keys(job: Job) -> dict[str, Any]:
     for split in HELD_OUT:  # A table of paths counts as one.
         keys = {k: v for k, v in keys.items() if not k.startswith(f"data.{split}.")}
         keys[f"data.{split}"] = getattr(job.data, split) and str(getattr(job.data, split))
-    return keys
+    return {k: v for k, v in keys.items() if k.removeprefix("round.") not in WAITING_KEYS}
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -10,6 +10,7 @@ from fedq._planning.data import DataSummary
 from fedq._toml import explain
 from fedq_common.data.column_names import ColumnNames
 from fedq_common.errors import InvalidInput
+from fedq_common.forms.policy import unlisted
 from fedq_common.layer_names import is_named_by
 from fedq_common.models import Parts
 from fedq_common.privacy.accounting import require_opacus
@@ -23,7 +24,6 @@ from fedq_protos.model_spec import InputSpec
 from fedq_protos.names import POOL
 from fedq_protos.optimizers import OtherOptimizer
 from fedq_protos.settings import unknown
-from fedq_worker.site.policy import unlisted
 
 
 def require_installed(job: Job) -> None:

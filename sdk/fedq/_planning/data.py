@@ -20,11 +20,12 @@ from fedq_common.data.table import Table
 from fedq_common.data.text import made_up_length
 from fedq_common.errors import InvalidInput, users_code
 from fedq_common.tensors import Tensors, dtype_name, dtype_named
+from fedq_coordinator.admission.site_shards import holders_at
 from fedq_protos.data import Layout, Normalisation, ReadOptions, TextTask
 from fedq_protos.job import DataSettings
 from fedq_protos.names import Blob
 from fedq_protos.service import DatasetInfo
-from fedq_protos.shards import AtSite, Shard, Uploaded
+from fedq_protos.shards import Shard, Uploaded
 from fedq_protos.sources import HELD_OUT
 from fedq_protos.surveys import Column, Profile
 from fedq_protos.tables import Preparation
@@ -141,15 +142,10 @@ def from_sites(data: DataSettings, profiles: Mapping[str, Profile]) -> DataSumma
     clients: dict[str, Shard] = {}
     held_out: dict[str, list[ShardData | Shard]] = {}
     for site, profile in profiles.items():
-        if not (train := site_shards(site, data, profile, "train", layout)):
-            raise InvalidInput(f"site {site}: the dataset {data.dataset} has no `train`")
-        names = [f"{site}.{place}" if len(train) > 1 else site for place in range(len(train))]
-        clients |= dict(zip(names, train, strict=True))
-        for split in HELD_OUT:
-            for place, shard in enumerate(site_shards(site, data, profile, split, layout)):
-                owner = names[place] if split in profile.by_client else None
-                if shard.rows:
-                    held_out.setdefault(split, []).append(shard.model_copy(update={"owner": owner}))
+        its_clients, its_held_out = holders_at(site, data, profile, layout)
+        clients |= its_clients
+        for split, shards in its_held_out.items():
+            held_out.setdefault(split, []).extend(shards)
     return DataSummary(
         clients=clients,
         held_out=held_out,
@@ -237,27 +233,6 @@ def from_uploads(datasets: Mapping[str, DatasetInfo], collate: str | None = None
         layout=Layout(),
         divide_by=1,
     )
-
-
-def site_shards(
-    site: str, data: DataSettings, profile: Profile, split: str, layout: Layout
-) -> list[Shard]:
-    assert data.dataset
-    return [
-        Shard(
-            source=AtSite(
-                site=site,
-                dataset=data.dataset,
-                split=split,
-                part=part,
-                reading=data.reading,
-                layout=layout,
-                holdout_mark=profile.holdout_mark,
-            ),
-            rows=rows,
-        )
-        for part, rows in enumerate(profile.rows.get(split, []))
-    ]
 
 
 def made_up_like(sample: Sample, seed: int = 0) -> Sample:

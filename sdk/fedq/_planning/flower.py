@@ -11,6 +11,7 @@ from fedq_common import code
 from fedq_common.errors import InvalidInput
 from fedq_common.updates.pairwise_sum import is_averaged
 from fedq_coordinator.admission import survey
+from fedq_coordinator.admission.joining import require_start_without
 from fedq_coordinator.admission.rules import Facts, problems_of, refuse
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_coordinator.state.plan import Head, Plan
@@ -31,6 +32,8 @@ class FlowerPlanner:
         return survey.question(run, self._job, None, []) if self._job.data.sites else None
 
     def plan(self, answers: Mapping[str, SurveyOutcome], *, is_final: bool) -> "FlowerPlan":
+        if absent := set(self._job.data.sites) - answers.keys():
+            require_start_without(self._job, absent, len(answers))
         refuse(policy_problems(self._job, {site: its.terms for site, its in answers.items()}))
         return FlowerPlan(self._job)
 

@@ -4,6 +4,7 @@ It first checks all that it can by itself, then has a question for the sites, an
 answers. Whether the plan may run is for admission to say.
 """
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -46,10 +47,14 @@ from fedq_common.forms.policy import refusal
 from fedq_common.layer_names import freeze
 from fedq_common.models import parts_of
 from fedq_coordinator.admission import survey
+from fedq_coordinator.admission.joining import require_start_without
 from fedq_coordinator.admission.rules import Facts, Problems, limited_sites, problems_of, refuse
+from fedq_coordinator.dispatch.waiting import require_all, silent_sites
+from fedq_coordinator.state.plan import LateSites
 from fedq_protos.forms import PolicyReport, RecipeForm
 from fedq_protos.job import Job
 from fedq_protos.metrics import EvaluateSettings
+from fedq_protos.names import POOL
 from fedq_protos.service import ModelPackage
 from fedq_protos.surveys import Profile, Survey, SurveyOutcome
 
@@ -73,6 +78,7 @@ class Planner:
     ) -> None:
         """`data` is None where private sites have it."""
         self._job, self._model, self._tokenizer = job, model, tokenizer
+        self._question: Survey | None = None
         self._examined = self._examine(data) if data else None
         if not data:
             refuse(problems_of(Facts(job, model=model.module)))
@@ -84,10 +90,29 @@ class Planner:
             return None
         recipes = library_recipes(model.module, model.factory, job.model.freeze)
         dataset = job.data.dataset if job.data.sites else None
-        return survey.question(run, job, dataset, recipes, uses_dp=bool(dataset and job.privacy))
+        uses_dp = bool(dataset and job.privacy)
+        self._question = survey.question(run, job, dataset, recipes, uses_dp=uses_dp)
+        return self._question
+
+    def _late_sites(self, answers: Mapping[str, SurveyOutcome], is_final: bool) -> LateSites | None:
+        """A learner's epochs follow its largest client, so it needs every site."""
+        job, asked = self._job, (self._job.data.sites or [POOL]) if self._question else []
+        if not (self._question and (absent := [site for site in asked if site not in answers])):
+            return None
+        filled = [each for each in profiles_in(answers).values() if each.columns]
+        if not (is_final and filled):
+            require_all(asked, answers, job.round.deadline)
+        clients = sum(len(each.rows.get("train", [])) for each in profiles_in(answers).values())
+        require_start_without(job, absent, clients)
+        warnings.warn(
+            f"{silent_sites(absent, job.round.deadline)}; starting without it", stacklevel=1
+        )
+        like = filled[0].model_copy(update={"statistics": None})
+        return LateSites(sites=absent, question=self._question, like=like)
 
     def plan(self, answers: Mapping[str, SurveyOutcome], *, is_final: bool) -> PreparedPlan:
         """`is_final` is False for a learner, each of whose fits may yet ask for privacy."""
+        late = self._late_sites(answers, is_final)
         if is_final and not self._job.privacy:  # Or else admission asks again, with the costs.
             limited = limited_sites(self._job.data.dataset or "", answers, trains=True)
             refuse(problems_of(Facts(self._job, limited=limited)))
@@ -113,7 +138,7 @@ class Planner:
         packed = self._packed(on_original.signature, policies, rehearse)
         if is_final:
             findings.warn()
-        return PreparedPlan(job, packed, rehearsal, findings, self._tokenizer)
+        return PreparedPlan(job, packed, rehearsal, findings, self._tokenizer, late)
 
     def _examine(self, data: DataSummary) -> Rehearsal:
         job = self._job = for_clients(self._job, len(data.clients))

@@ -13,7 +13,7 @@ from fedq._run.tables import print_table
 from fedq_common.concurrency import in_thread
 from fedq_common.data.arrays import chunks, spilled
 from fedq_common.data.table import Table, open_table
-from fedq_common.errors import FedqError, InvalidInput
+from fedq_common.errors import FedqError, InvalidInput, RunFailed
 from fedq_common.files import replacing
 from fedq_common.transport.memory import MemoryTransport
 from fedq_coordinator.admission.rules import Facts, problems_of, refuse
@@ -21,7 +21,7 @@ from fedq_coordinator.engine import Engine
 from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_coordinator.state.outputs import read_history
-from fedq_coordinator.state.plan import Plan, Record
+from fedq_coordinator.state.plan import MISSING_SITES, Plan, Record
 from fedq_coordinator.state.store import DATABASE, StoredRun, new_run_id, open_store
 from fedq_coordinator.status.baselines_page import FEDERATED, POOLED, Comparison, baselines_page
 from fedq_coordinator.status.figures import figure
@@ -42,6 +42,8 @@ async def run_baselines(
     folders = {FEDERATED: out / "federated"}
 
     def set_up(run: StoredRun) -> None:
+        if late := run.plan.late:
+            raise RunFailed(f"the baselines need every site, but {', '.join(late.sites)} is away")
         # Only before the first round are the initial weights there to be copied.
         for name, folder, clients in _baselines(run.plan, out):
             folders[name] = folder
@@ -50,6 +52,10 @@ async def run_baselines(
 
     with redirect_stdout(sys.stderr):
         await run_job(job, job_file, folders[FEDERATED], settings, when_planned=set_up)
+    if missing := read_history(folders[FEDERATED])[-1].get(MISSING_SITES):
+        raise RunFailed(
+            f"the baselines need every site's scores, but the last round lacks {missing}"
+        )
     for name, folder in list(folders.items())[1:]:
         print(f"Training the baseline: {name}", file=sys.stderr)
         try:

@@ -16,7 +16,7 @@ from fedq_coordinator.engine import Engine
 from fedq_coordinator.monitoring.status_source import figure_keys
 from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.state import outputs
-from fedq_coordinator.state.plan import Record
+from fedq_coordinator.state.plan import MISSING_SITES, Record
 from fedq_coordinator.state.store import StoredRun
 from fedq_coordinator.status.figures import figure
 from fedq_protos.service import latest_figures
@@ -106,6 +106,8 @@ def summary(run: StoredRun, out: Path) -> str:
         rows["traffic"] = f"{decimal(int(up))} up, {decimal(int(down))} down"
     if incomplete := sum("left_out" in record for record in run.history):
         rows["left out"] = f"some clients in {incomplete} of the rounds; the history says why"
+    if isinstance(missing := last.get(MISSING_SITES), list):
+        rows["not scored"] = f"site {', '.join(map(str, missing))}, so the scores lack its rows"
     rows["model"] = str(out / outputs.MODEL)
     if best := early_stopping.best_round(job, run.history):
         rows["best model"] = f"{out / outputs.BEST} (round {best}, by {job.best_metric})"

@@ -8,7 +8,7 @@ from pydantic import Field, model_validator
 
 from fedq._toml import read_tables, validated
 from fedq_common.errors import InvalidInput
-from fedq_protos.job import DataSettings, Job
+from fedq_protos.job import DataSettings, Job, RoundSettings
 from fedq_protos.settings import Settings
 
 _NAMED_TABLES = {"partition", "optimizer", "schedule", "strategy", "loss"}
@@ -20,6 +20,7 @@ class JobData(Settings):
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     data: DataSettings
     privacy: dict[str, Any] | None = None
+    round: RoundSettings = RoundSettings()
 
     @model_validator(mode="after")
     def _names_its_data(self) -> Self:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from fedq._planning.data import site_shards
 from fedq._planning.planner import profiles_in
 from fedq._run.local_cluster import ClusterSettings, assemble
 from fedq_common.concurrency import in_thread
@@ -11,9 +10,11 @@ from fedq_common.data.splits import common_scale
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.interface import Transport
 from fedq_coordinator.admission import survey
+from fedq_coordinator.admission.site_shards import site_shards
 from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.dispatch.one_off import perform_all
+from fedq_coordinator.dispatch.waiting import require_all
 from fedq_coordinator.rounds import tasks
 from fedq_coordinator.state.store import DATABASE, StoredRun, open_store
 from fedq_protos.job import DataSettings
@@ -55,20 +56,23 @@ async def _predict(
 
     question = survey.question(run.id, run.plan.job, data.dataset, [])
     question = question.model_copy(update={"layout": run.plan.layout})
-    answers = await survey.ask_sites(dispatcher(), dict.fromkeys(data.sites, question))
+    deadline = run.plan.job.round.deadline
+    answers = await survey.ask_sites(dispatcher(), dict.fromkeys(data.sites, question), deadline)
+    require_all(data.sites, answers, deadline)
     predicting = dispatcher()
     work = [
         task
         for site, profile in profiles_in(answers).items()
         for task in _tasks(run, predicting.inbox, site, data, profile, split)
     ]
-    for task, result in await perform_all(predicting, work):
+    for task, result in (done_in_time := await perform_all(predicting, work, deadline)):
         await in_thread(predicting.spool.discard, result)
         if not isinstance(done := result.outcome, PredictOutcome):
             raise InvalidInput(f"site {task.site} returned no predictions")
         print(
             f"site {task.site}: {done.rows} predictions are in its state store, as {done.kept_as}"
         )
+    require_all([task.site for task in work], [task.site for task, _ in done_in_time], deadline)
 
 
 def _tasks(

@@ -13,6 +13,7 @@ from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import scratch_folder
 from fedq_coordinator.admission.admit import admit
+from fedq_coordinator.admission.changes import with_waiting
 from fedq_coordinator.admission.rules import Facts
 from fedq_coordinator.admission.survey import AskSites
 from fedq_coordinator.rounds import early_stopping
@@ -75,7 +76,8 @@ class RunFolder:
         raise InvalidInput(
             f"{self._out} holds {run.head.round} rounds of a different job:\n  "
             + "\n  ".join(differences)
-            + "\nOnly `rounds` may be raised. Undo the change or choose another --out; "
+            + "\nOnly `rounds` may be raised, and round.deadline, min_clients and stall_timeout "
+            "changed. Undo the change or choose another --out; "
             f"model.weights can start the new run from {outputs.MODEL}."
         )
 
@@ -97,7 +99,11 @@ class RunFolder:
         try:
             if not isinstance(self._start, StoredRun):
                 sites = self._job.data.sites or [POOL]
-                answers = await ask(dict.fromkeys(sites, question), None) if question else {}
+                answers = (
+                    await ask(dict.fromkeys(sites, question), self._job.round.deadline)
+                    if question
+                    else {}
+                )
                 with self._planning:
                     self._start = await self._new_run(self._start, answers, ask)
             else:
@@ -122,11 +128,12 @@ class RunFolder:
         return await in_thread(store.create_run, self.id, plan, head)
 
     async def _resume(self, run: StoredRun, ask: AskSites) -> None:
-        job = run.plan.job.model_copy(update={"rounds": self._job.rounds})
+        job = with_waiting(run.plan.job, dict(self._job.round))
+        job = job.model_copy(update={"rounds": self._job.rounds})
         plan = run.plan.model_copy(update={"job": job})
         if self._has_rounds_left(run):
             await admit(run.id, plan, Facts.of(plan), ask, resuming=True)
-        if job.rounds != run.plan.job.rounds:
+        if job != run.plan.job:
             await in_thread(run.amend, plan, {})
 
     def _store_for_new_run(self) -> Store:

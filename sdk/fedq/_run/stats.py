@@ -20,6 +20,7 @@ from fedq_common.files import replacing, scratch_folder
 from fedq_coordinator.admission import survey
 from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.dispatch.leases import Timeouts
+from fedq_coordinator.dispatch.waiting import require_all
 from fedq_coordinator.state.store import new_run_id
 from fedq_coordinator.status.statistics_page import largest, mean_and_deviation, statistics_page
 from fedq_protos.statistics import Statistics
@@ -77,7 +78,8 @@ async def _from_sites(
             )
 
             async def ask() -> None:
-                answers = await survey.ask_sites(dispatcher, questions)
+                answers = await survey.ask_sites(dispatcher, questions, job.round.deadline)
+                require_all(sites, answers, job.round.deadline)
                 holders.update(statistics_in({site: answers[site] for site in sites}, job.data))
 
             await cluster.support(ask)

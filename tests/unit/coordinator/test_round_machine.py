@@ -86,7 +86,7 @@ class LeasesMachine(RuleBasedStateMachine):
 
     @rule()
     def broker_is_lost(self):
-        self.leases.start_over()
+        self.leases.start_over(self.now)
 
     @invariant()
     def holds_exactly_the_open_tasks(self):

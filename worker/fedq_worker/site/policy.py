@@ -18,14 +18,8 @@ def refusal(task: Task, site: Site, *, trusted: bool) -> str | None:
         reasons.append(f"the task gives no version of its strategy {strategy:.200}")
     if not trusted:
         reasons.append(policy.refusal(task.blueprint.form, site.policy))
-        reasons += [unlisted(code.name, site.policy.allow) for code in _imports(task)]
+        reasons += [policy.unlisted(code.name, site.policy.allow) for code in _imports(task)]
     return next((f"site {site.name} refuses the job: {why}" for why in reasons if why), None)
-
-
-def unlisted(name: str, allowed: list[str]) -> str | None:
-    if name in allowed:
-        return None
-    return f"policy.allow does not list {name}; add it there, or start workers with --allow {name}"
 
 
 def _imports(task: Task) -> list[Code]:

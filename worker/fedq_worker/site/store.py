@@ -7,16 +7,23 @@ from urllib.parse import quote
 
 import obstore
 from obstore.exceptions import BaseError
-from obstore.store import LocalStore, MemoryStore, ObjectStore, from_url
+from obstore.store import LocalStore, MemoryStore, ObjectStore
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput
-from fedq_common.files import blob_of, sync
+from fedq_common.files import blob_of
+from fedq_common.object_store import get_file, has_conditional_writes, open_url, put_file, size_of
 from fedq_protos.names import Blob
 from fedq_protos.site import Site
 from fedq_worker.trainer_protocol import StoreAddress
 
 STORE_FAILED = "its state store failed; the worker's log says how"
+NO_CONDITIONAL_WRITES = (
+    "the site's state store lets one write replace another, so a privacy_limit could be overspent; "
+    "use a store that honours If-None-Match, or a folder"
+)
+# For three parts of an upload at 0.25 Mbit/s. This store has no fallback.
+_REQUEST_SECONDS = 600
 
 
 class StoreError(OSError):
@@ -39,13 +46,14 @@ def connect(address: StoreAddress) -> ObjectStore:
         if options:
             raise InvalidInput("state_options are for a URL, but `state` is a folder")
         return LocalStore(place, mkdir=True)
-    plain_http = any(value.startswith("http://") for value in options.values())
-    store: ObjectStore = from_url(
-        place, config=options, client_options={"allow_http": True} if plain_http else None
-    )  # type: ignore[call-overload]
+    store = open_url(place, options, request_seconds=_REQUEST_SECONDS, retries=10)
     if isinstance(store, MemoryStore):
         raise InvalidInput("`state` must outlast a worker, so it cannot be in memory")
     return store
+
+
+def can_keep_a_ledger(store: ObjectStore) -> bool:
+    return isinstance(store, LocalStore) or has_conditional_writes(store)
 
 
 class SiteStore:
@@ -56,13 +64,16 @@ class SiteStore:
             cause = str(error).partition("\n")[0]
             raise InvalidInput(f"cannot use the site's state store: {cause}") from error
 
+    async def require_fit_for_a_ledger(self) -> None:
+        """If the store is away, the trainer finds out before it charges anything."""
+        with suppress(StoreError), _reaching():
+            if not await in_thread(can_keep_a_ledger, self._store):
+                raise InvalidInput(NO_CONDITIONAL_WRITES)
+
     async def put(self, key: str, file: Path) -> None:
         """Returns once the object would survive a crash."""
         with _reaching():
-            await obstore.put_async(self._store, key, file)
-            if isinstance(self._store, LocalStore) and (root := self._store.prefix):
-                for place in (Path(key), *Path(key).parents):
-                    await in_thread(sync, root / place)
+            await put_file(self._store, key, file)
 
     async def save_state(self, run: str, client: str, steps: int, blob: Blob, file: Path) -> None:
         await self.put(f"{_folder(run, client)}/{steps}-{blob.sha256}", file)
@@ -70,9 +81,8 @@ class SiteStore:
     async def load_state(self, run: str, client: str, blob: Blob, file: Path) -> None:
         states = await self._states(run, client)
         for key in (key for key, (_, sha256) in states.items() if sha256 == blob.sha256):
-            with _reaching(), file.open("wb") as opened:
-                async for piece in await obstore.get_async(self._store, key):
-                    await in_thread(opened.write, piece)
+            with _reaching():
+                await get_file(self._store, key, await size_of(self._store, key), file)
             if await in_thread(blob_of, file) == blob:
                 return
         raise StoreError(

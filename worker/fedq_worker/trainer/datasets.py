@@ -21,6 +21,7 @@ from fedq_common.data.table import open_table
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
+from fedq_common.forms.policy import unlisted
 from fedq_common.tensors import load_tensors
 from fedq_protos.data import PAD, PREDICT, Layout, ReadOptions
 from fedq_protos.names import Blob
@@ -28,7 +29,6 @@ from fedq_protos.settings import unknown
 from fedq_protos.shards import AtSite, FlowerData, FromFactory, Shard, Uploaded
 from fedq_protos.site import SiteDataset
 from fedq_protos.tasks import Task
-from fedq_worker.site.policy import unlisted
 from fedq_worker.trainer.privacy.redaction import Refused
 from fedq_worker.trainer.site_code import logging_errors_of, redacting
 from fedq_worker.trainer.site_reading import reading_for

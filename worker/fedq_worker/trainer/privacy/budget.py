@@ -13,15 +13,16 @@ from obstore.store import ObjectStore
 from fedq_common.code import Unavailable
 from fedq_common.data.splits import DatasetSplits
 from fedq_common.errors import OverBudget
+from fedq_common.object_store import create_once
 from fedq_common.privacy.accounting import default_delta, sampling_rate
-from fedq_common.privacy.ledger import DamagedLedger, Ledger, create_once
+from fedq_common.privacy.ledger import DamagedLedger, Ledger
 from fedq_protos.privacy import Balance, Charge, PlannedRelease
 from fedq_protos.shards import AtSite
 from fedq_protos.site import SiteDataset
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Task
 from fedq_worker.site.ledgers import ledger_of
-from fedq_worker.site.store import STORE_FAILED, connect
+from fedq_worker.site.store import NO_CONDITIONAL_WRITES, STORE_FAILED, can_keep_a_ledger, connect
 from fedq_worker.trainer.datasets import DatasetCache
 from fedq_worker.trainer.privacy.fingerprints import Division, division_of, marks_of
 from fedq_worker.trainer.privacy.redaction import Refused, keeping_errors_here
@@ -43,7 +44,7 @@ class SiteBudget:
         after_error: Callable[[], None],
     ) -> None:
         self._setup, self._datasets = setup, datasets
-        self._pulse, self._after_error = pulse, after_error
+        self.pulse, self._after_error = pulse, after_error
         self._ledgers: dict[str, Ledger] = {}
         self._divisions: LRUCache[tuple[str, str], Division] = LRUCache(_REMEMBERED_DIVISIONS)
 
@@ -59,11 +60,11 @@ class SiteBudget:
         ledger, made = self._ledger(name, splits), task.work.releases(source.split, source.part)
         try:
             ledger.reserve(task.run, self._priced(task, name, splits, task.planned))
-            self._pulse()
+            self.pulse()
             ledger.charge(task.run, release, self._priced(task, name, splits, made))
         except OverBudget as error:
             raise Refused(f"the dataset {name} cannot afford the run: {error}") from None
-        self._pulse()
+        self.pulse()
 
     def why_unaffordable(self, survey: Survey, name: str, splits: DatasetSplits) -> str | None:
         charges = self._priced(survey, name, splits, survey.planned)
@@ -100,7 +101,7 @@ class SiteBudget:
         """Found once for each run, as its splits are."""
         if (key := (task.run, name)) not in self._divisions:
             dataset = self._setup.datasets[name]
-            self._divisions[key] = division_of(dataset, splits, task.seed, self._pulse)
+            self._divisions[key] = division_of(dataset, splits, task.seed, self.pulse)
         return self._divisions[key]
 
     def refuse(self, name: str, reason: str | None) -> None:
@@ -122,6 +123,8 @@ class SiteBudget:
         if name not in self._ledgers:
             dataset = self._setup.datasets[name]
             if dataset.privacy_limit:
+                if not can_keep_a_ledger(self.store):
+                    raise Refused(NO_CONDITIONAL_WRITES)
                 self._claim_files(name, dataset)
             rows = sum(each.rows for each in splits.by_name.get("train") or splits.parts())
             self._ledgers[name] = ledger_of(self.store, name, dataset, default_delta(rows))
@@ -130,7 +133,7 @@ class SiteBudget:
     def _claim_files(self, name: str, dataset: SiteDataset) -> None:
         """Neither a copy of the files nor a new name for the dataset brings a new budget."""
         ledger = dataset.privacy_ledger or name
-        for mark in marks_of(dataset, self._pulse):
+        for mark in marks_of(dataset, self.pulse):
             key = f"privacy/files/{hashlib.sha256(mark.encode()).hexdigest()}"
             if (owner := create_once(self.store, key, ledger.encode()).decode()) != ledger:
                 raise Refused(

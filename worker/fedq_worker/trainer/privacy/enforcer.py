@@ -53,7 +53,9 @@ class PrivacyEnforcer:
                 if is_limited:  # The model has met records, and a later task could read it out.
                     self._backend.forget()
                 return outcome
-            release = StoredRelease(self._budget.store, task, self._setup.outbox)
+            release = StoredRelease(
+                self._budget.store, task, self._setup.outbox, self._budget.pulse
+            )
             if (stored := release.replay()) is not None:
                 log.info("sending a stored result again")
                 return stored

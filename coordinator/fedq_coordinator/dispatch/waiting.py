@@ -1,0 +1,58 @@
+"""Waiting for several sites under a deadline."""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Coroutine, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from fedq_common.concurrency import task_group
+from fedq_common.errors import RunFailed
+from fedq_coordinator.dispatch.dispatcher import Dispatcher
+from fedq_coordinator.dispatch.wording import some
+
+Value = TypeVar("Value")
+
+_REVIEW_SECONDS = 0.5
+
+
+class InTime(NamedTuple, Generic[Value]):
+    results: list[Value]
+    missing: list[str]
+
+
+async def wait_for_sites(
+    dispatcher: Dispatcher,
+    work: Sequence[tuple[str, Coroutine[Any, Any, Value]]],
+    deadline: float | None,
+    can_do_without: Callable[[set[str]], bool] = lambda sites: False,
+) -> InTime[Value]:
+    """Each piece of work is for one site, and only sites that finish all of theirs count.
+
+    Past the deadline, sites that are needed are waited for as long as they are heard from.
+    """
+    began, patience = time.monotonic(), max(deadline or 0, dispatcher.timeouts.silence)
+
+    def is_silent(site: str) -> bool:
+        return min(dispatcher.progress.silence_of(site), time.monotonic() - began) >= patience
+
+    async with task_group() as group:
+        running = {group.create_task(each): site for site, each in work}
+        late, timeout = set(running), deadline
+        while late and (late := (await asyncio.wait(late, timeout=timeout))[1]):
+            missing, timeout = {running[each] for each in late}, _REVIEW_SECONDS
+            if can_do_without(missing) or all(map(is_silent, missing)):
+                break
+        for each in late:
+            each.cancel()
+    missing = {running[each] for each in late}
+    results = [each.result() for each, site in running.items() if site not in missing]
+    return InTime(results, sorted(missing))
+
+
+def silent_sites(sites: Collection[str], deadline: float | None) -> str:
+    return f"site {some(sorted(sites))} did not answer within round.deadline ({deadline:g} s)"
+
+
+def require_all(sites: Collection[str], answered: Collection[str], deadline: float | None) -> None:
+    if missing := set(sites) - set(answered):
+        raise RunFailed(silent_sites(missing, deadline))
