@@ -21,7 +21,7 @@ x-administrator: &administrator
 
 services:
   broker:
-    image: ${RABBITMQ_IMAGE:-rabbitmq:4.2-management}
+    image: ${RABBITMQ_IMAGE:-rabbitmq:4.3-management}
     hostname: broker # RabbitMQ finds its data by this name.
     restart: unless-stopped
     logging: {driver: local}

@@ -1,5 +1,6 @@
 """Folders and buckets, set up for slow lines and for stores that are only much like S3."""
 
+import os
 import secrets
 import time
 from contextlib import suppress
@@ -36,11 +37,13 @@ def open_url(
     given = {key.lower().removeprefix("aws_"): value for key, value in options.items()}
     config: Any = {key: value for key, value in given.items() if key not in _CLIENT_OPTIONS}
     client: Any = {"timeout": f"{request_seconds}s"}
+    if url.startswith(("s3:", "s3a:")):
+        config.setdefault("disable_bulk_delete", "true")  # Some stores lack it.
+        # obstore reads these itself only if it is given no option for its client.
+        client |= {k: v for k in _CLIENT_OPTIONS if (v := os.environ.get(f"AWS_{k.upper()}"))}
     if any(value.startswith("http://") for value in config.values()):
         client["allow_http"] = True
     client |= {key: value for key, value in given.items() if key in _CLIENT_OPTIONS}
-    if url.startswith(("s3:", "s3a:")):
-        config.setdefault("disable_bulk_delete", "true")  # Some stores lack it.
     if url.startswith(("file:", "memory:")):
         return from_url(url, config=given or None)  # type: ignore[arg-type]
     retrying: Any = {"max_retries": retries, "retry_timeout": timedelta(seconds=request_seconds)}

@@ -1,10 +1,13 @@
 """What every transport must do."""
 
 import asyncio
+import gc
 import os
 import secrets
+from contextlib import aclosing
 
 import pytest
+from aio_pika.tools import OneShotCallback
 
 from fedq_common.blob_files import Assembly
 from fedq_common.files import blob_of
@@ -241,3 +244,32 @@ async def test_a_call_that_timed_out_is_never_served(links):
 
     await calling
     assert call.body == b"wanted"
+
+
+async def test_a_task_that_has_expired_reaches_no_worker(links):
+    coordinator = await links.coordinator()
+    await coordinator.send_task(links.site, b"stale", 0.05)
+    await counted(coordinator, links.site, queued=0)
+    await coordinator.send_task(links.site, b"wanted", 60)
+
+    assert (await (await links.worker()).next_task()).body == b"wanted"
+
+
+async def test_a_link_keeps_nothing_of_the_streams_that_it_has_read_or_missed(links):
+    coordinator, worker = await links.coordinator(), await links.worker()
+    await coordinator.create_stream(links.stream)
+    await coordinator.append(links.stream, b"a")
+
+    def remains():
+        gc.collect()
+        return sum(type(each) is OneShotCallback for each in gc.get_objects())
+
+    before = remains()
+    for _ in range(10):
+        async with aclosing(worker.read_stream(links.stream)) as reading:
+            await anext(reading)
+        with pytest.raises(Gone):
+            await anext(worker.read_stream(f"{links.stream}-missing"))
+
+    await until(lambda: remains() < before + 3, 20)
+    await coordinator.delete_stream(links.stream)

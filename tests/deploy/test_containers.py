@@ -13,7 +13,7 @@ from support.processes import until
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
-RABBITMQ = os.environ.get("RABBITMQ_IMAGE", "rabbitmq:4.2-management")
+RABBITMQ = os.environ.get("RABBITMQ_IMAGE", "rabbitmq:4.3-management")
 # As strict as the Helm chart.
 CONFINED = {"read_only": True, "cap_drop": ["ALL"], "security_opt": ["no-new-privileges"]}
 

@@ -1,6 +1,10 @@
-"""Kill at random; compare the bits. The seed fixes the victims and the pauses, not the timing."""
+"""Kill processes and spoil their lines at random; compare the bits.
+
+The seed fixes the victims and the pauses, not the timing.
+"""
 
 import asyncio
+import math
 import random
 from collections import Counter
 from contextlib import suppress
@@ -10,19 +14,23 @@ import pytest
 
 from support.jobs import PuppetJob
 from support.processes import until
+from support.proxy import Proxy
 
 VICTIMS = ["worker", "worker", "trainer", "coordinator", "coordinator", "broker", "wiped broker"]
+LINE_FAULTS = ["throttle", "reset", "black hole"]
 
 
 class Chaos:
-    def __init__(self, fleet, broker, job, seed):
+    def __init__(self, fleet, broker, lines, job, seed, longest):
+        """The first line is the coordinator's, and the second the workers'."""
+        self.lines, self.longest = lines, longest
         self.fleet, self.broker, self.job = fleet, broker, job
         self.random = random.Random(seed)
-        self.workers = [fleet.worker(broker.url) for _ in range(2)]
+        self.workers = [fleet.worker(lines[1].url) for _ in range(2)]
         self.start_coordinator()
 
     def start_coordinator(self):
-        self.run = self.fleet.run(self.job, "--broker", self.broker.url)
+        self.run = self.fleet.run(self.job, "--broker", self.lines[0].url)
 
     def steps_taken(self):
         steps = self.job.stage / "steps"
@@ -42,34 +50,49 @@ class Chaos:
             self.start_coordinator()
         elif victim == "worker":
             self.workers[index].kill()
-            self.workers[index] = self.fleet.worker(self.broker.url)
+            self.workers[index] = self.fleet.worker(self.lines[1].url)
         elif victim == "trainer":
             with suppress(psutil.NoSuchProcess):
                 (await until(self.workers[index].descendants))[0].kill()
+        elif victim in LINE_FAULTS:
+            await self.spoil(self.random.choice(self.lines), victim)
         else:
             await self.broker.kill(wipe=victim == "wiped broker")
             await self.broker.start()
 
+    async def spoil(self, line, fault):
+        if fault == "reset":
+            return line.cut()
+        if fault == "throttle":
+            line.megabits = 0.1
+        else:
+            line.flowing.clear()
+        await asyncio.sleep(self.random.uniform(0, self.longest))
+        line.megabits = math.inf
+        return line.flowing.set()
+
 
 @pytest.mark.parametrize(
-    ("kills", "seed"),
-    [(7, 0), pytest.param(105, 1, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
+    ("repeats", "longest", "seed"),
+    [(1, 3, 0), pytest.param(8, 30, 1, marks=[pytest.mark.slow, pytest.mark.timeout(3600)])],
 )
-async def test_random_kills_change_no_bit(tmp_path, fleet, kills, seed):
-    job = PuppetJob(tmp_path, [20, 33, 12, 25, 17], rounds=10 * kills, round={"fraction": 0.8})
+async def test_random_faults_change_no_bit(tmp_path, fleet, repeats, longest, seed):
+    job = PuppetJob(tmp_path, [20, 33, 12, 25, 17], rounds=70 * repeats, round={"fraction": 0.8})
     job.change(train={"optimizer": "adam", "keep_optimizer_state": True}, data={"test": "test.npz"})
     for client in range(5):
         job.tell(client, "sleep 0.03")
-    chaos = Chaos(fleet, await fleet.broker(), job, seed)
-    victims = chaos.random.sample(VICTIMS * (kills // len(VICTIMS)), kills)
+    broker, victims = await fleet.broker(), (VICTIMS + LINE_FAULTS) * repeats
+    async with Proxy(broker.url) as first, Proxy(broker.url) as second:
+        chaos = Chaos(fleet, broker, [first, second], job, seed, longest)
+        chaos.random.shuffle(victims)
 
-    for victim in victims:
-        await chaos.let_it_work()
-        await chaos.kill(victim)
-    rounds_under_fire = len(job.history)
-    for client in range(5):
-        job.tell(client, "")
-    await chaos.run.succeeds(1000)
+        for victim in victims:
+            await chaos.let_it_work()
+            await chaos.kill(victim)
+        rounds_under_fire = len(job.history)
+        for client in range(5):
+            job.tell(client, "")
+        await chaos.run.succeeds(1000)
 
     assert job.bits == await job.unbroken()
     assert not any(worker.has_ended() for worker in chaos.workers)

@@ -1,4 +1,4 @@
-"""Losing one node of three: the one to which the coordinator is connected, with its inbox."""
+"""Losing one node of three, by a kill or a partition: the one to which the coordinator is connected, with its inbox."""
 
 import asyncio
 
@@ -57,3 +57,25 @@ async def test_the_service_and_its_callers_survive_the_loss_of_their_node(tmp_pa
         run = submit.stdout.split()[0]
         await fleet.start("export", run, "--out", job.out, FEDQ_BROKER=address).succeeds()
     assert job.bits == await job.unbroken()
+
+
+@pytest.mark.parametrize("cut_off", [0, 1], ids=["with the workers", "without"])
+async def test_a_run_moves_to_the_majority_when_its_node_is_cut_off(tmp_path, fleet, cut_off):
+    job = held_job(tmp_path / "job")
+    async with ThreeNodes(tmp_path) as nodes:
+        workers = await fleet.workers(",".join(nodes.urls), 2)
+        address = ",".join(nodes.urls[cut_off:] + nodes.urls[:cut_off])
+        run = fleet.run(job, "--broker", address)
+        await until(lambda: job.steps(1))
+        await nodes.until_dispensable(cut_off)
+
+        await nodes.partition(cut_off)
+        job.release()
+        await run.succeeds(300)
+
+        assert await nodes.peers_of(cut_off) == 0
+        assert job.bits == await job.unbroken()
+        await nodes.heal(cut_off)
+        healed = BallastJob(tmp_path / "healed", megabytes=10)
+        assert (await healed.run(broker=address)).is_exact()
+        assert not any(worker.has_ended() for worker in workers)

@@ -60,7 +60,9 @@ def test_a_message_is_read_and_written_as_it_was(wire_type):
 
 
 def test_releases_and_tasks_keep_their_names():
-    assert [StoredRelease(None, task, None).name for task in golden("Task")] == HASHES["releases"]
+    assert [StoredRelease(None, task, None, None).name for task in golden("Task")] == HASHES[
+        "releases"
+    ]
     assert [sha256(canonical_json(task.work)) for task in golden("Task")] == HASHES["work"]
     questions = [canonical_json(each, without={"run"}) for each in golden("Survey")]
     assert [*map(sha256, questions)] == HASHES["surveys"]
@@ -75,8 +77,8 @@ def test_a_new_field_changes_a_releases_name_only_once_it_is_used(monkeypatch):
     monkeypatch.setitem(first, Later, first[task_messages.Task])
     fields = dict(golden("Task")[0])
 
-    assert StoredRelease(None, Later(**fields), None).name == HASHES["releases"][0]
-    assert StoredRelease(None, Later(**fields, hint=1), None).name != HASHES["releases"][0]
+    assert StoredRelease(None, Later(**fields), None, None).name == HASHES["releases"][0]
+    assert StoredRelease(None, Later(**fields, hint=1), None, None).name != HASHES["releases"][0]
 
 
 def test_datasets_keep_their_fingerprints():

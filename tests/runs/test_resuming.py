@@ -8,7 +8,8 @@ import pytest
 from safetensors.torch import load_file
 from torch.testing import assert_close
 
-from fedq_common.errors import RunFailed
+from fedq_common.errors import InvalidInput, RunFailed
+from fedq_coordinator.state.store import open_store
 from support import oracle, zoo
 from support.jobs import Job, PuppetJob, examples
 from support.processes import TESTS
@@ -223,3 +224,17 @@ async def test_a_folder_of_every_format_opens_and_resumes(tmp_path, stored):
     assert [record["round"] for record in job.history] == [1, 2, 3, 4]
     # Another kind of CPU rounds differently.
     assert_close(job.weights, load_file(stored / "after-4.safetensors"), rtol=1e-4, atol=1e-5)
+
+
+async def test_a_resume_may_change_how_long_a_round_waits_and_for_whom(tmp_path):
+    job = await Job(tmp_path / "changed").run()
+
+    await job.run("rounds=3", "round={deadline=500, min_clients=2, stall_timeout=99}")
+
+    assert job.bits == (await Job(tmp_path / "whole", rounds=3).run()).bits
+    with open_store(job.out / "state") as store:
+        waiting = store.find_run().plan.job.round
+    assert (waiting.deadline, waiting.min_clients, waiting.stall_timeout) == (500, 2, 99)
+    assert not list(job.out.glob("state/*-shm"))
+    with pytest.raises(InvalidInput, match="min_clients is 9"):
+        await job.run("rounds=4", "round.min_clients=9")

@@ -81,6 +81,22 @@ class ThreeNodes:
             os.killpg(process.pid, signal.SIGKILL)
         process.wait()
 
+    async def partition(self, number):
+        """With a wrong cookie for each of the others, it and they cannot reach each other."""
+        await self._set_cookies(number, "wrong", ", erlang:disconnect_node(N)")
+
+    async def heal(self, number):
+        await self._set_cookies(number, "erlang:get_cookie()", ", net_adm:ping(N)")
+
+    async def _set_cookies(self, number, cookie, then):
+        others = ", ".join(f"'{name}'" for name in _NAMES if name != _NAMES[number])
+        code = f"[begin erlang:set_cookie(N, {cookie}){then} end || N <- [{others}]]."
+        await asyncio.to_thread(self._control, number, "rabbitmqctl", "eval", code)
+
+    async def peers_of(self, number):
+        nodes = await asyncio.to_thread(self._control, number, "rabbitmqctl", "eval", "nodes().")
+        return nodes.count("fedq")
+
     async def until_dispensable(self, number):
         """Until the others have caught up, losing this node would be a second loss."""
         check = "rabbitmq-upgrade", "await_online_quorum_plus_one"

@@ -21,9 +21,9 @@ class Wiretap:
 
     @staticmethod
     def _tapped(method, note):
-        async def tapped(link, address, body):
+        async def tapped(link, address, body, *more):
             note(msgpack.unpackb(body))
-            await method(link, address, body)
+            await method(link, address, body, *more)
 
         return tapped
 

@@ -15,8 +15,8 @@ from yarl import URL
 from fedq_common.concurrency import task_group
 from fedq_common.errors import InvalidInput, one_line
 from fedq_common.transport.address import tls_context
+from fedq_common.transport.connection import Connection, open_channel
 from fedq_common.transport.diagnosis import diagnose
-from fedq_common.transport.handshake import Connection
 from fedq_common.transport.interface import AccessRefused, AlreadyServed, Gone, InboxFull, LinkLost
 
 Value = TypeVar("Value")
@@ -80,10 +80,7 @@ class Session:
     async def passing_channel(
         self, connection: AbstractConnection, *, confirms: bool = True
     ) -> AbstractChannel:
-        async def open_channel() -> AbstractChannel:
-            return await connection.channel(publisher_confirms=confirms, on_return_raises=confirms)
-
-        return await self.call(open_channel())
+        return await self.call(open_channel(connection, confirms=confirms))
 
     def _on_close(self, _sender: object, error: BaseException | None) -> None:
         if isinstance(error, Exception):
