@@ -9,11 +9,13 @@ import tomllib
 
 from environment import BIN, ROOT, become, install, run
 
-# Between them they call into every dependency.
+# Reading, storing, showing and a whole command, in about half a minute.
 _TESTS = """
-    formats/test_golden.py unit/common/test_packing.py data/test_images.py
-    runs/test_complex_weights.py sites/test_state_store.py monitoring/test_report.py
-    monitoring/test_workers.py::test_a_workers_metrics tables/test_preparing.py
+    formats/test_golden.py data/test_images.py runs/test_complex_weights.py
+    sites/test_state_store.py tables/test_preparing.py
+    monitoring/test_workers.py::test_several_workers_are_ready_only_together
+    monitoring/test_runs.py::test_a_crowded_page_stays_small_and_draws_a_history_once
+    runs/test_command_line.py::test_a_terminal_shows_a_progress_bar_and_then_a_summary
 """.split()  # noqa: SIM905
 
 install("dev")
@@ -22,5 +24,13 @@ dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["
 wanted = [each for each in dependencies if not each.startswith("torch")]
 options = "--quiet", "--system-certs", "--resolution=lowest-direct", "--only-binary=:all:"
 run("uv", "pip", "install", *options, f"--python={BIN / 'python'}", f"--target={floors}", *wanted)
-os.environ["PYTHONPATH"] = str(floors)
-become("pytest", "--quiet", *(sys.argv[1:] or (f"tests/{each}" for each in _TESTS)))
+# A newer release's plugin for pytest may not be in the oldest.
+os.environ |= {"PYTHONPATH": str(floors), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+plugins = "-ppytest_asyncio.plugin", "-ppytest_timeout", "-pxdist.plugin"
+become(
+    "pytest",
+    "--quiet",
+    "-Werror:Pydantic serializer",
+    *plugins,
+    *(sys.argv[1:] or (f"tests/{each}" for each in _TESTS)),
+)

@@ -11,6 +11,7 @@ from aio_pika.tools import OneShotCallback
 
 from fedq_common.blob_files import Assembly
 from fedq_common.files import blob_of
+from fedq_common.transport import rabbit
 from fedq_common.transport.chunks import receive_chunks, send_chunks, whole_chunks
 from fedq_common.transport.interface import AlreadyServed, Gone, LinkLost
 from fedq_common.transport.memory import MemoryTransport
@@ -273,3 +274,19 @@ async def test_a_link_keeps_nothing_of_the_streams_that_it_has_read_or_missed(li
 
     await until(lambda: remains() < before + 3, 20)
     await coordinator.delete_stream(links.stream)
+
+
+async def test_an_idle_worker_that_subscribes_anew_still_holds_one_task_at_a_time(
+    links, monkeypatch
+):
+    monkeypatch.setattr(rabbit, "_IDLE_SECONDS", 0.05)
+    coordinator, worker = await links.coordinator(), await links.worker()
+    waiting = asyncio.create_task(worker.next_task())
+    await asyncio.wait([waiting], timeout=0.5)
+    monkeypatch.undo()
+
+    for body in (b"a", b"b"):
+        await coordinator.send_task(links.site, body)
+
+    assert (await waiting).body in (b"a", b"b")
+    await counted(coordinator, links.site, workers=1, queued=1)

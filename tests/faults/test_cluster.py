@@ -1,4 +1,4 @@
-"""Losing one node of three, by a kill or a partition: the one to which the coordinator is connected, with its inbox."""
+"""Losing one node of three, by a kill or a partition: the coordinator's, with its inbox."""
 
 import asyncio
 

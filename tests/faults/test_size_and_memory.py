@@ -1,3 +1,4 @@
+import asyncio
 from pathlib import Path
 
 import numpy as np
@@ -77,3 +78,22 @@ async def test_disk_broker_and_memory_stay_flat(tmp_path, fleet, clients, rounds
     print(f"growth in MB from round 10 to round {rounds}: {growth}")
     assert max(growth.values()) < 0.5 * (rounds - 10), growth
     assert broker.queues() == ["tasks.pool"]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(3600)
+async def test_a_workers_memory_stays_flat_over_ten_thousand_rounds(tmp_path, url, fleet):
+    job = Job(tmp_path, [8], rounds=10_100)
+    worker = fleet.worker(url)
+    fleet.run(job, "--broker", url)
+
+    async def megabytes_after(rounds):
+        while len(job.history) < rounds:
+            await asyncio.sleep(2)
+        processes = worker.process, worker.descendants()[0]
+        return np.array([each.memory_info().rss / 1e6 for each in processes])
+
+    growth = -await megabytes_after(100) + await megabytes_after(10_000)
+
+    print(f"the worker and its trainer grew by {growth.round(1)} MB")
+    assert growth.max() < 5

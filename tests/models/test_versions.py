@@ -1,10 +1,14 @@
 """Recipes that a job with other versions of the libraries sent."""
 
+import sys
+from types import ModuleType
+
 import pytest
 import torch
 import torchvision
 import transformers
 
+from fedq._models.pickling import _users_modules
 from fedq._models.recipes import library_recipes
 from fedq_common.code import Unavailable
 from fedq_common.forms.configs import older_rope
@@ -102,3 +106,18 @@ def test_a_model_without_such_libraries_is_sent_as_before():
     (form,) = library_recipes(zoo.mlp(), recipe("support.zoo:mlp"))
 
     assert form.model_dump().keys() == {"kind", "factory", "args"}
+
+
+def test_a_library_that_was_installed_into_any_folder_is_not_the_users_code(tmp_path, monkeypatch):
+    (record := tmp_path / "elsewhere-1.0.dist-info" / "RECORD").parent.mkdir()
+    record.write_text("elsewhere/__init__.py,,\nelsewhere/layers.py,,\n")
+    (tmp_path / "elsewhere").mkdir()
+    files = {"elsewhere": "elsewhere/__init__.py", "elsewhere.layers": "elsewhere/layers.py"}
+    for name, file in (files | {"my_model": "my_model.py"}).items():
+        (tmp_path / file).touch()
+        monkeypatch.setitem(sys.modules, name, module := ModuleType(name))
+        module.__file__ = str(tmp_path / file)
+
+    own = {module.__name__ for module in _users_modules()}
+
+    assert own & {*files, "my_model"} == {"my_model"}

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 
+import fedq
 from fedq._worker import load_site
 from fedq_common.concurrency import race, task_group
 from fedq_common.errors import InvalidInput, RunFailed
@@ -12,9 +13,11 @@ from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.admission import joining
 from fedq_protos.job import Job
 from fedq_worker.worker import Worker
+from support.cluster import wait_for
 from support.jobs import trusting
 from support.processes import until
 from support.sites import CLASSES, Site, SiteJob, write_table
+from support.thread_host import SiteWorkers
 
 WAITING = {"deadline": 20, "min_clients": 1}
 
@@ -82,3 +85,26 @@ def test_a_job_that_needs_the_absent_site_says_why(tables, reason):
 
     with pytest.raises(RunFailed, match=f"site east did not answer.*{reason}"):
         joining.require_start_without(job, ["east"], clients=2)
+
+
+def test_a_submitted_run_starts_without_a_site_and_a_resume_changes_its_waiting(
+    tmp_path, thread_host, monkeypatch
+):
+    sites, workers = [Site(tmp_path, "north"), Site(tmp_path, "south")], SiteWorkers(monkeypatch)
+    job = SiteJob(tmp_path / "job", sites, rounds=10_000, round=WAITING | {"deadline": 10})
+
+    with fedq.connect(sites=[site.file for site in sites]) as fed:
+        workers.stop(sites[1])
+        with pytest.warns(UserWarning, match="starting without it"):
+            run = fed.submit(job.file)
+        assert wait_for(lambda: run.history)[0]["clients"] == ["north"]
+        workers.restart(sites[1])
+        wait_for(lambda: run.history[-1]["clients"] == ["north", "south"])
+        run.stop()
+
+        workers.stop(sites[1])
+        with pytest.raises(InvalidInput, match="min_clients is 3"):
+            run.resume(min_clients=3)
+        run.resume(deadline=0.5, min_clients=0)
+        with pytest.raises(RunFailed, match="south"):
+            run.wait()

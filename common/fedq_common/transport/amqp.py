@@ -113,8 +113,12 @@ class Session:
     async def wait_lost(self) -> LinkLost:
         return copy(await asyncio.shield(self._lost))
 
+    @property
+    def is_lost(self) -> bool:
+        return self._lost.done()
+
     def require_live(self) -> None:
-        if self._lost.done():
+        if self.is_lost:
             raise copy(self._lost.result())
 
     @contextmanager

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import structlog
 from aio_pika import DeliveryMode, ExchangeType, Message
-from aio_pika.abc import AbstractChannel
+from aio_pika.abc import AbstractChannel, AbstractIncomingMessage
 from aiormq.exceptions import ChannelAccessRefused, ChannelPreconditionFailed
 from yarl import URL
 
@@ -44,6 +44,7 @@ _DECLARING_CHANNELS = 8
 _QUEUE_POLL_SECONDS = 0.5
 # Each look at a missing queue costs the broker a channel and an error in its log.
 _LONGEST_POLL_SECONDS = 2
+_IDLE_SECONDS = 45
 
 
 class _CoordinatorLink(RabbitLink):
@@ -160,7 +161,7 @@ class _WorkerLink(RabbitLink):
     def __init__(self, site: str) -> None:
         super().__init__()
         self._site = site
-        self._tasks: Consumer | None = None
+        self._tasks: tuple[AbstractChannel, Consumer] | None = None
 
     async def open(self, url: URL) -> None:
         await super().open(url)
@@ -169,18 +170,34 @@ class _WorkerLink(RabbitLink):
                 group.create_task(self._await_answers(channel))
 
     async def next_task(self) -> Delivery:
-        pause = _QUEUE_POLL_SECONDS
-        while self._tasks is None:
+        while True:
+            self._tasks = self._tasks or await self._subscribe()
+            channel, tasks = self._tasks
             try:
-                _, self._tasks = await self._consume(f"tasks.{self._site}", prefetch=1)
-            except Gone:  # No coordinator has declared the site yet.
-                await asyncio.sleep(pause)
-                pause = min(1.2 * pause, _LONGEST_POLL_SECONDS)
-        try:
-            message = await self._tasks.next()
-        except Gone as error:
-            raise self._session.lose("the task queue is gone") from error
-        return Delivery(message.body, bool(message.redelivered), lambda: self._call(message.ack()))
+                async with asyncio.timeout(_IDLE_SECONDS):
+                    message = await tasks.next()
+            except Gone as error:
+                raise self._session.lose("the task queue is gone") from error
+            except TimeoutError:
+                # A node that is cut off from its cluster keeps its subscribers, and gives them
+                # nothing. It cannot take a new one.
+                self._tasks = await self._subscribe()
+                await self._close_channel(channel)
+            else:
+                return Delivery(
+                    message.body, bool(message.redelivered), partial(self._ack, message)
+                )
+
+    async def _ack(self, message: AbstractIncomingMessage) -> None:
+        await self._call(message.ack())
+
+    async def _subscribe(self) -> tuple[AbstractChannel, Consumer]:
+        pause = _QUEUE_POLL_SECONDS
+        while True:
+            with suppress(Gone):  # No coordinator has declared the site yet.
+                return await self._consume(f"tasks.{self._site}", prefetch=1)
+            await asyncio.sleep(pause)
+            pause = min(1.2 * pause, _LONGEST_POLL_SECONDS)
 
     async def _consume(
         self, name: str, prefetch: int, offset: str | None = None
@@ -243,13 +260,19 @@ class RabbitTransport:
         failures: list[LinkLost] = []
         for node in list(self._nodes):
             try:
-                return await _opened(new_link(), node)
+                link = await _opened(new_link(), node)
             except LinkLost as error:
                 failures.append(error)
-                self._nodes.remove(node)
-                self._nodes.append(node)
+                self._send_to_the_back(node)
+            else:
+                link.when_broken(partial(self._send_to_the_back, node))
+                return link
         # A node that is down says less than one that has answered.
         raise max(failures, key=lambda error: type(error) is not LinkLost)
+
+    def _send_to_the_back(self, node: URL) -> None:
+        self._nodes.remove(node)
+        self._nodes.append(node)
 
 
 async def _opened(link: AnyLink, url: URL) -> AnyLink:

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import defaultdict
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
 
@@ -33,13 +33,19 @@ class RabbitLink:
         self._call = self._session.call
         self._answers: dict[str | None, asyncio.Future[bytes]] = {}
         self._mending = asyncio.Lock()
+        self._when_broken: Callable[[], None] = lambda: None
         self._publishes = defaultdict[AbstractChannel, Turns](Turns)
         self._questions = defaultdict[AbstractChannel, Turns](Turns)
 
     async def wait_lost(self) -> LinkLost:
         return await self._session.wait_lost()
 
+    def when_broken(self, callback: Callable[[], None]) -> None:
+        self._when_broken = callback
+
     async def close(self) -> None:
+        if self._session.is_lost:
+            self._when_broken()
         await self._session.close()
 
     async def open(self, url: URL) -> None:
