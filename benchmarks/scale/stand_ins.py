@@ -27,7 +27,7 @@ from fedq_common.transport.rabbit import RabbitTransport
 from fedq_common.transport.reconnect import Reconnector, until_lost
 from fedq_protos.data import Layout
 from fedq_protos.forms import PolicyReport
-from fedq_protos.reports import ClientOutcome, Environment, TrainOutcome, Upload
+from fedq_protos.reports import Claim, ClientOutcome, Environment, Result, TrainOutcome, Upload
 from fedq_protos.surveys import Column, Profile, Survey, SurveyOutcome
 from fedq_protos.tasks import UPDATE_UPLOAD, Task
 from fedq_protos.wire import decode
@@ -68,7 +68,14 @@ class StandIn:
             task = decode(delivery.body, Task, Survey)
             session = TaskSession(task, self._id, link, relink)
             with suppress(Dropped):
-                await session.claim(ENVIRONMENT, redelivered=delivery.redelivered)
+                await session.claim(
+                    Claim(
+                        task=task.id,
+                        worker=self._id,
+                        redelivered=delivery.redelivered,
+                        environment=ENVIRONMENT,
+                    )
+                )
                 log.info("task started", **task.log_fields())
                 await race(self._perform(task, session), session.keep_alive())
             await delivery.ack()
@@ -77,7 +84,9 @@ class StandIn:
         outcome = (
             self._survey(task) if isinstance(task, Survey) else await self._train(task, session)
         )
-        await Reporting(session, self._quality.up, NO_STORE, self._outbox).send(outcome)
+        await Reporting(session, self._quality.up, NO_STORE, self._outbox).send(
+            Result(task=task.id, worker=self._id, outcome=outcome)
+        )
 
     def _survey(self, survey: Survey) -> SurveyOutcome:
 

@@ -1,8 +1,10 @@
 """Folders and buckets, set up for slow lines and for stores that are only much like S3."""
 
+import asyncio
 import os
 import secrets
 import time
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
@@ -13,13 +15,15 @@ from obstore.exceptions import AlreadyExistsError, BaseError
 from obstore.store import LocalStore, ObjectStore, from_url
 
 from fedq_common.blob_files import remove
-from fedq_common.concurrency import in_thread
-from fedq_common.files import sync, write_at
+from fedq_common.concurrency import in_thread, race
+from fedq_common.files import blob_of, sync, write_at
 from fedq_common.transport.chunks import ChunkSizer, in_chunks
+from fedq_protos.names import Blob
 
 # Each has 5 MiB, the least that S3 takes, and must cross within the request's timeout.
 _PARTS_AT_ONCE = 3
 _SMALLEST_RANGE, _LARGEST_RANGE = 2**18, 2**23
+_PULSE_SECONDS = 1
 _CONFLICTS = 20
 _CONFLICT_SECONDS = 0.25
 _CLIENT_OPTIONS = """
@@ -108,3 +112,25 @@ async def get_file(store: ObjectStore, key: str, size: int, file: Path) -> None:
     await in_thread(remove, file)
     file.touch()
     await in_chunks(range(size), sizer, get)
+
+
+def wait_for_transfer(transfer: Coroutine[Any, Any, None], pulse: Callable[[], None]) -> None:
+    """For a thread that must show signs of life. The store has timeouts of its own."""
+
+    async def keep_pulsing() -> None:
+        while True:
+            await asyncio.sleep(_PULSE_SECONDS)
+            pulse()
+
+    asyncio.run(race(transfer, keep_pulsing()))
+
+
+def fetch_blob(
+    store: ObjectStore, key: str, blob: Blob, file: Path, pulse: Callable[[], None]
+) -> bool:
+    """False if it is missing or damaged."""
+    with suppress(FileNotFoundError):
+        if obstore.head(store, key)["size"] == blob.size:
+            wait_for_transfer(get_file(store, key, blob.size, file), pulse)
+            return blob_of(file) == blob
+    return False

@@ -19,7 +19,6 @@ from fedq_common.errors import RunFailed
 from fedq_common.strategies import strategy_named
 from fedq_common.transport.interface import Transport
 from fedq_coordinator.admission.joining import Joining
-from fedq_coordinator.aggregation.checks import UpdateChecker
 from fedq_coordinator.dispatch.dispatcher import Dispatcher, inbox_of
 from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.dispatch.progress import say_what_is_awaited
@@ -27,9 +26,8 @@ from fedq_coordinator.monitoring.event_file import EventFile
 from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_coordinator.monitoring.reporter import reporter_for_training
 from fedq_coordinator.rounds import commits, early_stopping, evaluation, preparation
-from fedq_coordinator.rounds.asynchronous import AsynchronousRounds
-from fedq_coordinator.rounds.base import Rounds, RoundUpdates
-from fedq_coordinator.rounds.synchronous import SynchronousRounds
+from fedq_coordinator.rounds.aggregators import aggregator_of
+from fedq_coordinator.rounds.base import RoundUpdates
 from fedq_coordinator.state.blob_collector import BlobCollector
 from fedq_coordinator.state.outputs import BEST, Outputs
 from fedq_coordinator.state.plan import Commit, Record
@@ -76,14 +74,8 @@ class Engine:
         self._collector = BlobCollector(run, self.dispatcher.open_blobs, self._at_rest)
         self._outputs = Outputs(out, run)
         self._joining = Joining(run, self.dispatcher)
-        self._rounds = self._new_rounds()
-
-    def _new_rounds(self) -> Rounds:
-        run, dispatcher = self.run, self.dispatcher
-        checker = UpdateChecker(run, self._strategy, dispatcher.spool)
-        if size := self._strategy.results_per_round(run.plan.job):
-            return AsynchronousRounds(run, dispatcher, checker, size)
-        return SynchronousRounds(run, dispatcher, checker)
+        self._aggregator = aggregator_of(run, self.dispatcher)
+        self._rounds = self._aggregator.rounds(self._strategy)
 
     @property
     def rounds_done(self) -> float:
@@ -135,8 +127,9 @@ class Engine:
     async def _loop(self) -> None:
         self._committed_at = time.monotonic()
         if not self.run.head.round:
-            await preparation.prepare(self.run, self.dispatcher)
-            self._rounds = await in_thread(self._new_rounds)  # Only now are the weights certain.
+            await preparation.prepare(self.run, self.dispatcher, self._aggregator.count_labels)
+            # Only now are the weights certain.
+            self._rounds = await in_thread(self._aggregator.rounds, self._strategy)
         while not early_stopping.is_finished(self.run):
             if self.run.head.round == self.run.plan.job.rounds:
                 await self._evaluate()
@@ -194,7 +187,7 @@ class Engine:
         with self._reporter.timing("evaluate"):
             scores: Record = {}
             if evaluation.is_due(run):
-                scores = await evaluation.score(run, self.dispatcher)
+                scores = await self._aggregator.score()
                 early_stopping.require_best_metric(run.plan.job, run.history[-1] | scores)
             record = await in_thread(self._conclude, scores, self._checkpoint_due(run.head.round))
         await self._write_events()

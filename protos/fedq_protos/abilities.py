@@ -34,6 +34,7 @@ _IS_USED: dict[str, Callable[[Job], object]] = {
     "train.fit": lambda job: job.train.fit,
     "evaluate.metrics": lambda job: job.evaluate.further_metrics,
     "evaluate.step": lambda job: job.evaluate.step,
+    "secure_aggregation": lambda job: job.secure_aggregation,
     "strategy.name": lambda job: ":" in job.strategy.name,
 }
 JOB_ABILITIES = frozenset(_IS_USED)

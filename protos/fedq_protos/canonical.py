@@ -17,6 +17,7 @@ from fedq_protos import (
     names,
     privacy,
     schedules,
+    secure,
     service,
     shards,
     site,
@@ -66,6 +67,7 @@ _LATER = (
     *(data.Normalisation, data.TextFields, shards.FlowerData),
     *(schedules.Constant, schedules.StepDecay, schedules.Cosine, schedules.Linear),
     *(model_spec.LossOptions, model_spec.MetricSpec, model_spec.OwnCode, tasks.StepOptions),
+    *(secure.Masking, secure.Slot, secure.Charter, secure.SignedKey, secure.Receipt, secure.Cohort),
     *(tasks.CountLabels, tasks.Initialize, tables.Scale, tables.Holdout, sources.ByColumn),
 )
 _FIRST_FIELDS |= {

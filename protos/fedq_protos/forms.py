@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field, JsonValue
 
 from fedq_protos.names import Blob, Code, importable
+from fedq_protos.secure import SiteLimits
 from fedq_protos.settings import Settings
 from fedq_protos.wire import Message, added
 
@@ -101,3 +102,4 @@ class PolicyReport(Message):
     operators: list[str]
     # Factories that it allows but cannot use, for lack of a package or of this version, and why.
     unavailable: dict[str, str] = Field(default_factory=dict)
+    secure_aggregation: SiteLimits | None = added(None)

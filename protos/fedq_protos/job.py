@@ -213,6 +213,7 @@ class Job(Settings):
     early_stopping: EarlyStopping | None = None
     privacy: PrivacySettings | None = None
     evaluate: EvaluateSettings = added(EvaluateSettings())
+    secure_aggregation: bool = added(False)
 
     def rates(self, round_number: int) -> list[float]:
         """The optimizer's learning rate, then each group's. A schedule by step comes on top."""

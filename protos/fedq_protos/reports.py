@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedq_protos.metrics import FIGURE_NAME
-from fedq_protos.names import Blob, Identifier, Sha256
+from fedq_protos.names import Blob, Identifier, Sha256, SiteName
+from fedq_protos.secure import Hex, Receipt, SignedKey
 from fedq_protos.surveys import SurveyOutcome
 from fedq_protos.tasks import Totals
 from fedq_protos.wire import Message, added
@@ -172,6 +173,33 @@ class PredictOutcome(Message):
     kept_as: str | None = None
 
 
+class ReceiptOutcome(Message):
+    """In place of any outcome that is to be summed under masks."""
+
+    kind: Literal["receipt"] = "receipt"
+    receipt: Receipt
+    # After training, for the client's new state. It has no loss and no numbers.
+    clients: list[ClientOutcome] = Field(default_factory=list)
+
+
+class JoinOutcome(Message):
+    kind: Literal["joined"] = "joined"
+    key: SignedKey
+
+
+class MaskOutcome(Message):
+    kind: Literal["masked"] = "masked"
+    masked: Upload
+    # For each site of the charter, its share of this one's self mask.
+    envelopes: dict[SiteName, Hex]
+
+
+class OpenOutcome(Message):
+    kind: Literal["opened"] = "opened"
+    # Of each member's self mask.
+    shares: dict[SiteName, Hex]
+
+
 class Failed(Message):
     kind: Literal["failed"] = "failed"
     reason: str
@@ -188,7 +216,16 @@ class Failed(Message):
 
 
 Outcome = Annotated[
-    TrainOutcome | EvaluateOutcome | CountOutcome | PredictOutcome | SurveyOutcome | Failed,
+    TrainOutcome
+    | EvaluateOutcome
+    | CountOutcome
+    | PredictOutcome
+    | SurveyOutcome
+    | ReceiptOutcome
+    | JoinOutcome
+    | MaskOutcome
+    | OpenOutcome
+    | Failed,
     Field(discriminator="kind"),
 ]
 

@@ -17,6 +17,7 @@ from pydantic import (
 from fedq_protos.forms import Policy
 from fedq_protos.names import POOL, SiteName
 from fedq_protos.privacy import Delta
+from fedq_protos.secure import SecureSettings
 from fedq_protos.settings import Settings, beside_the_file
 from fedq_protos.sources import FilePath, Iid, Location, Source
 
@@ -101,16 +102,25 @@ class Site(Settings):
     state_options: dict[str, Secret] = Field(default_factory=dict)
     datasets: dict[DatasetName, SiteDataset] = Field(default_factory=dict)
     policy: Policy = Policy()
+    # The file of its signing key. With one it keeps an audit log.
+    key: FilePath | None = None
+    secure_aggregation: SecureSettings | None = None
 
     @property
     def holds_own_data(self) -> bool:
         return self.name != POOL
 
+    @property
+    def needs_conditional_writes(self) -> bool:
+        return bool(self.key) or any(each.privacy_limit for each in self.datasets.values())
+
     @model_validator(mode="after")
     def _the_pool_keeps_nothing(self) -> Self:
-        keys = sorted(self.model_fields_set & {"datasets", "state", "state_options"})
+        keys = sorted(self.model_fields_set & {"datasets", "state", "state_options", "key"})
         if keys and not self.holds_own_data:
             raise ValueError(f"`{keys[0]}` is for a private site; give this one a `name`")
+        if self.secure_aggregation and not self.key:
+            raise ValueError("[secure_aggregation] needs `key`, a file that `fedq key` makes")
         return self
 
     @model_validator(mode="after")

@@ -7,6 +7,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat
 from fedq_protos.data import Layout, Normalisation, ReadOptions, TextFields, TextTask
 from fedq_protos.forms import PolicyReport, RecipeForm
 from fedq_protos.privacy import Balance, PlannedRelease
+from fedq_protos.secure import ABILITY, Masking
 from fedq_protos.statistics import Statistics
 from fedq_protos.tables import Preparation
 from fedq_protos.tasks import Request
@@ -27,6 +28,13 @@ class Survey(Request, wire_type="Survey"):
     planned: list[PlannedRelease] = added([])
     # It asks for all statistics, whichever the dataset's keys need.
     describes: bool = added(False)
+    # It asks for those statistics alone, to be summed under masks.
+    masking: Masking | None = added(None)
+
+    @property
+    def is_secure(self) -> bool:
+        """Read from `needs`, which an earlier service passes on as it is."""
+        return ABILITY in self.needs
 
     @property
     def kind(self) -> str:

@@ -11,6 +11,7 @@ from fedq_protos.model_spec import ModelSpec
 from fedq_protos.names import POOL, Blob, Identifier, SiteName
 from fedq_protos.privacy import PlannedRelease, ScoreNoise, StepNoise
 from fedq_protos.schedules import Schedule
+from fedq_protos.secure import Masking
 from fedq_protos.shards import Shard
 from fedq_protos.wire import Message, added
 
@@ -266,6 +267,10 @@ class Request(TaskHeader):
         """All that a worker may fetch for this."""
         return []
 
+    def upload_limits(self) -> dict[str, int]:
+        """The uploads that a worker may send for this, and the most bytes in each."""
+        return {}
+
     def log_fields(self) -> dict[str, object]:
         client = ",".join(self.clients) or None
         return {"run": self.run, "round": self.round, "task": self.id, "client": client}
@@ -284,6 +289,7 @@ class Task(Request, wire_type="Task"):
     is_secret: bool = False
     # All that the run will release at this site.
     planned: list[PlannedRelease] = Field(default_factory=list)
+    masking: Masking | None = added(None)
 
     @property
     def uses_dp(self) -> bool:
@@ -298,6 +304,9 @@ class Task(Request, wire_type="Task"):
         if isinstance(self.work, Train):
             return [each.client for each in self.work.clients]
         return list(self.work.states())
+
+    def upload_limits(self) -> dict[str, int]:
+        return self.work.upload_limits(self)
 
     def data_blobs(self) -> list[Blob]:
         return [blob for shard in self.work.shards() for blob in shard.blobs()]

@@ -45,9 +45,9 @@ def encode(message: Message, *, checksum: bool = False) -> bytes:
     return msgpack.packb(fields | {"checksum": zlib.crc32(body)}) if checksum else body
 
 
-def decode(body: bytes, *kinds: type[AnyMessage]) -> AnyMessage:
+def decode(body: bytes, *kinds: type[AnyMessage], largest: int = MAX_MESSAGE_BYTES) -> AnyMessage:
     """Read a message of one of the given kinds, or raise BadMessage."""
-    fields = _unpack(body)
+    fields = _unpack(body, largest)
     if fields.get("v") != VERSION:
         raise BadMessage(f"message version {fields.get('v')!r:.20} is not the supported {VERSION}")
     for kind in kinds:
@@ -61,9 +61,9 @@ def peek(body: bytes, kind: type[AnyMessage]) -> AnyMessage:
     return _validate(_unpack(body), kind)
 
 
-def _unpack(body: bytes) -> dict[str, Any]:
-    if len(body) > MAX_MESSAGE_BYTES:
-        raise BadMessage(f"message of {len(body)} bytes is over the limit of {MAX_MESSAGE_BYTES}")
+def _unpack(body: bytes, largest: int = MAX_MESSAGE_BYTES) -> dict[str, Any]:
+    if len(body) > largest:
+        raise BadMessage(f"message of {len(body)} bytes is over the limit of {largest}")
     try:
         fields = msgpack.unpackb(body)
     except (ValueError, TypeError, msgpack.UnpackException) as error:

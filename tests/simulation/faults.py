@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 import torch
 
+from fedq._audit import verified_head
 from simulation.scenarios import SCENARIOS
 from simulation.world import Reference, simulated
 
@@ -74,6 +75,8 @@ def simulate(folder, seed):
         try:
             run(_schedule(world, faults))
             assert reference.job.bits == reference.bits, "the run has other bits"
+            for site in (each for each in reference.sites if "key" in each.keys):
+                assert verified_head(site.file, None, []).n
         except Exception as error:
             error.add_note("\n".join([*map(str, world.logs[-25:]), f"with the seed {seed}"]))
             raise

@@ -3,7 +3,7 @@
 from torch import nn
 
 from support.jobs import Job
-from support.sites import Site, SiteJob
+from support.sites import Site, SiteJob, pin_keys
 
 ROUNDS = 6
 _MODEL = {"factory": "simulation.scenarios:wide", "form": "recipe"}
@@ -34,4 +34,11 @@ def two_sites(folder):
     return SiteJob(folder / "job", sites, rounds=ROUNDS, model=_MODEL, train=train)
 
 
-SCENARIOS = [pool, two_sites, compressed]
+def masked(folder, names=("north", "south", "east"), **tables):
+    train = {"optimizer": "adam", "keep_optimizer_state": True}
+    sites = pin_keys(sites_in(folder, names))
+    tables = {"rounds": 3, "model": _MODEL, "train": train, "secure_aggregation": True} | tables
+    return SiteJob(folder / "job", sites, **tables)
+
+
+SCENARIOS = [pool, two_sites, compressed, masked]

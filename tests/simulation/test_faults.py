@@ -11,9 +11,9 @@ def folder(tmp_path_factory):
     return tmp_path_factory.mktemp("simulation")
 
 
-@pytest.mark.parametrize("first", [0, 3])
+@pytest.mark.parametrize("first", [0, 4])
 def test_every_run_ends_with_the_same_bits(folder, first):
-    outcomes = [simulate(folder, seed) for seed in range(first, first + 3)]
+    outcomes = [simulate(folder, seed) for seed in range(first, first + 4)]
 
     assert sum(each.faults.total() for each in outcomes) > 30
 

@@ -65,7 +65,7 @@ class Reference:
 class _Trainer:
     """In place of the child process. It does the real work, at the end of a virtual wait."""
 
-    is_warm, memory = True, None
+    is_warm, memory, ledger = True, None, None
 
     def __init__(self, line, setup, in_process):
         self._line, self._executor = line, Executor(setup, _CPU, lambda: None)

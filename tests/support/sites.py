@@ -4,6 +4,7 @@ import csv
 
 import numpy as np
 
+from fedq._audit import public_key_of
 from support.jobs import Job, as_toml, examples
 
 FEATURES = ["a", "b", "c", "d", "e", "f"]
@@ -55,3 +56,12 @@ class SiteJob(Job):
         """Without a broker, the sites' workers start with it."""
         files = [] if broker else [site.file for site in self.sites]
         return await super().run(*overrides, broker=broker, sites=files, **options)
+
+
+def pin_keys(sites, **settings):
+    """Give each site a key, and the others' public ones."""
+    keys = {each.name: public_key_of(each.change(key="site.key").file) for each in sites}
+    for site in sites:
+        peers = {name: key for name, key in keys.items() if name != site.name}
+        site.change(secure_aggregation={"min_sites": 3, "peers": peers} | settings)
+    return sites

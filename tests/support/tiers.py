@@ -16,7 +16,8 @@ _LENGTHY = """
     privacy/test_stored.py runs/test_any_model.py runs/test_arithmetic.py runs/test_bad_updates.py
     runs/test_differential.py runs/test_long_runs.py runs/test_same_bits.py
     tables/test_commands.py tables/test_sites.py
-    runs/test_rehearsal.py sites/test_state_store.py
+    secure/test_runs.py simulation/test_faults.py simulation/test_slow_links.py
+    sites/test_buckets.py sites/test_joining.py runs/test_rehearsal.py sites/test_state_store.py
     strategies/test_asynchronous.py strategies/test_every_strategy.py
     strategies/test_secretflow.py strategies/test_traffic.py
 """.split()  # noqa: SIM905

@@ -9,8 +9,8 @@ from fedq_common.blob_files import remove
 from fedq_common.concurrency import for_each, in_thread
 from fedq_common.files import blob_of
 from fedq_protos.names import Blob
-from fedq_protos.reports import TrainOutcome
-from fedq_protos.tasks import Patch, Task
+from fedq_protos.reports import ReceiptOutcome, TrainOutcome
+from fedq_protos.tasks import Patch, Request, Task
 from fedq_worker.trainer_protocol import Setup
 
 Role = tuple[str, ...]
@@ -22,8 +22,10 @@ _SMALL_BYTES = 2**16
 _FETCHES_AT_ONCE = 16
 
 
-def _roles(task: Task) -> dict[Role, Blob]:
+def _roles(task: Request) -> dict[Role, Blob]:
     """The blobs that a task reads, by what they are for. A new one outdates the one before."""
+    if not isinstance(task, Task):
+        return dict(zip([(task.run, "weights")], task.blobs(), strict=False))
     changing: dict[Role, Blob | None] = {
         (task.run, "weights"): task.weights,
         **{(task.run, role): blob for role, blob in task.work.blobs().items()},
@@ -46,12 +48,16 @@ class BlobCache:
         # The next task goes on with those of these downloads that it needs too.
         self._unfinished: set[Blob] = set()
 
-    async def gather(self, task: Task, fetch: Fetcher) -> None:
+    async def gather(self, task: Request, fetch: Fetcher) -> None:
         """Bring every blob that the task reads into the folder, under its hash."""
-        patch = task.patch
         for unwanted in self._unfinished.difference(task.blobs() if self._unfinished else ()):
             self._abandon(unwanted)
-        if patch and self._has(patch.base) and not self._has(task.weights):
+        if (
+            isinstance(task, Task)
+            and (patch := task.patch)
+            and self._has(patch.base)
+            and not self._has(task.weights)
+        ):
             await self._hold({(task.run, "patch"): patch.blob}, evict=False)
             await self._download(patch.blob, fetch)
             rebuilt = self._setup.incoming
@@ -65,7 +71,7 @@ class BlobCache:
         for blob in (blob for blob in missing if blob.size > _SMALL_BYTES):
             await self._download(blob, fetch)
 
-    async def keep_states(self, task: Task, trained: TrainOutcome) -> None:
+    async def keep_states(self, task: Task, trained: TrainOutcome | ReceiptOutcome) -> None:
         """If the result counts, the client's next task names the state that was just uploaded."""
         states = {each.client: each.state for each in trained.clients if each.state}
         for upload in states.values():

@@ -11,16 +11,17 @@ from typing import Protocol
 
 import structlog
 
+from fedq_common.audit import LedgerState
 from fedq_common.concurrency import in_thread, within
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.startup import environment_for_children
 from fedq_protos.reports import Environment, Failed, Outcome
-from fedq_protos.surveys import Survey
-from fedq_protos.tasks import Patch, Task
+from fedq_protos.tasks import Patch
 from fedq_protos.wire import AnyMessage, decode
 from fedq_worker.tiers import Fallbacks, below
 from fedq_worker.trainer_protocol import (
     LENGTH,
+    AnyRequest,
     Cancel,
     CheckFailed,
     Checking,
@@ -118,6 +119,8 @@ class Supervisor:
         self._environment: Environment | None = None  # Set only once the trainer is ready.
         self._fallbacks = Fallbacks()
         self.memory: GpuMemory | None = None
+        # As the last task left it, if that was charged and the site keeps an audit log.
+        self.ledger: LedgerState | None = None
         # Why the trainer has a lower tier than was asked for, or the CPU.
         self.failed_checks: list[str] = []
 
@@ -189,7 +192,7 @@ class Supervisor:
             self._setup = self._setup.model_copy(update={"device": "cpu"})
         self.failed_checks.append(cause)
 
-    async def perform(self, task: Task | Survey) -> Outcome:
+    async def perform(self, task: AnyRequest) -> Outcome:
         """Whatever fails at a fast tier is done again at the next, in a new trainer."""
         await self.ready()
         tier, *lower = self._fallbacks.to_try(task, self._setup.tier)
@@ -203,7 +206,7 @@ class Supervisor:
                 self._fallbacks.keep(task.run, tier)
         return outcome
 
-    async def _perform_at(self, tier: Tier, task: Task | Survey) -> Outcome:
+    async def _perform_at(self, tier: Tier, task: AnyRequest) -> Outcome:
         outcome = await self._order(Order(task=task, tier=tier), task.stall_timeout)
         assert outcome
         return outcome
@@ -215,7 +218,7 @@ class Supervisor:
         await self.ready()
         assert self._writer
         self._writer.write(frame(order))
-        self._busy = True
+        self._busy, self.ledger = True, None
         try:
             return await self._outcome(patience)
         except TimeoutError:
@@ -231,7 +234,7 @@ class Supervisor:
                 news: Pulse | Done = await self._receive(Pulse, Done)
             self.memory = news.memory
             if isinstance(news, Done):
-                self._busy = False
+                self._busy, self.ledger = False, news.ledger
                 if news.spent:
                     await self.stop()
                     self._host = _Process()  # A new thread would inherit the device's state.

@@ -11,7 +11,6 @@ from fedq_common.transport.interface import Gone, InboxFull, LinkLost, WorkerLin
 from fedq_protos.reports import (
     Claim,
     ClaimReply,
-    Environment,
     Fetch,
     HandBack,
     Heartbeat,
@@ -55,7 +54,7 @@ class TaskSession:
         first_link: WorkerLink,
         link: Callable[[], Awaitable[WorkerLink]],
     ) -> None:
-        self.inbox, self.task, self.worker = task.inbox, task.id, worker
+        self.header, self.inbox, self.task, self.worker = task, task.inbox, task.id, worker
         self._first_link, self._link = first_link, link
         self._heard_at = time.monotonic()
         self._gone_since: float | None = None
@@ -67,10 +66,7 @@ class TaskSession:
         """Lately."""
         return time.monotonic() - self._heard_at < ANSWER_SECONDS
 
-    async def claim(self, environment: Environment, *, redelivered: bool) -> ClaimReply:
-        claim = Claim(
-            task=self.task, worker=self.worker, redelivered=redelivered, environment=environment
-        )
+    async def claim(self, claim: Claim) -> ClaimReply:
         if (reply := await self._check(claim)) is None:
             raise Unanswered
         return reply

@@ -2,9 +2,8 @@
 
 from cachetools import LRUCache
 
-from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Task, Train
-from fedq_worker.trainer_protocol import TIERS, Tier
+from fedq_worker.trainer_protocol import TIERS, AnyRequest, Tier
 
 _REMEMBERED_RUNS = 1024
 
@@ -23,10 +22,10 @@ class Fallbacks:
     def __init__(self) -> None:
         self._tiers: LRUCache[str, Tier] = LRUCache(_REMEMBERED_RUNS)
 
-    def to_try(self, task: Task | Survey, earned: Tier) -> list[Tier]:
+    def to_try(self, task: AnyRequest, earned: Tier) -> list[Tier]:
         """Each in turn, for as long as the task fails."""
         first = min(earned, self._tiers.get(task.run, earned), key=TIERS.index)
-        if isinstance(task, Survey) or task.uses_dp:
+        if not isinstance(task, Task) or task.uses_dp:
             return [first]
         # Scoring replays no graph, but may lack the memory that graphs and lanes hold.
         is_alone = isinstance(task.work, Train) and len(task.work.clients) == 1

@@ -6,15 +6,19 @@ from typing import Literal, get_args
 
 from pydantic import Field
 
+from fedq_common.audit import LedgerState
 from fedq_protos.forms import Policy
-from fedq_protos.names import Blob
+from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import Environment, Outcome
+from fedq_protos.secure import SecureSettings
+from fedq_protos.secure_steps import SecureStep
 from fedq_protos.site import Site, SiteDataset
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Patch, Task
 from fedq_protos.wire import Message, encode
 
 LENGTH = struct.Struct("<I")
+AnyRequest = Task | SecureStep | Survey
 
 # Ways to train, the slowest first: plain steps, a captured graph, and graphs side by side.
 Tier = Literal["eager", "graph", "lanes"]
@@ -40,6 +44,9 @@ class Setup(Message, wire_type="Setup"):
     is_proven: bool = False
     # A private site's. Its ledgers are kept by the trainer, since accounting needs torch.
     store: StoreAddress | None = None
+    site: str = POOL
+    key: str | None = None
+    secure_aggregation: SecureSettings | None = None
     policy: Policy = Policy()
     datasets: dict[str, SiteDataset] = Field(default_factory=dict)
     import_folders: list[str] = Field(default_factory=list)
@@ -99,7 +106,7 @@ class Unusable(Message, wire_type="Unusable"):
 class Order(Message, wire_type="Order"):
     """Every blob that the task names is in the `blobs` folder."""
 
-    task: Task | Survey = Field(union_mode="left_to_right")
+    task: AnyRequest = Field(union_mode="left_to_right")
     tier: Tier
 
 
@@ -125,6 +132,7 @@ class Done(Message, wire_type="Done"):
     outcome: Outcome | None  # None for a Rebuild that went well
     # The device is in a state that only a new process gets out of.
     spent: bool = False
+    ledger: LedgerState | None = None
     memory: GpuMemory | None = None
 
 

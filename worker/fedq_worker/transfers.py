@@ -21,7 +21,6 @@ from fedq_protos.names import Blob
 from fedq_protos.reports import (
     Fetch,
     Location,
-    Outcome,
     Result,
     TransferProgress,
     Upload,
@@ -181,9 +180,8 @@ class Reporting:
         self._session, self._sizer, self._store, self._outbox = session, sizer, store, outbox
         self._confirmed = defaultdict[str, Coverage](Coverage)
 
-    async def send(self, outcome: Outcome) -> None:
+    async def send(self, result: Result) -> None:
         session = self._session
-        result = Result(task=session.task, worker=session.worker, outcome=outcome)
         for upload in result.uploads():
             name = result.upload_name(upload.id)
             if await self._store.put(name, upload.blob, self._outbox / upload.id):

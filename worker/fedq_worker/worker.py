@@ -13,6 +13,7 @@ from typing import NoReturn
 import structlog
 from cachetools import TTLCache
 
+from fedq_common.audit import LedgerState
 from fedq_common.blob_files import empty
 from fedq_common.concurrency import in_thread, race, within
 from fedq_common.files import scratch_folder
@@ -26,7 +27,8 @@ from fedq_common.transport.interface import (
 )
 from fedq_common.transport.reconnect import Reconnector, until_lost
 from fedq_protos.names import Blob
-from fedq_protos.reports import Failed, Outcome, TrainOutcome
+from fedq_protos.reports import Claim, Failed, Outcome, ReceiptOutcome, Result, TrainOutcome
+from fedq_protos.secure_steps import SecureStep
 from fedq_protos.site import Site
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Task, TaskHeader
@@ -34,13 +36,14 @@ from fedq_protos.wire import BadMessage, decode, peek
 from fedq_worker.blob_cache import BlobCache, Fetcher
 from fedq_worker.blob_store import BlobStoreAccess
 from fedq_worker.site import policy
+from fedq_worker.site.audit import event_of
 from fedq_worker.site.egress import fetching_state_here, keep_at_site
-from fedq_worker.site.store import SiteStore, StoreError
+from fedq_worker.site.store import STORE_FAILED, SiteStore, StoreError
 from fedq_worker.stats import StatsRecorder, WorkerStats
 from fedq_worker.supervisor import Supervisor
 from fedq_worker.task_session import Dropped, TaskSession, Unanswered
 from fedq_worker.tiers import highest_tier
-from fedq_worker.trainer_protocol import Setup, StoreAddress
+from fedq_worker.trainer_protocol import AnyRequest, Setup, StoreAddress
 from fedq_worker.transfers import Download, LinkQuality, Reporting
 
 log = structlog.get_logger()
@@ -48,6 +51,8 @@ log = structlog.get_logger()
 _HAND_BACK_SECONDS = 2
 # Long enough to drop every task that a silent coordinator has left in the queue.
 _SILENT_SECONDS = 3
+# With a claim, all that may leave a site without an entry in its audit log.
+_UNAUDITED = Failed(reason=STORE_FAILED, cause="refusal")
 
 
 @dataclass(frozen=True)
@@ -107,7 +112,7 @@ class Worker:
 
     async def serve(self) -> None:
         settings = self._settings
-        if self._store and any(each.privacy_limit for each in settings.site.datasets.values()):
+        if self._store and settings.site.needs_conditional_writes:
             await self._store.require_fit_for_a_ledger()
         with (
             scratch_folder("fedq-worker-") as scratch,
@@ -118,6 +123,9 @@ class Worker:
                 lanes=settings.lanes,
                 tier=highest_tier(capture=settings.capture, lanes=settings.lanes),
                 store=StoreAddress.of(settings.site) if self._store else None,
+                site=settings.site.name,
+                key=settings.site.key,
+                secure_aggregation=settings.site.secure_aggregation,
                 policy=settings.site.policy,
                 datasets=settings.site.datasets,
                 import_folders=list(settings.import_folders),
@@ -181,11 +189,11 @@ class Worker:
         if header.inbox in self._silent_inboxes:
             log.info("task dropped", task=header.id, reason="its coordinator is silent")
             return
-        self._session = session = TaskSession(header, self.id, link, self._current_link)
         try:
-            task = decode(delivery.body, Task, Survey)
-            assert isinstance(task, Task | Survey)
+            task = decode(delivery.body, Task, Survey, SecureStep)
+            assert isinstance(task, AnyRequest)
         except BadMessage as error:
+            self._session = session = TaskSession(header, self.id, link, self._current_link)
             refusal = Failed(reason=f"this worker cannot read the task: {error}", cause="refusal")
             with (
                 structlog.contextvars.bound_contextvars(task=header.id),
@@ -194,6 +202,7 @@ class Worker:
             ):
                 await self._report(session, BlobStoreAccess(None), refusal)
         else:
+            self._session = session = TaskSession(task, self.id, link, self._current_link)
             with (
                 structlog.contextvars.bound_contextvars(**task.log_fields()),
                 self._recorder.entry_for(task),
@@ -202,11 +211,16 @@ class Worker:
         finally:
             self._session = None
 
-    async def _attempt(
-        self, task: Task | Survey, session: TaskSession, *, redelivered: bool
-    ) -> None:
+    async def _attempt(self, task: AnyRequest, session: TaskSession, *, redelivered: bool) -> None:
         try:
-            reply = await session.claim(await self._trainer.ready(), redelivered=redelivered)
+            environment = await self._trainer.ready()
+            claim = Claim(
+                task=task.id, worker=self.id, redelivered=redelivered, environment=environment
+            )
+            is_audited = await self._audit(session, claim)
+            reply = await session.claim(claim)
+            if not is_audited:
+                return await self._report(session, BlobStoreAccess(None), _UNAUDITED)
             stores = self._blob_store if reply.has_shelf else None
             blob_store = BlobStoreAccess(stores(task.inbox) if stores else None)
             log.info("task started", kind=task.kind)
@@ -218,47 +232,64 @@ class Worker:
                 self._silent_inboxes[task.inbox] = None
 
     async def _perform(
-        self, task: Task | Survey, session: TaskSession, blob_store: BlobStoreAccess
+        self, task: AnyRequest, session: TaskSession, blob_store: BlobStoreAccess
     ) -> None:
         async def fetch(blob: Blob, path: Path) -> None:
             await Download(session, self._quality, blob_store, blob, path).complete()
 
         report = partial(self._report, session, blob_store)
-        if isinstance(task, Survey):
-            return await report(await self._trainer.perform(task))
         site = self._settings.site
-        if reason := policy.refusal(task, site, trusted=self._settings.trusts(task.run)):
+        trusted = self._settings.trusts(task.run)
+        if isinstance(task, Task) and (reason := policy.refusal(task, site, trusted=trusted)):
             return await report(Failed(reason=reason, cause="refusal"))
         produced: Outcome | None = None
         try:
-            produced = await self._produce(task, fetch)
-            outcome = produced
-            if self._store:
+            outcome = produced = await self._produce(task, fetch)
+            if self._store and isinstance(task, Task):
                 outcome = await keep_at_site(self._store, task, produced, self._setup.outbox)
         except StoreError as error:
             log.warning("the state store failed", reason=str(error.__cause__ or error))
             outcome = Failed(reason=f"site {site.name}: {error}", cause="refusal")
         except OSError as error:
             outcome = Failed(reason=f"the worker could not store a blob: {error}", cause="refusal")
-        await report(outcome)
-        if isinstance(produced, TrainOutcome):
+        await report(outcome, self._trainer.ledger if produced else None)
+        if isinstance(task, Task) and isinstance(produced, TrainOutcome | ReceiptOutcome):
             await self._blob_cache.keep_states(task, produced)
         return await in_thread(empty, self._setup.outbox)
 
-    async def _produce(self, task: Task, fetch: Fetcher) -> Outcome:
-        if self._store:
+    async def _produce(self, task: AnyRequest, fetch: Fetcher) -> Outcome:
+        if self._store and isinstance(task, Task):
             fetch = fetching_state_here(self._store, task, fetch)
         with self._recorder.timing("download"):
             await self._blob_cache.gather(task, fetch)
         with self._recorder.timing("compute"):
             return await self._trainer.perform(task)
 
+    async def _audit(
+        self, session: TaskSession, report: Claim | Result, ledger: LedgerState | None = None
+    ) -> bool:
+        """Whether the report may leave."""
+        try:
+            if self._store:
+                await self._store.audit(partial(event_of, session.header, report, ledger))
+        except StoreError as error:
+            log.warning("the audit log failed", reason=str(error.__cause__ or error))
+            return False
+        return True
+
     async def _report(
-        self, session: TaskSession, blob_store: BlobStoreAccess, outcome: Outcome
+        self,
+        session: TaskSession,
+        blob_store: BlobStoreAccess,
+        outcome: Outcome,
+        ledger: LedgerState | None = None,
     ) -> None:
+        result = Result(task=session.task, worker=self.id, outcome=outcome)
+        if not await self._audit(session, result, ledger):
+            result = result.model_copy(update={"outcome": (outcome := _UNAUDITED)})
         if isinstance(outcome, Failed):
             log.warning("task failed", reason=outcome.reason)
         self._recorder.count(outcome.cause if isinstance(outcome, Failed) else "done")
         with self._recorder.timing("upload"):
-            await Reporting(session, self._quality.up, blob_store, self._setup.outbox).send(outcome)
+            await Reporting(session, self._quality.up, blob_store, self._setup.outbox).send(result)
         log.debug("result sent")

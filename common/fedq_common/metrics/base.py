@@ -109,3 +109,7 @@ class Statistic(NamedTuple):
     merge: Callable[[Arrays, Arrays], Arrays] = added
     # Then `of` gets all of a holder's rows at once.
     compares_rows: bool = False
+    # To arrays that merge by addition and whose lengths do not depend on the rows, and back.
+    # Their sums come back as exact fractions.
+    as_sums: Callable[[Arrays], Arrays] = dict
+    from_sums: Callable[[Arrays], Arrays] = dict

@@ -64,7 +64,32 @@ def _merged(one: Arrays, other: Arrays) -> Arrays:
     return _binned(keys, positives, negatives, dropped, classes)
 
 
-HISTOGRAMS = Statistic("histograms", _histograms, _merged)
+def _fixed_bins(classes: int) -> tuple[Array, int]:
+    """Log-odds from 2^-10 to 2^6 either way, in steps of under 1% for up to 8 classes."""
+    dropped = 16 + ((classes - 1) // 8).bit_length()
+    least, most = np.array([2.0**-10, 2.0**6], np.float32).view(np.uint32).tolist()
+    sizes = np.arange(least, most, 2**dropped)
+    own = np.r_[0, 2**31 - sizes[::-1], 2**31, 2**31 + sizes]
+    return ((np.arange(classes)[:, None] << _SCORE_BITS) + own).ravel(), dropped
+
+
+def _in_fixed_bins(totals: Arrays) -> Arrays:
+    bins, _ = _fixed_bins(classes := int(totals["resolution"][1]))
+    places = np.searchsorted(bins, totals["bins"], "right") - 1
+    counts = {k: np.bincount(places, totals[k], len(bins)) for k in ("positives", "negatives")}
+    return counts | {"classes": np.array([classes, 1])}
+
+
+def _from_fixed_bins(sums: Arrays) -> Arrays:
+    bins, dropped = _fixed_bins(classes := int(sums["classes"][0] / sums["classes"][1]))
+    positives, negatives = (sums[key].astype(np.int64) for key in ("positives", "negatives"))
+    used = positives + negatives > 0
+    return _binned(bins[used], positives[used], negatives[used], dropped, classes)
+
+
+HISTOGRAMS = Statistic(
+    "histograms", _histograms, _merged, as_sums=_in_fixed_bins, from_sums=_from_fixed_bins
+)
 
 
 def _by_class(totals: Arrays) -> Iterator[tuple[Array, Array]]:

@@ -1,5 +1,7 @@
 """Errors of predicted values. With several outputs, each metric is the mean of theirs."""
 
+from fractions import Fraction
+
 import numpy as np
 
 from fedq_common.metrics.base import Arrays, Rows, Statistic, Unfit, added, require_at_most
@@ -31,7 +33,16 @@ def _merged(one: Arrays, other: Arrays) -> Arrays:
     return total | {"spread": total["spread"] + between}
 
 
-ERRORS = Statistic("errors", _errors, _merged)
+def _about_zero(totals: Arrays) -> Arrays:
+    labels, spread = (np.vectorize(Fraction, [object])(totals[k]) for k in ("labels", "spread"))
+    return totals | {"spread": spread + labels**2 / int(totals["rows"][0])}
+
+
+def _about_the_mean(sums: Arrays) -> Arrays:
+    return sums | {"spread": sums["spread"] - sums["labels"] ** 2 / sums["rows"]}
+
+
+ERRORS = Statistic("errors", _errors, _merged, as_sums=_about_zero, from_sums=_about_the_mean)
 
 
 def mae(totals: Arrays) -> float:

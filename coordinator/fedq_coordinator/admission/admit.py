@@ -9,6 +9,7 @@ from fedq_common.errors import InvalidInput, OverBudget
 from fedq_coordinator.admission import survey
 from fedq_coordinator.admission.changes import changed_classes, changed_rows
 from fedq_coordinator.admission.rules import Facts, limited_sites, problems_of, refuse
+from fedq_coordinator.admission.secure import plan_problems
 from fedq_coordinator.admission.survey import AskSites
 from fedq_coordinator.state.plan import Plan
 from fedq_coordinator.state.privacy_cost import planned_at
@@ -30,7 +31,7 @@ async def admit(
     A site of an earlier release does not say what it can afford, and nor does one that is still
     silent at the rounds' deadline. Each still enforces its own limit.
     """
-    refuse(problems_of(facts))
+    refuse(chain(problems_of(facts), plan_problems(plan, trains=facts.trains)))
     if plan.late and facts.trains and (plan.job.privacy or not plan.job.round.min_clients):
         raise InvalidInput(
             f"site {', '.join(plan.late.sites)} has not joined, so the run needs "

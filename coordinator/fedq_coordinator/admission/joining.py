@@ -13,6 +13,7 @@ from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.forms import policy
 from fedq_coordinator.admission import survey
 from fedq_coordinator.admission.rules import Facts, limited_sites, problems_of, refuse
+from fedq_coordinator.admission.secure import site_problems
 from fedq_coordinator.admission.site_shards import holders_at
 from fedq_coordinator.aggregation.left_out import LeftOut
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
@@ -36,6 +37,7 @@ def require_start_without(job: Job, absent: Collection[str], clients: int) -> No
         "round.min_clients is not set": not job.round.min_clients,
         "the others do not make up round.min_clients": sampled < (job.round.min_clients or 0),
         "the noise of [privacy] depends on every site's size": job.privacy,
+        "secure_aggregation begins with every site's key": job.secure_aggregation,
         "data.clients counts its clients too": job.data.clients and not job.model.flower,
         "train.batch_size lists its clients too": len(job.train.batch_size) > 1,
     }
@@ -99,6 +101,7 @@ def _fitting_profile(plan: Plan, site: str, answer: Outcome) -> Profile:
     reasons = [policy.refusal(plan.blueprint.form, answer.terms)]
     reasons += [policy.unlisted(name, answer.terms.allow) for name in job.functions.values()]
     refuse(InvalidInput(reason) for reason in reasons if reason)
+    refuse(site_problems({site: answer}, is_secure=False))
     limited = limited_sites(job.data.dataset or "", {site: answer}, trains=True)
     refuse(problems_of(Facts(job, limited=limited)))
     holders_at(site, job.data, profile, plan.layout)

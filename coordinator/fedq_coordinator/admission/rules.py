@@ -13,12 +13,13 @@ from torch import nn
 
 from fedq_common.errors import InvalidInput, NotAllowed, OverBudget
 from fedq_common.privacy.objections import form_objection, job_objections, model_objection
-from fedq_common.strategies import objection, strategy_named
+from fedq_common.strategies import objection, strategy_named, takes_the_mean
 from fedq_coordinator.state.plan import Plan
 from fedq_protos.forms import Form
 from fedq_protos.job import Job
 from fedq_protos.model_spec import LIGHTNING
 from fedq_protos.privacy import Balance
+from fedq_protos.secure import FEWEST_SITES
 from fedq_protos.sources import HELD_OUT
 from fedq_protos.surveys import SurveyOutcome
 
@@ -177,6 +178,27 @@ def _privacy(facts: Facts) -> Problems:
         )
 
 
+def _secure_aggregation(facts: Facts) -> Problems:
+    if not (job := facts.job).secure_aggregation:
+        return
+    strategy, name = strategy_named(job.strategy), f"the strategy {job.strategy.name}"
+    own_metrics = [key for key in job.functions if key.startswith("evaluate.metrics.")]
+    objections = {
+        "the pool's data is the coordinator's own; name data.sites": not job.data.sites,
+        f"it needs at least {FEWEST_SITES} sites": 0 < len(job.data.sites) < FEWEST_SITES,
+        "sums over changing samples could be subtracted; remove round.fraction": (
+            job.round.fraction < 1
+        ),
+        "masked updates do not compress; remove [compression]": job.compression,
+        f"{name} compresses its updates, and masked ones do not compress": strategy.compresses,
+        f"{name} counts updates one by one as they arrive": strategy.results_per_round(job),
+        f"{name} looks at each client's update": not takes_the_mean(strategy),
+        f"your own metric cannot be summed; remove {', '.join(own_metrics)}": own_metrics,
+    }
+    for reason in (reason for reason, applies in objections.items() if applies):
+        yield InvalidInput(f"secure_aggregation does not suit this job: {reason}")
+
+
 def _limits(facts: Facts) -> Problems:
     """Each site would refuse by itself, but by then another might have spent some of its budget."""
     for data in facts.limited:
@@ -195,9 +217,8 @@ def _limits(facts: Facts) -> Problems:
 
 
 def problems_of(facts: Facts) -> Problems:
-    for rule in (
-        (_strategy, _own_training, _best_round, _privacy, _limits) if facts.trains else (_limits,)
-    ):
+    of_training = _strategy, _own_training, _best_round, _privacy, _secure_aggregation
+    for rule in (*(of_training if facts.trains else ()), _limits):
         yield from rule(facts)
 
 

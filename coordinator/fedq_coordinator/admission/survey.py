@@ -4,8 +4,9 @@ import hashlib
 from collections.abc import Awaitable, Callable, Mapping
 
 from fedq_common.errors import InvalidInput
+from fedq_coordinator.admission.secure import with_pooled_statistics
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
-from fedq_coordinator.dispatch.one_off import perform_all
+from fedq_coordinator.dispatch.one_off import perform_each, while_serving
 from fedq_protos.abilities import abilities_for
 from fedq_protos.canonical import canonical_json
 from fedq_protos.forms import RecipeForm
@@ -46,10 +47,14 @@ async def ask_sites(
     dispatcher: Dispatcher, questions: Mapping[str, Survey], deadline: float | None = None
 ) -> dict[str, SurveyOutcome]:
     """Put each question to one worker of its site."""
-    requests = [addressed(each, site, dispatcher.inbox) for site, each in questions.items()]
-    answers = {}
-    for request, result in await perform_all(dispatcher, requests, deadline):
-        if not isinstance(result.outcome, SurveyOutcome):
-            raise InvalidInput(f"site {request.site} gave no answer to the survey")
-        answers[request.site] = result.outcome
-    return answers
+    sent = {site: addressed(each, site, dispatcher.inbox) for site, each in questions.items()}
+
+    async def ask() -> dict[str, SurveyOutcome]:
+        answers = {}
+        for request, result in await perform_each(dispatcher, [*sent.values()], deadline):
+            if not isinstance(result.outcome, SurveyOutcome):
+                raise InvalidInput(f"site {request.site} gave no answer to the survey")
+            answers[request.site] = result.outcome
+        return await with_pooled_statistics(dispatcher, sent, answers, deadline)
+
+    return await while_serving(dispatcher, ask())

@@ -16,14 +16,12 @@ from fedq_coordinator.aggregation.checks import CheckedUpdate
 from fedq_coordinator.state.store import StoredRun
 
 
-def noised_mean(
+def clipped_sum(
     run: StoredRun, strategy: Strategy, checked_updates: list[CheckedUpdate]
 ) -> Tensors:
-    """In place of a `Merge`. Clients count equally, and buffers keep their values."""
+    """Of the changes of the parameters. Clients count equally."""
     plan, start = run.plan, run.blobs.load(run.head.weights)
-    noise = plan.privacy.central_noise if plan.privacy else None
     assert plan.job.privacy
-    assert noise
     bound, sends_weights = plan.job.privacy.max_grad_norm, strategy.uploads == "weights"
 
     def change(update: TensorFile, name: str) -> Tensor:
@@ -38,9 +36,18 @@ def noised_mean(
         norm = math.hypot(*(torch.linalg.vector_norm(change(update, n)).item() for n in sums))
         for name, total in sums.items():
             total += change(update, name).mul(bound / max(norm, bound)).nan_to_num(0)
+    return sums
+
+
+def noised_mean(run: StoredRun, strategy: Strategy, sums: Tensors) -> Tensors:
+    """In place of a `Merge`. Buffers keep their values."""
+    plan, start = run.plan, run.blobs.load(run.head.weights)
+    noise = plan.privacy.central_noise if plan.privacy else None
+    assert plan.job.privacy
+    assert noise
     # Not the number that came, which would tell whether one more had.
     expected = plan.job.round.fraction * len(plan.clients)
     for name, total in sums.items():
-        mean = noised(total, noise * bound) / expected
-        start[name] = start[name] + mean if sends_weights else mean
+        mean = noised(total, noise * plan.job.privacy.max_grad_norm) / expected
+        start[name] = start[name] + mean if strategy.uploads == "weights" else mean
     return start

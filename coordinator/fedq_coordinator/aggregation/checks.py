@@ -4,7 +4,7 @@ import math
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -27,13 +27,15 @@ from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.metrics import is_figure_name
 from fedq_protos.names import POOL, Blob
-from fedq_protos.reports import ClientOutcome, Failed, Result, TrainOutcome
+from fedq_protos.reports import ClientOutcome, Failed, ReceiptOutcome, Result, TrainOutcome
 from fedq_protos.shards import FlowerData
 from fedq_protos.tasks import Assignment
 
 _SLICE_ELEMENTS = 2**18
 _HEADER_BYTES_PER_TENSOR = 1024
 _LARGEST_LOSS = 1e300  # So that a sum of them is finite too.
+
+Trained = TypeVar("Trained", TrainOutcome, ReceiptOutcome)
 
 
 class NewState(NamedTuple):
@@ -84,18 +86,7 @@ class UpdateChecker:
 
     def check(self, assignments: list[Assignment], result: Result) -> CheckedUpdate:
         """Raises LeftOut."""
-        outcome = result.outcome
-        if isinstance(outcome, Failed):
-            raise LeftOut(outcome.reason, traceback=outcome.traceback, cause="failed")
-        if not isinstance(outcome, TrainOutcome) or (
-            [each.client for each in outcome.clients] != [each.client for each in assignments]
-        ):
-            raise LeftOut("the result is not for the clients of its task")
-        for assignment, client in zip(assignments, outcome.clients, strict=True):
-            is_known = not isinstance(assignment.shard.source, FlowerData)
-            if client.examples != (expected := examples_in(assignment)) and is_known:
-                raise LeftOut(f"it reported {client.examples} examples, but was given {expected}")
-
+        outcome = require_as_assigned(assignments, result, TrainOutcome)
         update = None
         if any(client.examples for client in outcome.clients):
             if outcome.update is None:
@@ -176,6 +167,23 @@ class UpdateChecker:
             if math.isnan(_peak(state, name)):
                 raise LeftOut(f"its state's tensor {name!r} holds NaN", name)
         return NewState(done.state.blob, state.path)
+
+
+def require_as_assigned(
+    assignments: list[Assignment], result: Result, kind: type[Trained]
+) -> Trained:
+    outcome = result.outcome
+    if isinstance(outcome, Failed):
+        raise LeftOut(outcome.reason, traceback=outcome.traceback, cause="failed")
+    if not isinstance(outcome, kind) or (
+        [each.client for each in outcome.clients] != [each.client for each in assignments]
+    ):
+        raise LeftOut("the result is not for the clients of its task")
+    for assignment, client in zip(assignments, outcome.clients, strict=True):
+        is_known = not isinstance(assignment.shard.source, FlowerData)
+        if client.examples != (expected := examples_in(assignment)) and is_known:
+            raise LeftOut(f"it reported {client.examples} examples, but was given {expected}")
+    return outcome
 
 
 def _require_match(expected: dict[str, Spec], found: dict[str, Spec]) -> None:

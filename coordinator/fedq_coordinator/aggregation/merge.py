@@ -1,14 +1,16 @@
 """Merging a round's spooled updates, a slice at a time."""
 
-from collections.abc import Iterator, Set
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from fedq_common.secure.opening import OpenedSum
 from fedq_common.strategies import takes_the_mean
 from fedq_common.strategies.base import Strategy
-from fedq_common.tensors import Tensors, slices
+from fedq_common.tensors import Spec, TensorFile, Tensors, slices
 from fedq_common.updates.pairwise_sum import PairwiseSum, is_averaged, sum_dtype, weighted
 from fedq_coordinator.aggregation.checks import CheckedUpdate
 
@@ -51,8 +53,40 @@ class _Slice:
         return torch.stack([self._read(each) for each in self.checked_updates])
 
 
-class Merge:
-    """Each uploaded tensor over all the clients, in at least float32."""
+class Merged(ABC):
+    """Each uploaded tensor over all of a round's clients."""
+
+    _specs: Mapping[str, Spec]
+
+    @abstractmethod
+    def slices(self, name: str) -> Iterator[tuple[slice, Tensor]]:
+        """Flat, and in at least float32."""
+
+    def whole(self) -> Tensors:
+        combined = {}
+        for name, spec in self._specs.items():
+            flat = torch.empty(spec.numel, dtype=sum_dtype(spec.dtype))
+            for part, merged in self.slices(name):
+                flat[part] = merged
+            combined[name] = flat.reshape(spec.shape)
+        return combined
+
+
+class Unmasked(Merged):
+    """From their sum alone. Whole numbers get their rounded mean."""
+
+    def __init__(
+        self, opened: OpenedSum, specs: Mapping[str, Spec], start: TensorFile | None
+    ) -> None:
+        self._opened, self._specs, self._start = opened, specs, start
+
+    def slices(self, name: str) -> Iterator[tuple[slice, Tensor]]:
+        for part, mean in self._opened.slices(name, self._start):
+            yield part, mean if is_averaged(self._specs[name].dtype) else mean.round()
+
+
+class Merge(Merged):
+    """From each client's own update."""
 
     def __init__(
         self, strategy: Strategy, checked_updates: list[CheckedUpdate], buffers: Set[str]
@@ -74,12 +108,3 @@ class Merge:
             updates = _Slice(self._counted, discounts, name, part)
             merged = self._strategy.combine(updates) if is_averaged(spec.dtype) else updates.total()
             yield part, merged.to(sum_dtype(spec.dtype)).reshape(len(range(spec.numel)[part]))
-
-    def whole(self) -> Tensors:
-        combined = {}
-        for name, spec in self._specs.items():
-            flat = torch.empty(spec.numel, dtype=sum_dtype(spec.dtype))
-            for part, merged in self.slices(name):
-                flat[part] = merged
-            combined[name] = flat.reshape(spec.shape)
-        return combined

@@ -12,8 +12,7 @@ from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import Spec, TensorFile, Tensors, memory_of, mismatches, peak
 from fedq_common.updates.patches import make_patch
 from fedq_coordinator.aggregation import central_dp
-from fedq_coordinator.aggregation.checks import CheckedUpdate
-from fedq_coordinator.aggregation.merge import Merge
+from fedq_coordinator.aggregation.aggregates import Aggregate
 from fedq_coordinator.aggregation.server_round import ServerRound
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.names import Blob
@@ -21,9 +20,9 @@ from fedq_protos.tasks import Patch
 
 
 def save_new_weights(
-    run: StoredRun, strategy: Strategy, checked_updates: list[CheckedUpdate], server: ServerRound
+    run: StoredRun, strategy: Strategy, updates: Aggregate, server: ServerRound
 ) -> tuple[Blob, Patch | None]:
-    step = _Step(run, strategy, checked_updates)
+    step = _Step(run, strategy, updates)
     if adopts_the_merge(strategy) and run.plan.job.protects != "client":
         return run.blobs.add_pieces(step.merged_file()), None
     weights, patch = step.taken_by(server), None
@@ -34,10 +33,8 @@ def save_new_weights(
 
 
 class _Step:
-    def __init__(
-        self, run: StoredRun, strategy: Strategy, checked_updates: list[CheckedUpdate]
-    ) -> None:
-        self._run, self._strategy, self._checked_updates = run, strategy, checked_updates
+    def __init__(self, run: StoredRun, strategy: Strategy, updates: Aggregate) -> None:
+        self._run, self._strategy, self._updates = run, strategy, updates
         self._old = TensorFile(run.blobs.path(run.head.weights))
         self._buffers = self._old.specs.keys() - run.plan.parameters
         self._failed = f"round {run.head.round + 1} failed"
@@ -46,7 +43,7 @@ class _Step:
         """A piece at a time, so that the model is never in memory."""
         yield memoryview(self._old.header)
         with self._blaming_the_strategy():
-            merge = Merge(self._strategy, self._checked_updates, self._buffers)
+            merge = self._updates.merged(self._run, self._strategy)
             for name, spec in self._old.specs.items():
                 for _, merged in merge.slices(name):
                     yield memory_of(self._finite(name, merged.to(spec.dtype).contiguous()))
@@ -55,9 +52,10 @@ class _Step:
         specs, parameters = self._old.specs, self._run.plan.parameters
         with self._blaming_the_strategy():
             if self._run.plan.job.protects == "client":
-                combined = central_dp.noised_mean(self._run, self._strategy, self._checked_updates)
+                sums = self._updates.clipped_sum(self._run, self._strategy)
+                combined = central_dp.noised_mean(self._run, self._strategy, sums)
             else:
-                combined = Merge(self._strategy, self._checked_updates, self._buffers).whole()
+                combined = self._updates.merged(self._run, self._strategy).whole()
             buffers = {name: combined.pop(name) for name in self._buffers}
             stepped = self._strategy.server_update(server, combined)
             found = {k: Spec(specs.get(k, v).dtype, tuple(v.shape)) for k, v in stepped.items()}

@@ -124,7 +124,7 @@ class BrokerSession:
 
     async def _locate(self, fetch: Fetch, site: str) -> Location:
         try:
-            if isinstance(task := self._pending.open.get(fetch.task), Task):
+            if task := self._pending.open.get(fetch.task):
                 return await self._publisher.locate(task, fetch)
         except Unservable as error:
             await self._refuse(fetch, site, str(error))

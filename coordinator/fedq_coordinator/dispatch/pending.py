@@ -15,7 +15,7 @@ from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.state.refcounts import count_down
 from fedq_protos.names import Blob
 from fedq_protos.reports import Claim, Failed, HandBack, Heartbeat, Report, Result, UploadChunk
-from fedq_protos.tasks import UPDATE_UPLOAD, Request, Task
+from fedq_protos.tasks import UPDATE_UPLOAD, Request
 
 log = structlog.get_logger()
 
@@ -76,8 +76,7 @@ class PendingTasks:
             for upload in result.uploads():
                 self.count_bytes(_traffic_kind(upload.id), upload.blob.size)
             return result
-        limits = task.work.upload_limits(task) if isinstance(task, Task) else {}
-        awaited = _Awaited(task, limits, asyncio.get_running_loop().create_future())
+        awaited = _Awaited(task, task.upload_limits(), asyncio.get_running_loop().create_future())
         self._awaited[task.id] = awaited
         self.leases_at[task.site].add(task.id)
         try:

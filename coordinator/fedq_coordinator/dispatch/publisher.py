@@ -16,7 +16,7 @@ from fedq_coordinator.dispatch.blob_store import BlobStoreClient
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import CHUNK_BYTES, Chunk, Fetch, Location
-from fedq_protos.tasks import Task
+from fedq_protos.tasks import Request, Task
 from fedq_protos.wire import encode
 
 # A stream costs some 20 ms to create and delete, which a blob with one reader rarely repays.
@@ -43,7 +43,9 @@ class _Stream:
         return self.blob == blob and self.start <= fetch.position and is_readable
 
 
-def _traffic_kind(task: Task, blob: Blob) -> str:
+def _traffic_kind(task: Request, blob: Blob) -> str:
+    if not isinstance(task, Task):
+        return "bytes_down"
     if blob in task.data_blobs():
         return "bytes_data"
     return "bytes_state_down" if blob in task.work.states().values() else "bytes_down"
@@ -70,7 +72,7 @@ class BlobPublisher:
         self._blob_store = blob_store
         self._stored: dict[Blob, asyncio.Task[str | None]] = {}
 
-    async def locate(self, task: Task, fetch: Fetch) -> Location:
+    async def locate(self, task: Request, fetch: Fetch) -> Location:
         blob = next((blob for blob in task.blobs() if blob.sha256 == fetch.sha256), None)
         if blob is None:
             return Location()
@@ -104,7 +106,7 @@ class BlobPublisher:
         self._count_bytes(kind, len(data))
         return Location(data=data, position=position)
 
-    def _stream_for(self, task: Task, blob: Blob, fetch: Fetch) -> _Stream:
+    def _stream_for(self, task: Request, blob: Blob, fetch: Fetch) -> _Stream:
         for stream in (each for each in self._streams.values() if each.suits(blob, fetch)):
             return stream
         kind, start = _traffic_kind(task, blob), fetch.position

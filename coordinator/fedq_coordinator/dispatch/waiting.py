@@ -25,10 +25,12 @@ async def wait_for_sites(
     work: Sequence[tuple[str, Coroutine[Any, Any, Value]]],
     deadline: float | None,
     can_do_without: Callable[[set[str]], bool] = lambda sites: False,
+    is_enough: Callable[[list[Value]], bool] | None = None,
 ) -> InTime[Value]:
     """Each piece of work is for one site, and only sites that finish all of theirs count.
 
     Past the deadline, sites that are needed are waited for as long as they are heard from.
+    `is_enough`, given the results so far, can end the wait before that.
     """
     began, patience = time.monotonic(), max(deadline or 0, dispatcher.timeouts.silence)
 
@@ -37,10 +39,15 @@ async def wait_for_sites(
 
     async with task_group() as group:
         running = {group.create_task(each): site for site, each in work}
-        late, timeout = set(running), deadline
-        while late and (late := (await asyncio.wait(late, timeout=timeout))[1]):
-            missing, timeout = {running[each] for each in late}, _REVIEW_SECONDS
-            if can_do_without(missing) or all(map(is_silent, missing)):
+        late, until = set(running), asyncio.FIRST_COMPLETED if is_enough else asyncio.ALL_COMPLETED
+        while late:
+            timeout = deadline and max(began + deadline - time.monotonic(), _REVIEW_SECONDS)
+            _, late = await asyncio.wait(late, timeout=timeout, return_when=until)
+            if is_enough and is_enough([each.result() for each in running if each not in late]):
+                break
+            missing = {running[each] for each in late}
+            is_past = deadline and time.monotonic() >= began + deadline
+            if is_past and (can_do_without(missing) or all(map(is_silent, missing))):
                 break
         for each in late:
             each.cancel()

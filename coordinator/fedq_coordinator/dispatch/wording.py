@@ -5,7 +5,14 @@ from rich.filesize import decimal
 from fedq_protos.reports import TransferProgress
 from fedq_protos.tasks import Request
 
-_NOUNS = {"evaluate": "the evaluation", "predict": "the prediction", "survey": "the survey"}
+_NOUNS = {
+    "evaluate": "the evaluation",
+    "predict": "the prediction",
+    "survey": "the survey",
+    "join": "the exchange of keys",
+    "mask": "the masking",
+    "open": "the opening of a sum",
+}
 
 
 def some(names: list[str]) -> str:

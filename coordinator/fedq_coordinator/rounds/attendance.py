@@ -1,7 +1,7 @@
 """The deadline and the quorum, for the tasks of a run that are not training."""
 
-from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from fedq_common.errors import RunFailed
@@ -12,6 +12,11 @@ from fedq_coordinator.state.plan import Plan
 Value = TypeVar("Value")
 
 
+def can_do_without(plan: Plan, sites: set[str]) -> bool:
+    needed = plan.job.round.min_clients
+    return needed is not None and sum(s.site not in sites for s in plan.clients.values()) >= needed
+
+
 async def from_a_quorum(
     plan: Plan,
     dispatcher: Dispatcher,
@@ -19,16 +24,10 @@ async def from_a_quorum(
     work: Sequence[tuple[str, Coroutine[Any, Any, Value]]],
 ) -> InTime[Value]:
     """It does without late sites if the others have round.min_clients clients."""
-    settings = plan.job.round
-
-    def can_do_without(sites: set[str]) -> bool:
-        clients = Counter(shard.site for shard in plan.clients.values())
-        left = sum(count for site, count in clients.items() if site not in sites)
-        return settings.min_clients is not None and left >= settings.min_clients
-
-    answers = await wait_for_sites(dispatcher, work, settings.deadline, can_do_without)
-    if answers.missing and not can_do_without(set(answers.missing)):
-        why = silent_sites(answers.missing, settings.deadline)
+    deadline = plan.job.round.deadline
+    answers = await wait_for_sites(dispatcher, work, deadline, partial(can_do_without, plan))
+    if answers.missing and not can_do_without(plan, set(answers.missing)):
+        why = silent_sites(answers.missing, deadline)
         raise RunFailed(f"{what} failed: {why}, and the others do not make up round.min_clients")
     return answers
 

@@ -2,18 +2,21 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from typing import Protocol
 
 import structlog
 
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import RunFailed
-from fedq_coordinator.aggregation.checks import CheckedUpdate, UpdateChecker
+from fedq_coordinator.aggregation.aggregates import Aggregate, PlainUpdates
+from fedq_coordinator.aggregation.checks import CheckedUpdate
 from fedq_coordinator.aggregation.left_out import LeftOut
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.rounds.quorum import Quorum
 from fedq_coordinator.state import privacy_cost
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.privacy import PrivacySettings
+from fedq_protos.reports import Result
 from fedq_protos.tasks import Assignment, Task
 
 log = structlog.get_logger()
@@ -22,14 +25,20 @@ log = structlog.get_logger()
 @dataclass(frozen=True)
 class RoundUpdates:
     checked_updates: list[CheckedUpdate]
+    aggregate: Aggregate
     left_out: dict[str, LeftOut]
     privacy: PrivacySettings | None = None
     # Of the run so far, once this round is committed and scored.
     epsilon: float | None = None
 
 
+class Checker(Protocol):
+    def check(self, assignments: list[Assignment], result: Result) -> CheckedUpdate:
+        """Raises LeftOut."""
+
+
 class Rounds(ABC):
-    def __init__(self, run: StoredRun, dispatcher: Dispatcher, checker: UpdateChecker) -> None:
+    def __init__(self, run: StoredRun, dispatcher: Dispatcher, checker: Checker) -> None:
         self._run, self._dispatcher, self._checker = run, dispatcher, checker
 
     @abstractmethod
@@ -73,4 +82,4 @@ class Rounds(ABC):
                 lambda: privacy_cost.epsilon_of(run.plan, privacy_cost.cost_so_far(run, steps))
             )
         in_order = sorted(checked_updates, key=lambda each: each.position)
-        return RoundUpdates(in_order, quorum.left_out, job.privacy, epsilon)
+        return RoundUpdates(in_order, PlainUpdates(in_order), quorum.left_out, job.privacy, epsilon)

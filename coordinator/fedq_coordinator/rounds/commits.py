@@ -19,7 +19,7 @@ from fedq_protos.job import Job
 
 def next_head(run: StoredRun, strategy: Strategy, updates: RoundUpdates, workers: int) -> Head:
     server = ServerRound.after(run, sum(each.examples for each in updates.checked_updates))
-    weights, patch = save_new_weights(run, strategy, updates.checked_updates, server)
+    weights, patch = save_new_weights(run, strategy, updates.aggregate, server)
     group_size = 1
     if not why_not_summed(strategy, run.plan.job):
         clients = sum(len(each.assignments) for each in updates.checked_updates)

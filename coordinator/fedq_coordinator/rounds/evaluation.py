@@ -24,10 +24,10 @@ from fedq_protos.names import POOL
 from fedq_protos.privacy import MAX_LOSS
 from fedq_protos.reports import EvaluateOutcome, Failed
 from fedq_protos.shards import Shard
-from fedq_protos.tasks import Evaluate, Totals
+from fedq_protos.tasks import Evaluate, Task, Totals
 
 
-class _Score(NamedTuple):
+class Score(NamedTuple):
     split: str
     shard: Shard
     # Less than 1 where several clients' models have each scored the whole shard.
@@ -57,7 +57,7 @@ async def score(run: StoredRun, dispatcher: Dispatcher) -> Record:
         (shard.site, _score(run, dispatcher, split, shard, client, share))
         for split, shards in run.plan.held_out.items()
         for shard in shards
-        for client, share in _models(run, shard).items()
+        for client, share in models_to_score(run, shard).items()
     ]
     what = f"the scoring of round {run.head.round}"
     answers, missing = await from_a_quorum(run.plan, dispatcher, what, work)
@@ -66,17 +66,17 @@ async def score(run: StoredRun, dispatcher: Dispatcher) -> Record:
     by_holder: dict[str, dict[str, Record]] = {}
     for split in run.plan.held_out:
         scores = [each for each in answers if each.split == split and each.examples]
-        record |= await in_thread(_figures, run.plan, split, scores)
+        record |= await in_thread(figures_of, run.plan, split, scores)
         record |= await _summed_own_metrics(run, dispatcher, split, scores)
         for (kind, name), its in _by_holder(scores).items():
-            own = await in_thread(_figures, run.plan, split, its)
+            own = await in_thread(figures_of, run.plan, split, its)
             examples = sum({id(each.shard): each.examples for each in its}.values())
             its_record = by_holder.setdefault(kind, {}).setdefault(name, {})
             its_record.update(own, **{f"{split}_examples": examples})
     return record | {kind: dict(holders) for kind, holders in by_holder.items()}
 
 
-def _by_holder(scores: list[_Score]) -> dict[tuple[str, str], list[_Score]]:
+def _by_holder(scores: list[Score]) -> dict[tuple[str, str], list[Score]]:
     """By a key of the history, and the holder's name under it."""
     groups = defaultdict(list)
     for each in scores:
@@ -87,7 +87,7 @@ def _by_holder(scores: list[_Score]) -> dict[tuple[str, str], list[_Score]]:
     return groups
 
 
-def _figures(plan: Plan, split: str, scores: list[_Score]) -> Record:
+def figures_of(plan: Plan, split: str, scores: list[Score]) -> Record:
     if not scores:
         return {}
     figures: Record = {}
@@ -107,7 +107,7 @@ def _figures(plan: Plan, split: str, scores: list[_Score]) -> Record:
     return figures | mean_numbers(split, [(each.weight, each.scored.numbers) for each in scores])
 
 
-def _built_in(name: str, scores: list[_Score]) -> JsonValue:
+def _built_in(name: str, scores: list[Score]) -> JsonValue:
     if _are_of_different_rows(scores):
         return value_of(name, [each.scored.statistics for each in scores])
     values = [value_of(name, [each.scored.statistics]) for each in scores]
@@ -118,12 +118,12 @@ def _built_in(name: str, scores: list[_Score]) -> JsonValue:
     return mean
 
 
-def _are_of_different_rows(scores: list[_Score]) -> bool:
+def _are_of_different_rows(scores: list[Score]) -> bool:
     return all(each.share == 1 for each in scores)
 
 
 async def _summed_own_metrics(
-    run: StoredRun, dispatcher: Dispatcher, split: str, scores: list[_Score]
+    run: StoredRun, dispatcher: Dispatcher, split: str, scores: list[Score]
 ) -> Record:
     """Their `compute` is the user's code, so a worker runs it on the sum of the holders' states."""
     if len(scores) < 2 or not _are_of_different_rows(scores):
@@ -176,7 +176,7 @@ def reported(split: str, metric: str, mean: float, deviations: list[float]) -> R
     return {key: min(max(mean, 0.0), most), f"{key}_uncertainty": 2 * math.hypot(*deviations)}
 
 
-def _models(run: StoredRun, shard: Shard) -> dict[str | None, float]:
+def models_to_score(run: StoredRun, shard: Shard) -> dict[str | None, float]:
     """Whose model to score at a site, and its share. With personal layers each client has one."""
     if not run.plan.blueprint.differs_by_client:
         return {None: 1.0}
@@ -190,6 +190,20 @@ def _models(run: StoredRun, shard: Shard) -> dict[str | None, float]:
     return {client: size / sum(rows.values()) for client, size in rows.items()} or {None: 1.0}
 
 
+def scoring_task(
+    run: StoredRun,
+    dispatcher: Dispatcher,
+    split: str,
+    shard: Shard,
+    client: str | None,
+    totals: dict[str, Totals] | None = None,
+) -> Task:
+    noise = run.plan.privacy.scores if run.plan.privacy else None
+    return tasks.inference_task(
+        run, dispatcher.inbox, Evaluate, shard, client, split, privacy=noise, totals=totals or {}
+    )
+
+
 async def _score(
     run: StoredRun,
     dispatcher: Dispatcher,
@@ -198,16 +212,14 @@ async def _score(
     client: str | None,
     share: float,
     totals: dict[str, Totals] | None = None,
-) -> _Score:
-    noise = run.plan.privacy.scores if run.plan.privacy else None
-    task = tasks.inference_task(
-        run, dispatcher.inbox, Evaluate, shard, client, split, privacy=noise, totals=totals or {}
+) -> Score:
+    result = await dispatcher.perform(
+        task := scoring_task(run, dispatcher, split, shard, client, totals)
     )
-    result = await dispatcher.perform(task)
     if isinstance(outcome := result.outcome, EvaluateOutcome):
         if not run.plan.has_accuracy:  # A worker goes by shapes alone.
             outcome = outcome.model_copy(update={"accuracy": None})
-        return _Score(split, shard, share, outcome)
+        return Score(split, shard, share, outcome)
     await in_thread(dispatcher.spool.discard, result)
     why = outcome if isinstance(outcome, Failed) else Failed(reason="it returned no scores")
     place = "" if shard.site == POOL else f" at site {shard.site}"

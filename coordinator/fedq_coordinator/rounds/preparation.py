@@ -1,5 +1,7 @@
 """What only the holders can add to a plan. It is asked for before round one, and committed."""
 
+from collections.abc import Awaitable, Callable
+
 import numpy as np
 import structlog
 
@@ -12,27 +14,35 @@ from fedq_coordinator.rounds import tasks
 from fedq_coordinator.rounds.attendance import from_a_quorum, from_any_site
 from fedq_coordinator.state.store import StoredRun
 from fedq_protos.reports import CountOutcome, Failed, Result, TrainOutcome
-from fedq_protos.tasks import CountLabels, Initialize
+from fedq_protos.tasks import CountLabels, Initialize, Task
 
 log = structlog.get_logger()
 
+BALANCED_WITHOUT = "the loss is balanced without the labels of absent sites"
 
-async def prepare(run: StoredRun, dispatcher: Dispatcher) -> None:
+
+async def prepare(
+    run: StoredRun, dispatcher: Dispatcher, count_labels: Callable[[], Awaitable[list[int]]]
+) -> None:
     blueprint = run.plan.blueprint
     if blueprint.is_flower and not run.plan.parameters:
         await _fetch_first_weights(run, dispatcher)
     options = blueprint.loss_options
     if run.plan.job.train.loss.is_balanced and not (options.weight or options.pos_weight):
-        await _balance_the_loss(run, dispatcher)
+        await _balance_the_loss(run, await count_labels())
+
+
+def task_for(
+    run: StoredRun, dispatcher: Dispatcher, kind: type[CountLabels | Initialize], client: str
+) -> Task:
+    shard = run.plan.clients[client]
+    return tasks.inference_task(run, dispatcher.inbox, kind, shard, client, "prepare")
 
 
 async def _ask(
     run: StoredRun, dispatcher: Dispatcher, kind: type[CountLabels | Initialize], client: str
 ) -> Result:
-    task = tasks.inference_task(
-        run, dispatcher.inbox, kind, run.plan.clients[client], client, "prepare"
-    )
-    result = await dispatcher.perform(task)
+    result = await dispatcher.perform(task_for(run, dispatcher, kind, client))
     if result.outcome.kind == kind.outcome_kind:
         return result
     await in_thread(dispatcher.spool.discard, result)
@@ -73,7 +83,7 @@ async def _fetch_first_weights(run: StoredRun, dispatcher: Dispatcher) -> None:
     await in_thread(adopt)
 
 
-async def _balance_the_loss(run: StoredRun, dispatcher: Dispatcher) -> None:
+async def count_labels(run: StoredRun, dispatcher: Dispatcher) -> list[int]:
     work = [
         (shard.site, _ask(run, dispatcher, CountLabels, client))
         for client, shard in run.plan.clients.items()
@@ -81,12 +91,16 @@ async def _balance_the_loss(run: StoredRun, dispatcher: Dispatcher) -> None:
     ]
     results, missing = await from_a_quorum(run.plan, dispatcher, "counting the labels", work)
     if missing:
-        log.warning("the loss is balanced without the labels of absent sites", sites=missing)
+        log.warning(BALANCED_WITHOUT, sites=missing)
     outcomes = (each.outcome for each in results)
     by_client = [each.counts for each in outcomes if isinstance(each, CountOutcome)]
     if len(set(map(len, by_client))) > 1:
         raise RunFailed("the clients have counted different numbers of classes")
-    counts, blueprint = np.sum(by_client, 0), run.plan.blueprint
+    return [*map(sum, zip(*by_client, strict=True))]
+
+
+async def _balance_the_loss(run: StoredRun, labels: list[int]) -> None:
+    counts, blueprint = np.array(labels), run.plan.blueprint
     if blueprint.loss == "bce":
         no, yes = counts.reshape(-1, 2).T
         found = {"pos_weight": np.where(no * yes > 0, no / np.maximum(yes, 1), 1.0).tolist()}

@@ -28,6 +28,9 @@ class SynchronousRounds(Rounds):
         return 1 - len(self._quorum.pending) / len(self._quorum.sampled)
 
     async def collect(self) -> RoundUpdates:
+        return await self._conclude(*await self._train())
+
+    async def _train(self) -> tuple[Quorum, list[CheckedUpdate]]:
         run, settings = self._run, self._run.plan.job.round
         tasks.require_calibration(run)
         sampled, self._follows = tasks.sample_clients(run), run.head.round
@@ -67,4 +70,4 @@ class SynchronousRounds(Rounds):
             rank = {client: place for place, client in enumerate(tasks.draw_clients(run))}
             groups.sort(key=lambda group: rank[group[0].client])
         await race(attend_all(groups), decision())
-        return await self._conclude(quorum, checked_updates)
+        return quorum, checked_updates

@@ -14,6 +14,7 @@ from fedq_protos.abilities import abilities_for
 from fedq_protos.canonical import canonical_json
 from fedq_protos.names import POOL
 from fedq_protos.privacy import StepNoise
+from fedq_protos.secure import Masking, Slot
 from fedq_protos.shards import Shard
 from fedq_protos.tasks import (
     Assignment,
@@ -166,4 +167,21 @@ def _task(run: StoredRun, inbox: str, number: int, work: Work, label: str) -> Ta
         is_limited=run.plan.is_limited,
         is_secret=isinstance(work, Train) and job.protects == "client",
         planned=privacy_cost.planned_at(run.plan, site),
+        masking=_masking(run, number, work, label),
     )
+
+
+def _masking(run: StoredRun, number: int, work: Work, label: str) -> Masking | None:
+    plan = run.plan
+    if not plan.secure or isinstance(work, Predict | Initialize):
+        return None
+    purpose = "statistics" if isinstance(work, CountLabels) else label
+    slot = Slot(run=plan.secure.name or run.id, round=number, purpose=purpose)
+    if not isinstance(work, Train):
+        return Masking(slot=slot)
+    clip = (
+        plan.job.privacy.max_grad_norm
+        if plan.job.privacy and plan.job.protects == "client"
+        else None
+    )
+    return Masking(slot=slot, parameters=plan.parameters, clip=clip)

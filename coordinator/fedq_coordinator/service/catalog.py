@@ -25,15 +25,15 @@ DATABASE = "service.sqlite"
 
 _RECEIPT_SECONDS = 7 * 24 * 3600
 _SCHEMA = """
-CREATE TABLE entries (id TEXT PRIMARY KEY, entry TEXT NOT NULL);
-CREATE TABLE receipts (
+CREATE TABLE IF NOT EXISTS entries (id TEXT PRIMARY KEY, entry TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS receipts (
     user TEXT NOT NULL,
     call TEXT NOT NULL,
     answer BLOB NOT NULL,
     written REAL NOT NULL,
     PRIMARY KEY (user, call)
 );
-CREATE INDEX receipts_by_age ON receipts (written);
+CREATE INDEX IF NOT EXISTS receipts_by_age ON receipts (written);
 """
 
 
@@ -173,7 +173,7 @@ class Catalog:
 
         def write() -> None:
             rows = [(entry.info.identifier, _stored(entry)) for entry in put]
-            with self._database.connection as database:
+            with self._database.transaction() as database:
                 self._database.put("entries", rows)
                 database.executemany("DELETE FROM entries WHERE id = ?", [(each,) for each in drop])
                 now = time.time()

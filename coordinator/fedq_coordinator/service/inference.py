@@ -1,21 +1,23 @@
 """Runs that test a model or predict with it. Each has its own copy of one checkpoint."""
 
+import secrets
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from fedq_common.concurrency import in_thread, race
+from fedq_common.concurrency import in_thread
 from fedq_common.data.batches import steps_per_epoch
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.files import replacing
 from fedq_common.privacy.accounting import default_delta, require_opacus
 from fedq_common.tensors import load_tensors, save_tensors
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
-from fedq_coordinator.dispatch.one_off import perform_all
+from fedq_coordinator.dispatch.one_off import perform_all, while_serving
 from fedq_coordinator.dispatch.waiting import require_all
-from fedq_coordinator.rounds import evaluation, tasks
+from fedq_coordinator.rounds import tasks
+from fedq_coordinator.rounds.aggregators import aggregator_of
 from fedq_coordinator.service.scoring import scoring_of
 from fedq_coordinator.state import privacy_cost
 from fedq_coordinator.state.outputs import Outputs, read_history
@@ -24,7 +26,7 @@ from fedq_coordinator.state.store import StoredRun
 from fedq_protos.names import POOL, Blob
 from fedq_protos.reports import PredictOutcome, Result
 from fedq_protos.service import PREDICTIONS, RunInfo, StartInference
-from fedq_protos.shards import Shard
+from fedq_protos.shards import AtSite, Shard
 from fedq_protos.tasks import PREDICTIONS_UPLOAD, Predict
 
 
@@ -59,7 +61,7 @@ def aimed_at(
     if plan.blueprint.differs_by_client and not set(sites) <= set(plan.sites):
         raise InvalidInput("the model's personal layers are kept only where it was trained")
     scoring = scoring_of(plan.blueprint, callers, call)
-    changes = {
+    changes: dict[str, object] = {
         "train": job.train.model_copy(
             update={"batch_size": [call.batch_size], "loss": scoring.loss}
         ),
@@ -69,6 +71,11 @@ def aimed_at(
             update={"stall_timeout": call.stall_timeout, "min_clients": None}
         ),
     }
+    secure = None
+    if callers.secure and call.kind == "test" and isinstance(source := shards[0].source, AtSite):
+        secure = callers.secure.model_copy(update={"name": secrets.token_hex(6)})
+        changes["data"] = job.data.model_copy(update={"dataset": source.dataset})
+    changes["secure_aggregation"] = secure is not None
     blueprint = scoring.blueprint
     plan = plan.model_copy(
         update={
@@ -77,6 +84,7 @@ def aimed_at(
             "has_accuracy": scoring.has_accuracy,
             "held_out": {"test": shards},
             "late": None,
+            "secure": secure,
         }
     )
     return Checkpoint(
@@ -111,10 +119,9 @@ async def carry_out(info: RunInfo, run: StoredRun, dispatcher: Dispatcher, out: 
     if await in_thread(read_history, out):  # Before a crash. A second score would be unpaid for.
         return await dispatcher.leave()
     if info.kind == "test":
-        try:
-            record = await race(evaluation.score(run, dispatcher), dispatcher.serve())
-        finally:
-            await dispatcher.leave()
+        record = await while_serving(
+            dispatcher, aggregator_of(run, dispatcher).score(), run.head.round
+        )
         if info.metric_key not in record:
             raise RunFailed(f"this model, loss and dataset have no {info.metric}")
     else:

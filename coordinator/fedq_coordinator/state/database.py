@@ -4,6 +4,7 @@ SQLite notices damage to its own structure, but not a flipped bit in a value.
 """
 
 import sqlite3
+import threading
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -25,6 +26,12 @@ class Database:
     def __init__(self, path: Path, connection: sqlite3.Connection) -> None:
         self._path, self.connection = path, connection
         self._upserts: dict[str, str] = {}
+        self._writing = threading.Lock()
+
+    @contextmanager
+    def transaction(self) -> Iterator[sqlite3.Connection]:
+        with self._writing, self.connection:
+            yield self.connection
 
     def damaged(self, how: object) -> InvalidInput:
         return InvalidInput(f"{self._path} is damaged: {how}; restore it from a backup")
@@ -69,14 +76,14 @@ class Database:
                     raise self.damaged(f"a row of its table {table} does not match its checksum")
         return version
 
-    def bring_up_to_date(self, version: int, first_schema: str) -> None:
+    def bring_up_to_date(self, version: int, schema: str) -> None:
         for setting in ("journal_mode = WAL", "synchronous = FULL", "wal_autocheckpoint = 100"):
             self._all(f"PRAGMA {setting}")
         self._all("PRAGMA foreign_keys = ON")
         if version == FORMAT_VERSION:
             return
         with self.connection:
-            self.connection.executescript(f"BEGIN; {'' if version else first_schema}")
+            self.connection.executescript(f"BEGIN; {schema}")
             for table in self._tables():
                 rows = self._all(f"SELECT * FROM {table}")
                 self._all(f"ALTER TABLE {table} ADD COLUMN checksum INTEGER")
@@ -93,8 +100,11 @@ def _checksum(row: Row) -> int:
 
 
 @contextmanager
-def open_database(folder: Path, name: str, first_schema: str) -> Iterator[Database]:
-    """Open or create a state folder, and keep every other coordinator out of it."""
+def open_database(folder: Path, name: str, schema: str) -> Iterator[Database]:
+    """Open or create a state folder, and keep every other coordinator out of it.
+
+    The schema is run on an older database too, and leaves out the checksums.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     try:
         held = FileLock(folder / "lock", timeout=0, thread_local=False).acquire()
@@ -106,7 +116,7 @@ def open_database(folder: Path, name: str, first_schema: str) -> Iterator[Databa
             raise InvalidInput(f"{folder / name} is empty or was lost; restore it from a backup")
         database, connection.text_factory = Database(folder / name, connection), bytes.decode
         try:
-            database.bring_up_to_date(database.check(), first_schema)
+            database.bring_up_to_date(database.check(), schema)
         except (sqlite3.DatabaseError, UnicodeDecodeError) as error:
             if isinstance(error, sqlite3.OperationalError) and not _is_about_content(error):
                 raise

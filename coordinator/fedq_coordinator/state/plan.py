@@ -9,11 +9,13 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from fedq_common.data.batches import steps_per_epoch
 from fedq_common.privacy.randomness import new_key
+from fedq_common.secure.charter import charter_for
 from fedq_protos.data import Layout
 from fedq_protos.job import Job
 from fedq_protos.model_spec import ModelSpec
 from fedq_protos.names import POOL, Blob
 from fedq_protos.privacy import Accountant, Charge, PlannedRelease, ScoreNoise
+from fedq_protos.secure import Charter, SiteLimits
 from fedq_protos.shards import Shard
 from fedq_protos.surveys import Profile, Survey
 from fedq_protos.tasks import Patch
@@ -73,6 +75,12 @@ class LateSites(_Stored):
     like: Profile
 
 
+class SecurePlan(_Stored):
+    limits: dict[str, SiteLimits]
+    # What the sites know its sums by, if that is not the run's id. A test has a name of its own.
+    name: str | None = None
+
+
 class Plan(_Stored):
     """A job, with its model and data turned into blobs."""
 
@@ -94,6 +102,24 @@ class Plan(_Stored):
     is_limited: bool = False
     origin: Origin = added(Origin())
     late: LateSites | None = added(None)
+    secure: SecurePlan | None = added(None)
+
+    def charter(self, run: str) -> Charter:
+        assert self.secure
+        sites: dict[str, list[str]] = {site: [] for site in self.secure.limits}
+        for client, shard in self.clients.items():
+            sites.get(shard.site, []).append(client)
+        name, limits = self.secure.name or run, self.secure.limits.values()
+        return charter_for(name, self.job.data.dataset, sites, limits)
+
+    def why_not_summed(self, split: str) -> str | None:
+        holders, needed = (
+            {each.site for each in self.held_out[split]},
+            self.charter("any").min_sites,
+        )
+        if len(holders) >= needed:
+            return None
+        return f"a sum needs {needed} sites, and only {len(holders)} have {split} data"
 
     def batch_size(self, client: str) -> int:
         sizes = self.job.train.batch_size

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from fedq_common.errors import InvalidInput, one_line
 from fedq_common.files import blob_of
@@ -20,24 +21,30 @@ from fedq_protos.reports import Environment
 DATABASE = "fedq.sqlite"
 
 _SCHEMA = """
-CREATE TABLE runs (id TEXT PRIMARY KEY, plan TEXT NOT NULL, head TEXT NOT NULL);
-CREATE TABLE rounds (
+CREATE TABLE IF NOT EXISTS runs (id TEXT PRIMARY KEY, plan TEXT NOT NULL, head TEXT NOT NULL);
+CREATE TABLE IF NOT EXISTS rounds (
     run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
     number INTEGER NOT NULL,
     record TEXT NOT NULL,
     scores TEXT,  -- NULL until the round has been evaluated
     PRIMARY KEY (run, number)
 );
-CREATE TABLE clients (
+CREATE TABLE IF NOT EXISTS clients (
     run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
     id TEXT NOT NULL,
     progress TEXT NOT NULL,
     PRIMARY KEY (run, id)
 );
-CREATE TABLE environments (
+CREATE TABLE IF NOT EXISTS environments (
     run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
     description TEXT NOT NULL,
     PRIMARY KEY (run, description)
+);
+CREATE TABLE IF NOT EXISTS seals (
+    run TEXT NOT NULL REFERENCES runs ON DELETE CASCADE,
+    name TEXT NOT NULL,
+    content TEXT NOT NULL,
+    PRIMARY KEY (run, name)
 );
 """
 
@@ -68,7 +75,7 @@ class Store:
     def create_run(self, run: str, plan: Plan, head: Head) -> "StoredRun":
         """Replaces any run that the folder holds."""
         self.blobs.sync()
-        with self._database.connection as connection:
+        with self._database.transaction() as connection:
             connection.execute("DELETE FROM runs")
             self._database.put("runs", [(run, plan.model_dump_json(), head.model_dump_json())])
         return StoredRun(self, self._database, run)
@@ -95,9 +102,24 @@ class StoredRun:
             Environment.model_validate_json(description).as_recorded()
             for (description,) in self._select("description FROM environments WHERE run = ?")
         }
+        self._seals = dict(self._select("name, content FROM seals WHERE run = ?"))
         self._index_blobs()
 
-    def _select(self, query: str) -> list[tuple[str, ...]]:
+    def seal_of(self, name: str) -> str | None:
+        return self._seals.get(name)
+
+    def seal(self, name: str, content: str) -> None:
+        """What secure aggregation must never decide twice."""
+        with self._database.transaction():
+            self._database.put("seals", [(self.id, name, content)])
+        self._seals[name] = content
+
+    @property
+    def is_untrained(self) -> bool:
+        """Sites may have opened the sum of a round that was never committed."""
+        return not (self.head.round or self.seal_of("train"))
+
+    def _select(self, query: str) -> list[Any]:
         return self._database.connection.execute(f"SELECT {query}", (self.id,)).fetchall()
 
     def blobs_in_use(self) -> set[Blob]:
@@ -126,7 +148,7 @@ class StoredRun:
         head = head or self.head
         plan_json = plan.model_dump_json()
         self.blobs.sync()
-        with self._database.connection:
+        with self._database.transaction():
             self._database.put("runs", [(self.id, plan_json, head.model_dump_json())])
             self._write_clients(clients)
         self.plan, self._plan_json, self.head = plan, plan_json, head
@@ -143,7 +165,7 @@ class StoredRun:
         """The round's one commit point. Its blobs must already be in the folder."""
         database, record = self._database, json.dumps(commit.record)
         self.blobs.sync()
-        with database.connection:
+        with database.transaction():
             database.put("rounds", [(self.id, commit.head.round, record, None)])
             self._write_clients(commit.clients)
             database.put(
@@ -160,7 +182,7 @@ class StoredRun:
     def add_scores(self, scores: Record) -> None:
         """Complete the last committed round."""
         row = self.id, self.head.round, self._last_record, json.dumps(scores)
-        with self._database.connection:
+        with self._database.transaction():
             self._database.put("rounds", [row])
         self.history[-1] = self.history[-1] | scores
         self.evaluated = self.head.round

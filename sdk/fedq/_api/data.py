@@ -114,14 +114,18 @@ class RemoteDataset:
     def labels(self) -> RemoteTensor:
         return self._column(TARGET)
 
-    def describe(self, *, seed: int = 0) -> dict[str, Any]:
+    def describe(self, *, seed: int = 0, secure_aggregation: bool = False) -> dict[str, Any]:
         """Each private site's statistics, and the pooled ones, as `fedq stats --json` has them."""
         if not isinstance(data := self._origin, DataSettings):
             raise InvalidInput(
                 "statistics are for a dataset at private sites, and this is an upload"
             )
-        answers = ask_sites(self._service, data, statistics_question(UNNAMED_RUN, data, seed))
-        return description_of(statistics_in({site: answers[site] for site in data.sites}, data))
+        answers = ask_sites(
+            self._service, data, statistics_question(UNNAMED_RUN, data, seed, secure_aggregation)
+        )
+        return description_of(
+            statistics_in({site: answers[site] for site in data.sites}, data, secure_aggregation)
+        )
 
     def federate(
         self, clients: int, partition: str | Mapping[str, Any] = "iid", *, seed: int = 0

@@ -34,7 +34,7 @@ def job_for(
     strategy: Strategy | str | Table | None,
     seed: int,
     model: Table,
-    tables: Mapping[str, Table | None],
+    tables: Mapping[str, Table | bool | None],
 ) -> Job:
     """Its `rounds` is for each fit to decide."""
     given = {name: as_written(table) for name, table in tables.items() if table is not None}

@@ -76,6 +76,7 @@ class RemoteLearner:
         early_stopping: Table | None = None,
         privacy: Table | None = None,
         evaluate: Table | None = None,
+        secure_aggregation: bool = False,
         freeze: Sequence[str] | str = (),
         form: Literal["recipe", "graph", "code"] | None = None,
         output: str | int | None = None,
@@ -112,6 +113,7 @@ class RemoteLearner:
                 "checkpoints": checkpoints,
                 "early_stopping": early_stopping,
                 "evaluate": evaluate,
+                "secure_aggregation": secure_aggregation,
             },
         )
         with scratch_folder(SCRATCH) as scratch:

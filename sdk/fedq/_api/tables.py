@@ -51,7 +51,7 @@ def print_runs(runs: list[RunInfo]) -> None:
         (r.identifier, r.name, r.kind, r.owner, r.state, _rounds(r), _local(r.created))
         for r in runs
     )
-    _print(["RUN", "NAME", "KIND", "OWNER", "STATE", "ROUND", "STARTED"], rows)
+    print_table(["RUN", "NAME", "KIND", "OWNER", "STATE", "ROUND", "STARTED"], rows)
 
 
 def print_status(status: RunStatus) -> None:
@@ -68,7 +68,7 @@ def print_status(status: RunStatus) -> None:
         "ended": _local(info.ended) if info.ended else None,
         "error": info.error,
     }
-    _print([], ((key, value) for key, value in rows.items() if value))
+    print_table([], ((key, value) for key, value in rows.items() if value))
 
 
 def print_round(record: Record) -> None:
@@ -86,7 +86,7 @@ def print_workers(sites: list[SiteInfo]) -> None:
             rows.append((site.name, f"{silent} more", "not answering"))
         elif not site.workers:
             rows.append((site.name, "none"))
-    _print(["SITE", "WORKER", "STATE", "DEVICE", "FEDQ", "TORCH", "TIER"], rows)
+    print_table(["SITE", "WORKER", "STATE", "DEVICE", "FEDQ", "TORCH", "TIER"], rows)
 
 
 def _rounds(info: RunInfo) -> str:
@@ -97,7 +97,7 @@ def _local(moment: float) -> str:
     return f"{datetime.fromtimestamp(moment):%Y-%m-%d %H:%M}"
 
 
-def _print(headers: list[str], rows: Iterable[Iterable[str]]) -> None:
+def print_table(headers: list[str], rows: Iterable[Iterable[str]]) -> None:
     table = Table(box=None, show_header=bool(headers), pad_edge=False)
     for header in headers or ["", ""]:
         table.add_column(header, overflow="fold", no_wrap=header in ("RUN", "WORKER"))

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from fedq import __version__
-from fedq._cli import monitoring, operate, run, service, tables, worker
+from fedq._cli import audit, monitoring, operate, run, service, tables, worker
 from fedq._cli.settings import CommandsWithSettings
 
 app = typer.Typer(
@@ -16,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for group in (run, tables, worker, service, operate, monitoring):
+for group in (run, tables, worker, service, operate, audit, monitoring):
     app.add_typer(group.commands)
 
 

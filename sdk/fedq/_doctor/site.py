@@ -15,6 +15,7 @@ from fedq_common.errors import InvalidInput, users_code, with_notes
 from fedq_common.files import scratch_folder
 from fedq_common.object_store import has_conditional_writes
 from fedq_common.privacy.accounting import require_opacus
+from fedq_common.signing import SigningKey
 from fedq_protos.site import Site, SiteDataset
 from fedq_worker.site.ledgers import ledger_of
 from fedq_worker.site.store import connect
@@ -26,12 +27,12 @@ def examine_site(site: Site, file: Path) -> Iterator[Finding]:
         yield warning("dataset", "the site has none", f"add a table [datasets.NAME] to {file}")
     for name, dataset in site.datasets.items():
         yield _read(name, dataset, file)
+    if site.key:
+        yield _key(Path(site.key), file)
     try:
         with without_creating(site.state) as place:
             store = connect(StoreAddress.of(site).model_copy(update={"place": place}))
-            yield _try_store(
-                store, has_limits=any(each.privacy_limit for each in site.datasets.values())
-            )
+            yield _try_store(store, has_limits=site.needs_conditional_writes)
             for name, dataset in site.datasets.items():
                 if dataset.privacy_limit:
                     yield _balance(store, name, dataset)
@@ -55,6 +56,13 @@ def _read(name: str, dataset: SiteDataset, file: Path) -> Finding:
         return problem("dataset", f"{name}: {with_notes(error)}", fix)
     sizes = (f"{sum(each.rows for each in its)} {split}" for split, its in splits.by_name.items())
     return ok("dataset", f"{name}: {', '.join(sizes)} examples")
+
+
+def _key(key: Path, file: Path) -> Finding:
+    try:
+        return ok("key", SigningKey(key).public)
+    except InvalidInput as error:
+        return problem("key", str(error), f"run `fedq key {file}`, or correct `key` there")
 
 
 def _try_store(store: ObjectStore, *, has_limits: bool) -> Finding:

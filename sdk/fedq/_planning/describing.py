@@ -11,18 +11,24 @@ from fedq_protos.statistics import Statistics
 from fedq_protos.surveys import Survey, SurveyOutcome
 
 
-def statistics_question(run: str, data: DataSettings, seed: int) -> Survey:
-    job = Job(rounds=1, seed=seed, model=ModelSettings(file="none"), data=data)
+def statistics_question(run: str, data: DataSettings, seed: int, is_secure: bool) -> Survey:
+    job = Job(
+        rounds=1,
+        seed=seed,
+        model=ModelSettings(file="none"),
+        data=data,
+        secure_aggregation=is_secure,
+    )
     question = survey.question(run, job, data.dataset, [])
     return question.model_copy(update={"describes": True, "needs": [*question.needs, "statistics"]})
 
 
 def statistics_in(
-    answers: Mapping[str, SurveyOutcome], data: DataSettings
+    answers: Mapping[str, SurveyOutcome], data: DataSettings, is_secure: bool
 ) -> dict[str, Statistics]:
     profiles = profiles_in(answers)
     layouts = {f"site {site}": its.layout for site, its in profiles.items() if its.columns}
     require_dropped(agree(layouts, data.reading), data.reading)
     if found := {site: its.statistics for site, its in profiles.items() if its.statistics}:
-        return found
+        return {"all sites": next(iter(found.values()))} if is_secure else found
     raise InvalidInput("no statistics came from the sites, so the service's fedq is too old")

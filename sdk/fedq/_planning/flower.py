@@ -13,8 +13,9 @@ from fedq_common.updates.pairwise_sum import is_averaged
 from fedq_coordinator.admission import survey
 from fedq_coordinator.admission.joining import require_start_without
 from fedq_coordinator.admission.rules import Facts, problems_of, refuse
+from fedq_coordinator.admission.secure import secure_plan, site_problems
 from fedq_coordinator.state.blobs import BlobFolder
-from fedq_coordinator.state.plan import Head, Plan
+from fedq_coordinator.state.plan import Head, Plan, SecurePlan
 from fedq_protos.forms import RecipeForm
 from fedq_protos.job import Job
 from fedq_protos.model_spec import InputSpec, ModelSpec, OwnCode
@@ -35,12 +36,14 @@ class FlowerPlanner:
         if absent := set(self._job.data.sites) - answers.keys():
             require_start_without(self._job, absent, len(answers))
         refuse(policy_problems(self._job, {site: its.terms for site, its in answers.items()}))
-        return FlowerPlan(self._job)
+        refuse(site_problems(answers, is_secure=self._job.secure_aggregation))
+        return FlowerPlan(self._job, secure_plan(self._job, answers))
 
 
 @dataclass
 class FlowerPlan:
     job: Job
+    secure: SecurePlan | None
 
     def save(
         self, blobs: BlobFolder, sources: dict[str, str], folder: Path | None = None
@@ -71,6 +74,7 @@ class FlowerPlan:
             blueprint=blueprint,
             parameters=[name for name, each in weights.items() if is_averaged(each.dtype)],
             aliases={},
+            secure=self.secure,
             clients=clients,
             held_out={"test": list(clients.values())},
         )

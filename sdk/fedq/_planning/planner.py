@@ -49,6 +49,7 @@ from fedq_common.models import parts_of
 from fedq_coordinator.admission import survey
 from fedq_coordinator.admission.joining import require_start_without
 from fedq_coordinator.admission.rules import Facts, Problems, limited_sites, problems_of, refuse
+from fedq_coordinator.admission.secure import secure_plan, site_problems
 from fedq_coordinator.dispatch.waiting import require_all, silent_sites
 from fedq_coordinator.state.plan import LateSites
 from fedq_protos.forms import PolicyReport, RecipeForm
@@ -113,6 +114,7 @@ class Planner:
     def plan(self, answers: Mapping[str, SurveyOutcome], *, is_final: bool) -> PreparedPlan:
         """`is_final` is False for a learner, each of whose fits may yet ask for privacy."""
         late = self._late_sites(answers, is_final)
+        refuse(site_problems(answers, is_secure=self._job.secure_aggregation))
         if is_final and not self._job.privacy:  # Or else admission asks again, with the costs.
             limited = limited_sites(self._job.data.dataset or "", answers, trains=True)
             refuse(problems_of(Facts(self._job, limited=limited)))
@@ -138,7 +140,9 @@ class Planner:
         packed = self._packed(on_original.signature, policies, rehearse)
         if is_final:
             findings.warn()
-        return PreparedPlan(job, packed, rehearsal, findings, self._tokenizer, late)
+        return PreparedPlan(
+            job, packed, rehearsal, findings, self._tokenizer, late, secure_plan(job, answers)
+        )
 
     def _examine(self, data: DataSummary) -> Rehearsal:
         job = self._job = for_clients(self._job, len(data.clients))

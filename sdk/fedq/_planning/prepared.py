@@ -15,7 +15,7 @@ from fedq_common.data.table import Table
 from fedq_common.data.tokenizers import Tokenizer
 from fedq_common.models import parts_of
 from fedq_coordinator.state.blobs import BlobFolder
-from fedq_coordinator.state.plan import Head, LateSites, Origin, Plan
+from fedq_coordinator.state.plan import Head, LateSites, Origin, Plan, SecurePlan
 from fedq_protos.job import Job
 from fedq_protos.shards import FromFactory, Shard, Uploaded
 
@@ -30,6 +30,7 @@ class PreparedPlan:
     findings: Findings
     tokenizer: Tokenizer | None
     late: LateSites | None = None
+    secure: SecurePlan | None = None
 
     def save(
         self, blobs: BlobFolder, sources: dict[str, str], folder: Path | None = None
@@ -64,6 +65,7 @@ class PreparedPlan:
             parameters=[name for name in parts.parameters if name in shared],
             aliases=parts.aliases,
             late=self.late,
+            secure=self.secure,
             has_accuracy=signature.has_accuracy,
             clients={id: self._shard(each, "train", blobs) for id, each in summary.clients.items()},
             held_out={

@@ -39,6 +39,8 @@ async def run_baselines(
     """Each model is a run in a folder of its own, so the same command again resumes them all."""
     if job.privacy:
         raise InvalidInput("each baseline would spend privacy again; remove [privacy]")
+    if job.secure_aggregation:
+        raise InvalidInput("a baseline is one site's own model, which secure_aggregation hides")
     folders = {FEDERATED: out / "federated"}
 
     def set_up(run: StoredRun) -> None:

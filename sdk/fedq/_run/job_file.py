@@ -21,6 +21,7 @@ class JobData(Settings):
     data: DataSettings
     privacy: dict[str, Any] | None = None
     round: RoundSettings = RoundSettings()
+    secure_aggregation: bool = False
 
     @model_validator(mode="after")
     def _names_its_data(self) -> Self:

@@ -71,10 +71,11 @@ class RunFolder:
         if not (differences := list(changes(run.plan, self._job, self._sources))):
             run.verify()
             return run
-        if run.head.round == 0:  # Nothing was trained, so nothing is lost by starting afresh.
+        if run.is_untrained:  # Nothing was trained, so nothing is lost by starting afresh.
             return None
+        held = f"{run.head.round} rounds" if run.head.round else "a sealed round"
         raise InvalidInput(
-            f"{self._out} holds {run.head.round} rounds of a different job:\n  "
+            f"{self._out} holds {held} of a different job:\n  "
             + "\n  ".join(differences)
             + "\nOnly `rounds` may be raised, and round.deadline, min_clients and stall_timeout "
             "changed. Undo the change or choose another --out; "

@@ -35,6 +35,8 @@ async def show_statistics(
     sys.path[:0] = [str(folder), str(Path.cwd())]
     if job.data.sites:
         holders = await _from_sites(job, folder, settings)
+    elif job.secure_aggregation:
+        raise InvalidInput("secure_aggregation is for private sites, but this job's data is here")
     elif settings.broker or settings.site_files:
         raise InvalidInput("--broker and --site are for private sites, but this job's data is here")
     else:
@@ -69,7 +71,9 @@ async def _from_sites(
     if job.privacy:
         raise InvalidInput("sites' statistics have no noise, so [privacy] would not cover them")
     sites, run, holders = job.data.sites, new_run_id(), dict[str, Statistics]()
-    questions = dict.fromkeys(sites, statistics_question(run, job.data, job.seed))
+    questions = dict.fromkeys(
+        sites, statistics_question(run, job.data, job.seed, job.secure_aggregation)
+    )
     await settings.check(sites, resuming=False)
     async with assemble(settings, sites, run, folder) as cluster:
         with scratch_folder("fedq-survey-") as scratch:
@@ -80,7 +84,11 @@ async def _from_sites(
             async def ask() -> None:
                 answers = await survey.ask_sites(dispatcher, questions, job.round.deadline)
                 require_all(sites, answers, job.round.deadline)
-                holders.update(statistics_in({site: answers[site] for site in sites}, job.data))
+                holders.update(
+                    statistics_in(
+                        {site: answers[site] for site in sites}, job.data, job.secure_aggregation
+                    )
+                )
 
             await cluster.support(ask)
     return holders

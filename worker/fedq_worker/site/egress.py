@@ -8,6 +8,7 @@ from fedq_protos.reports import (
     Failed,
     Outcome,
     PredictOutcome,
+    ReceiptOutcome,
     TrainOutcome,
     uploads_in,
 )
@@ -34,7 +35,10 @@ async def keep_at_site(store: SiteStore, task: Task, outcome: Outcome, outbox: P
         return outcome
     outcome, work = await _without_stored(store, task, outcome, outbox), task.work
     uploads = {each.id for each in uploads_in(outcome)}
-    if outcome.kind != work.outcome_kind or not uploads <= work.may_leave_site:
+    kind, allowed = (
+        ("receipt", frozenset[str]()) if task.masking else (work.outcome_kind, work.may_leave_site)
+    )
+    if outcome.kind != kind or not uploads <= allowed:
         return Failed(reason=f"a task of the kind {task.kind} made what may not leave the site")
     return outcome
 
@@ -51,7 +55,7 @@ async def _without_stored(store: SiteStore, task: Task, outcome: Outcome, outbox
         await store.save_state(task.run, given.client, steps, blob, outbox / done.state.id)
         return done.model_copy(update={"state": None, "kept": blob})
 
-    if isinstance(outcome, TrainOutcome) and isinstance(task.work, Train):
+    if isinstance(outcome, TrainOutcome | ReceiptOutcome) and isinstance(task.work, Train):
         pairs = zip(task.work.clients, outcome.clients, strict=True)
         return outcome.model_copy(update={"clients": [await keep_state(*pair) for pair in pairs]})
     if isinstance(outcome, PredictOutcome) and outcome.outputs and outcome.kept_as:

@@ -2,10 +2,11 @@
 
 from fedq_common.forms import policy
 from fedq_protos.names import Code
+from fedq_protos.secure import ABILITY
 from fedq_protos.settings import unknown
 from fedq_protos.shards import AtSite, FlowerData, FromFactory, Shard
 from fedq_protos.site import Site
-from fedq_protos.tasks import Task, Train
+from fedq_protos.tasks import Initialize, Predict, Task, Train
 
 
 def refusal(task: Task, site: Site, *, trusted: bool) -> str | None:
@@ -13,6 +14,7 @@ def refusal(task: Task, site: Site, *, trusted: bool) -> str | None:
     reasons = [_about_data(shard, site) for shard in task.work.shards()]
     if task.site != site.name:
         reasons.append(f"the task is for site {task.site}")
+    reasons.append(_about_masks(task, site))
     strategy = task.work.strategy.name if isinstance(task.work, Train) else ""
     if ":" in strategy and strategy != getattr(task.blueprint.strategy, "name", None):
         reasons.append(f"the task gives no version of its strategy {strategy:.200}")
@@ -20,6 +22,17 @@ def refusal(task: Task, site: Site, *, trusted: bool) -> str | None:
         reasons.append(policy.refusal(task.blueprint.form, site.policy))
         reasons += [policy.unlisted(code.name, site.policy.allow) for code in _imports(task)]
     return next((f"site {site.name} refuses the job: {why}" for why in reasons if why), None)
+
+
+def _about_masks(task: Task, site: Site) -> str | None:
+    if task.masking or isinstance(
+        task.work, Predict | Initialize
+    ):  # They tell nothing of a record.
+        return None
+    is_required = site.secure_aggregation and site.secure_aggregation.required
+    if is_required or ABILITY in task.needs:
+        return "its results may only be summed under masks; set secure_aggregation = true"
+    return None
 
 
 def _imports(task: Task) -> list[Code]:

@@ -1,6 +1,6 @@
 """What a private site keeps for itself, in a folder or object store that its workers share."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -9,18 +9,20 @@ import obstore
 from obstore.exceptions import BaseError
 from obstore.store import LocalStore, MemoryStore, ObjectStore
 
+from fedq_common.audit import AuditLog, Event
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput
 from fedq_common.files import blob_of
 from fedq_common.object_store import get_file, has_conditional_writes, open_url, put_file, size_of
+from fedq_common.signing import SigningKey
 from fedq_protos.names import Blob
 from fedq_protos.site import Site
 from fedq_worker.trainer_protocol import StoreAddress
 
 STORE_FAILED = "its state store failed; the worker's log says how"
 NO_CONDITIONAL_WRITES = (
-    "the site's state store lets one write replace another, so a privacy_limit could be overspent; "
-    "use a store that honours If-None-Match, or a folder"
+    "the site's state store lets one write replace another, so neither a privacy_limit nor a key "
+    "is safe with it; use a store that honours If-None-Match, or a folder"
 )
 # For three parts of an upload at 0.25 Mbit/s. This store has no fallback.
 _REQUEST_SECONDS = 600
@@ -63,6 +65,13 @@ class SiteStore:
         except (BaseError, OSError, ValueError) as error:
             cause = str(error).partition("\n")[0]
             raise InvalidInput(f"cannot use the site's state store: {cause}") from error
+        self._audit_log = AuditLog(self._store, SigningKey(Path(site.key))) if site.key else None
+
+    async def audit(self, event: Callable[[], Event]) -> None:
+        """Does nothing at a site without a key."""
+        if self._audit_log:
+            with _reaching():
+                await in_thread(self._audit_log.append, event())
 
     async def require_fit_for_a_ledger(self) -> None:
         """If the store is away, the trainer finds out before it charges anything."""

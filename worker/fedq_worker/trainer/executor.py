@@ -3,9 +3,11 @@
 import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 
+from fedq_common.audit import LedgerState
 from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import load_tensors, save_tensors
@@ -14,6 +16,8 @@ from fedq_protos.abilities import JOB_ABILITIES
 from fedq_protos.reports import (
     Outcome,
 )
+from fedq_protos.secure_steps import SecureStep
+from fedq_protos.shards import AtSite
 from fedq_protos.surveys import Survey
 from fedq_protos.tasks import Patch, Predict, Task
 from fedq_worker.trainer import flower, survey
@@ -22,7 +26,8 @@ from fedq_worker.trainer.privacy.enforcer import PrivacyEnforcer
 from fedq_worker.trainer.privacy.limits import code_objection
 from fedq_worker.trainer.privacy.redaction import keeping_errors_here
 from fedq_worker.trainer.pytorch.backend import TorchBackend
-from fedq_worker.trainer_protocol import Setup, Tier
+from fedq_worker.trainer.secure import SecureAggregation
+from fedq_worker.trainer_protocol import AnyRequest, Setup, Tier
 
 HANDLERS: dict[str, Callable[[TorchBackend, Task], Outcome]] = {
     "train": TorchBackend.train,
@@ -44,16 +49,31 @@ class Executor:
         self._pulse = pulse
         self._budget = SiteBudget(setup, self.backend.cache.datasets, pulse, self.backend.forget)
         self._enforcer = PrivacyEnforcer(setup, self._budget, self.backend)
+        self._secure = SecureAggregation(setup, self._budget)
 
     def rebuild(self, patch: Patch) -> None:
         base, change = (load_tensors(self._setup.path(b)) for b in (patch.base, patch.blob))
         save_tensors(apply_patch(base, change), self._setup.incoming)
 
-    def perform(self, task: Task | Survey, tier: Tier = "eager") -> Outcome:
-        cache = self.backend.cache
-        cache.tier = tier
+    def perform(self, task: AnyRequest, tier: Tier = "eager") -> Outcome:
+        self.backend.cache.tier = tier
         if lacking := set(task.needs) - ABILITIES:
             raise Unavailable(f"this worker's fedq is too old for: {', '.join(sorted(lacking))}")
+        if isinstance(task, SecureStep):
+            return self._secure.step(task)
+        if task.masking:
+            return self._secure.receipt_for(task, partial(self._plain_outcome, task))
+        return self._plain_outcome(task)
+
+    def ledger_of(self, task: AnyRequest) -> LedgerState | None:
+        """After a task that was charged, for a site's audit log."""
+        if not (self._setup.key and isinstance(task, Task) and task.uses_dp):
+            return None
+        source = task.work.shards()[0].source
+        return self._budget.state_of(source.dataset) if isinstance(source, AtSite) else None
+
+    def _plain_outcome(self, task: Task | Survey) -> Outcome:
+        cache = self.backend.cache
         if isinstance(task, Survey):
             return survey.answer(task, self._setup, cache.datasets, self._budget)
         if task.uses_dp and (reason := task.blueprint.arithmetic.privacy_objection()):

@@ -150,12 +150,18 @@ def _take_orders(connection: _Connection, setup: Setup, device: torch.device) ->
     while isinstance(order := connection.received.get(), Order | Rebuild):
         task = order.task if isinstance(order, Order) else None
         on_cpu = isinstance(task, Task) and needs_cpu(task, setup.datasets)
-        outcome = _perform(executor_on(devices.CPU if on_cpu else device), order)
+        outcome = _perform(executor := executor_on(devices.CPU if on_cpu else device), order)
         if isinstance(outcome, Failed):
             # Only now, with the traceback gone, can a failed step's memory be freed.
             devices.require_alive(device)
             devices.free_garbage(device)
-        connection.send(Done(outcome=outcome, memory=devices.gpu_memory(device)))
+        connection.send(
+            Done(
+                outcome=outcome,
+                memory=devices.gpu_memory(device),
+                ledger=executor.ledger_of(task) if task else None,
+            )
+        )
 
 
 def _perform(executor: Executor, order: Order | Rebuild) -> Outcome | None:

@@ -16,6 +16,7 @@ from fedq_common.forms import loading, policy
 from fedq_common.privacy.objections import MASKS_MUST_SAY
 from fedq_common.tensors import dtype_name
 from fedq_protos.forms import PolicyReport
+from fedq_protos.secure import SiteLimits
 from fedq_protos.site import SiteDataset
 from fedq_protos.sources import HELD_OUT, ByColumn
 from fedq_protos.statistics import ColumnStatistics, Statistics
@@ -35,7 +36,14 @@ def answer(
     unavailable = {
         form.factory.name: why for form in allowed if (why := loading.why_unavailable(form))
     }
-    terms = PolicyReport(**setup.policy.model_dump(), unavailable=unavailable)
+    secure = setup.secure_aggregation
+    limits_told = secure and SiteLimits(**secure.model_dump() | {"peers": sorted(secure.peers)})
+    terms = PolicyReport(
+        **setup.policy.model_dump(), unavailable=unavailable, secure_aggregation=limits_told
+    )
+    keeps_sums = not survey.masking and (survey.is_secure or bool(secure and secure.required))
+    if keeps_sums and survey.describes and not survey.is_secure:
+        raise Refused("its statistics may only be summed; set secure_aggregation = true")
     outcome = partial(SurveyOutcome, terms=terms, datasets=sorted(setup.datasets))
     if not (name := survey.dataset):
         return outcome(profile=None)
@@ -47,7 +55,11 @@ def answer(
     dataset = setup.datasets.get(name)
     if not dataset or not (dataset.privacy_limit or survey.is_private):
         splits = opened()
-        found = {} if survey.layout else _measured(splits, survey, dataset, setup.policy.min_count)
+        found = (
+            {}
+            if survey.layout or keeps_sums
+            else _measured(splits, survey, dataset, setup.policy.min_count)
+        )
         return outcome(profile=_with_numbering(splits).model_copy(update=found))
     if survey.describes:
         raise Refused("its statistics would have no noise, so under privacy they stay at the site")

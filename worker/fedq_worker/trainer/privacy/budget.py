@@ -10,6 +10,7 @@ from cachetools import LRUCache
 from obstore.exceptions import BaseError
 from obstore.store import ObjectStore
 
+from fedq_common.audit import LedgerState
 from fedq_common.code import Unavailable
 from fedq_common.data.splits import DatasetSplits
 from fedq_common.errors import OverBudget
@@ -118,6 +119,21 @@ class SiteBudget:
     def balance(self, name: str, splits: DatasetSplits) -> Balance:
         # Whoever knows a run's id could spend its reservation.
         return self._ledger(name, splits).balance().model_copy(update={"open_runs": []})
+
+    def state_of(self, name: str) -> LedgerState | None:
+        """None if it cannot be read."""
+        dataset = self._setup.datasets.get(name)
+        with suppress(DamagedLedger, BaseError, OSError):
+            if dataset:
+                ledger = self._ledgers.get(name) or ledger_of(self.store, name, dataset, None)
+                balance = ledger.balance()
+                return LedgerState(
+                    name=dataset.privacy_ledger or name,
+                    length=ledger.count_entries(),
+                    epsilon=balance.spent,
+                    delta=balance.delta,
+                )
+        return None
 
     def _ledger(self, name: str, splits: DatasetSplits) -> Ledger:
         if name not in self._ledgers:
