@@ -57,7 +57,7 @@ async def url(shared_broker):
     """A real RabbitMQ with default settings, and no task left by an earlier test."""
     async with await aio_pika.connect(shared_broker.url) as connection:
         channel = await connection.channel()
-        for site in ("pool", "north", "south"):
+        for site in ("pool", "north", "south", "east"):
             await channel.queue_delete(f"tasks.{site}")
     return shared_broker.url
 

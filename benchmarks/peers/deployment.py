@@ -30,6 +30,7 @@ class Deployment:
             "TRIAL_MODEL": trial.model,
             "TRIAL_CLIENTS": str(trial.clients),
             "TRIAL_ROUNDS": str(trial.rounds),
+            "TRIAL_STEP": str(trial.step),
         }
 
     def activate(self, virtual_environment: Path, **variables: str) -> None:

@@ -10,6 +10,7 @@ import psutil
 from numpy.typing import ArrayLike
 from safetensors.numpy import load_file
 
+from fedq_common.signing import SigningKey, create_key
 from peers.deployment import Deployment
 from peers.driver import Driver
 from peers.environments import install_rabbitmq
@@ -26,7 +27,7 @@ class Fedq(Driver):
 
     def launch(self, deployment: Deployment) -> None:
         trial, folder = deployment.trial, deployment.folder
-        _write_job(trial, folder)
+        _write_job(trial, folder, f'train = "train.npz", clients = {trial.clients}')
         options = ["--out=out", "--broker=local", f"--workers={trial.workers}", "--device=cpu"]
         if self._shared_folder:
             options.append(f"--blob-store={folder / 'store'}")
@@ -45,20 +46,55 @@ class Fedq(Driver):
         return {"server": family[:1], "broker": [*filter(_is_erlang, family)]}
 
 
+class FedqAtSites(Fedq):
+    """Each client is a private site with one worker."""
+
+    def __init__(self, *, is_masked: bool) -> None:
+        self._is_masked = is_masked
+        self.title = "fedq (secure aggregation)" if is_masked else "fedq (plain)"
+
+    def launch(self, deployment: Deployment) -> None:
+        trial, folder = deployment.trial, deployment.folder
+        names = [f"site-{number}" for number in range(trial.clients)]
+        _write_job(trial, folder, f'sites = {names}, dataset = "zeros"')
+        if self._is_masked:
+            with (folder / "job.toml").open("a") as job:
+                job.write("secure_aggregation = true\n")
+        for name in names:
+            create_key(folder / f"{name}.key")
+        keys = {name: SigningKey(folder / f"{name}.key").public for name in names}
+        peers = ", ".join(f'{name} = "{key}"' for name, key in keys.items())
+        for name in names:
+            secure = (
+                f'key = "{name}.key"\n[secure_aggregation]\nmin_sites = 3\npeers = {{ {peers} }}'
+            )
+            (folder / f"{name}.toml").write_text(
+                f'name = "{name}"\nstate = "{name}"\ndatasets.zeros.train = "train.npz"\n'
+                f'policy.allow = ["workload:build"]\n{secure * self._is_masked}\n'
+            )
+        options = (
+            "--out=out",
+            "--broker=local",
+            "--device=cpu",
+            *(f"--site={k}.toml" for k in names),
+        )
+        deployment.start("server", sys.executable, "-m", "fedq", "run", "job.toml", *options)
+
+
 def _is_erlang(process: psutil.Process) -> bool:
     with suppress(psutil.Error):
         return process.name().startswith("beam")
     return False
 
 
-def _write_job(trial: Trial, folder: Path) -> None:
+def _write_job(trial: Trial, folder: Path, data: str) -> None:
     shape = (784,) if trial.model == "tiny" else (3, 32, 32)
     x, y = np.zeros((trial.clients, *shape), "f4"), np.zeros(trial.clients, "i8")
     np.savez(folder / "train.npz", x=x, y=y)
     (folder / "job.toml").write_text(
         f"rounds = {trial.rounds}\n"
         f'model = {{ factory = "workload:build", args.name = "{trial.model}", form = "recipe" }}\n'
-        f'data = {{ train = "train.npz", clients = {trial.clients} }}\n'
+        f"data = {{ {data} }}\n"
         'strategy = "add_one"\n'
         "round.clients_per_task = 1\n"
     )

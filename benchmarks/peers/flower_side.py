@@ -44,11 +44,12 @@ class _Flower(Driver):
 
 class FlowerSuperLink(_Flower):
     title = "Flower (SuperLink)"
+    app = "flower_app.py"
 
     def launch(self, deployment: Deployment) -> None:
         app = deployment.folder / "app"
         app.mkdir()
-        shutil.copy(APPS / "flower_app.py", app)
+        shutil.copy(APPS / self.app, app / "flower_app.py")
         (app / "pyproject.toml").write_text(_PROJECT)
         (deployment.folder / "config.toml").write_text(_CONNECTION)
 
@@ -64,6 +65,11 @@ class FlowerSuperLink(_Flower):
             ports = f"--superlink=127.0.0.1:{_CONTROL_PORT}", f"--port={_FIRST_NODE_PORT + client}"
             start(f"client-{client}", "flower-supernode", "--insecure", *ports)
         deployment.start("submit", "flwr", "run", app, "--stream", FLWR_HOME=str(deployment.folder))
+
+
+class FlowerSecAggPlus(FlowerSuperLink):
+    title = "Flower (SecAgg+)"
+    app = "flower_secagg.py"
 
 
 class FlowerFastPath(_Flower):

@@ -17,7 +17,7 @@ import psutil
 
 from peers.deployment import Deployment
 from peers.driver import Driver
-from peers.systems import SYSTEMS
+from peers.systems import DRIVERS
 from peers.trial import Measurement, Memory, Trial, TrialFailed, history_file
 
 _SEARCH_SECONDS = 0.5  # Finding processes costs far more than reading their memory.
@@ -86,7 +86,7 @@ def _cpu_seconds(processes: list[psutil.Process]) -> float:
 
 
 def observe(trial: Trial, folder: Path) -> Measurement:
-    driver, deployment = SYSTEMS[trial.system], Deployment(trial, folder)
+    driver, deployment = DRIVERS[trial.system], Deployment(trial, folder)
     memory, history = MemoryLog(driver, deployment), history_file(folder)
     deployment.on_tick = memory.sample
 

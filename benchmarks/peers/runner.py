@@ -1,5 +1,6 @@
 """Running a trial in isolation, and checking that the system did the work."""
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -12,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from peers.apps import workload
 from peers.isolation import isolated
-from peers.systems import SYSTEMS
+from peers.systems import DRIVERS
 from peers.trial import Measurement, Trial, TrialFailed, history_file
 
 
@@ -27,12 +28,16 @@ class Start:
         self._parameters = [key for key, _ in model.named_parameters()]
         np.savez(self.file, **weights)
 
-    def check(self, final: Mapping[str, ArrayLike], rounds: int) -> None:
+    def check(self, final: Mapping[str, ArrayLike], added: float) -> float:
+        """Returns the largest error."""
+        errors = []
         with np.load(self.file) as first:
             for key in self._parameters:
-                expected, found = first[key] + rounds, np.asarray(final.get(key, []))
+                expected, found = first[key].astype("f8") + added, np.asarray(final.get(key, []))
                 if found.shape != expected.shape or not np.allclose(found, expected, atol=1e-4):
-                    raise TrialFailed(f"the final {key} is not the first plus {rounds}")
+                    raise TrialFailed(f"the final {key} is not the first plus {added:g}")
+                errors.append(np.abs(found - expected).max())
+        return float(max(errors))
 
 
 def run(trial: Trial, start: Start, scratch: Path, logs: Path) -> Measurement:
@@ -51,5 +56,8 @@ def run(trial: Trial, start: Start, scratch: Path, logs: Path) -> Measurement:
         )
         if observer.returncode:
             raise TrialFailed(observer.stderr.strip())
-        start.check(SYSTEMS[trial.system].final_weights(folder), trial.rounds)
-    return Measurement.model_validate_json(observer.stdout)
+        system = DRIVERS[trial.system]
+        error = start.check(system.final_weights(folder), trial.rounds * trial.step)
+        bytes_up = json.loads(history_file(folder).read_text().splitlines()[-1]).get("bytes_up")
+    found = {"error": error, "bytes_up": bytes_up}
+    return Measurement.model_validate_json(observer.stdout).model_copy(update=found)

@@ -1,8 +1,8 @@
 """The columns of the table."""
 
 from peers.driver import Driver
-from peers.fedq_side import Fedq
-from peers.flower_side import FlowerFastPath, FlowerSuperLink
+from peers.fedq_side import Fedq, FedqAtSites
+from peers.flower_side import FlowerFastPath, FlowerSecAggPlus, FlowerSuperLink
 from peers.nvflare_side import NvFlare
 
 PEERS: dict[str, Driver] = {
@@ -15,3 +15,9 @@ OURS: dict[str, Driver] = {
     "fedq-store": Fedq(shared_folder=True),
 }
 SYSTEMS = PEERS | OURS
+AT_SITES: dict[str, Driver] = {
+    "fedq-sites": FedqAtSites(is_masked=False),
+    "fedq-masked": FedqAtSites(is_masked=True),
+    "flower-secagg": FlowerSecAggPlus(),
+}
+DRIVERS = SYSTEMS | AT_SITES

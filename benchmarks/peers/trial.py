@@ -12,6 +12,8 @@ class Trial(BaseModel, frozen=True):
     clients: int
     workers: int
     rounds: int
+    # What each client adds to every weight.
+    step: float = 1
 
     def __str__(self) -> str:
         return f"{self.system}-{self.model}-{self.clients}"
@@ -33,6 +35,9 @@ class Measurement(BaseModel):
     cpu_seconds_a_round: dict[str, float]
     # Of the whole machine's CPU time after round 1. The kernel's threads count as others.
     others_cpu_share: float
+    # The largest in the final weights.
+    error: float = 0
+    bytes_up: int | None = None
 
     @property
     def seconds(self) -> float:

@@ -1,5 +1,6 @@
 """Sites and a coordinator by hand: the fixed vectors, and each lie that a site refuses."""
 
+import shutil
 from itertools import combinations
 
 import numpy as np
@@ -257,6 +258,16 @@ def test_a_site_opens_one_cohort_of_a_slot(tmp_path):
     for site in "abc":
         with pytest.raises(Violation, match="already opened"):
             federation.shares(federation.cohort("abc"), site)
+
+
+def test_a_site_that_has_forgotten_what_it_opened_cannot_join_again(tmp_path):
+    federation = Federation(tmp_path, "abcd").trained()
+    federation.shares(federation.cohort(), "abd")
+    shutil.rmtree(tmp_path / "d" / "runs")
+    federation.join()
+
+    with pytest.raises(Violation, match="key for the run has changed"):
+        federation.mask("a", federation.cohort("abc"))
 
 
 def test_the_envelope_of_another_context_or_for_another_site_opens_nothing(tmp_path):

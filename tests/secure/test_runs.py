@@ -28,7 +28,7 @@ from fedq_protos.wire import decode
 from support import zoo
 from support.jobs import Job
 from support.privacy import NOISY
-from support.sites import CLASSES, FEATURES, Site, SiteJob, pin_keys, write_table
+from support.sites import CLASSES, FEATURES, Site, SiteJob, pin_keys, serving, write_table
 
 
 def assert_alike(plain, masked, **tolerance):
@@ -151,6 +151,7 @@ async def test_a_site_whose_update_is_nan_is_left_out_alone(tmp_path):
     x, y = sites[3].train
     write_table(sites[3].folder / "train.csv", x * 1e37, y)
     job = SiteJob(tmp_path / "job", sites, secure_aggregation=True, round={"min_clients": 3})
+    job.change(model={"factory": "torch.nn:Linear", "args": {"in_features": 6, "out_features": 3}})
 
     (left_out,) = (await job.run()).history[-1]["left_out"]
 
@@ -189,7 +190,8 @@ async def test_with_client_level_privacy_the_sites_clip_and_count_equally(both, 
     monkeypatch.setattr(central_dp, "noised", lambda total, deviation: total)
 
     plain, masked = await both(
-        privacy={"unit": "client", "noise_multiplier": 1.0, "max_grad_norm": 0.05}
+        data={"classes": CLASSES},
+        privacy={"unit": "client", "noise_multiplier": 1.0, "max_grad_norm": 0.05},
     )
 
     assert_alike(plain, masked)
@@ -250,8 +252,12 @@ async def test_jobs_and_sites_that_do_not_agree_are_refused_by_name(tmp_path, si
         await Job(tmp_path / "pool", secure_aggregation=True).run()
     with pytest.raises(InvalidInput, match="secure_aggregation hides"):
         await run_baselines(load_job(job.file, []), job.file, job.out, None, as_json=False)
+    for site in sites:
+        site.change(datasets={"pets": site.pets | {"categorical": ["a"]}})
     with pytest.raises(InvalidInput, match="names cannot be summed"):
-        await job.run("data.categorical=['a']")
+        await job.run()
+    for site in sites:
+        site.change(datasets={"pets": site.pets})
     settings = sites[0].keys["secure_aggregation"]
     for changes, refusal in [
         ({"min_sites": 4}, "call for 4 sites"),
@@ -289,3 +295,13 @@ def test_a_learner_fits_tests_and_describes_under_masks(sites, thread_host):
         assert data.describe(secure_aggregation=True)["pooled"]["rows"] == 80
         with pytest.raises(InvalidInput, match="may only be summed"):
             data.describe()
+
+
+async def test_a_masked_run_has_the_same_bits_through_rabbitmq(tmp_path, sites, url):
+    tables = {"secure_aggregation": True, "rounds": 1, "model": {"form": "recipe"}}
+    embedded = await SiteJob(tmp_path / "embedded", sites, **tables).run()
+
+    async with serving(url, sites[0]), serving(url, sites[1]), serving(url, sites[2]):
+        job = await SiteJob(tmp_path / "job", sites, **tables).run(broker=url)
+
+    assert job.bits == embedded.bits

@@ -1,35 +1,18 @@
 """Runs that start while a site is away."""
 
-from contextlib import asynccontextmanager
-from dataclasses import replace
-
 import pytest
 
 import fedq
-from fedq._worker import load_site
-from fedq_common.concurrency import race, task_group
+from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput, RunFailed
-from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.admission import joining
 from fedq_protos.job import Job
-from fedq_worker.worker import Worker
 from support.cluster import wait_for
-from support.jobs import trusting
 from support.processes import until
-from support.sites import CLASSES, Site, SiteJob, write_table
+from support.sites import CLASSES, Site, SiteJob, serving, write_table
 from support.thread_host import SiteWorkers
 
 WAITING = {"deadline": 20, "min_clients": 1}
-
-
-@asynccontextmanager
-async def serving(url, site):
-    worker = Worker(RabbitTransport(url), replace(trusting("cpu"), site=load_site(site.file)))
-    async with task_group() as group:
-        group.create_task(worker.serve())
-        await worker.warm.wait()
-        yield
-        worker.drain()
 
 
 async def test_a_site_that_was_away_joins_once_its_data_fits(tmp_path, url, monkeypatch):

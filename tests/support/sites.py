@@ -1,11 +1,17 @@
 """Private sites, each in a folder of its own, and jobs on them."""
 
 import csv
+from contextlib import asynccontextmanager
+from dataclasses import replace
 
 import numpy as np
 
 from fedq._audit import public_key_of
-from support.jobs import Job, as_toml, examples
+from fedq._worker import load_site
+from fedq_common.concurrency import task_group
+from fedq_common.transport.rabbit import RabbitTransport
+from fedq_worker.worker import Worker
+from support.jobs import Job, as_toml, examples, trusting
 
 FEATURES = ["a", "b", "c", "d", "e", "f"]
 CLASSES = ["cat", "dog", "owl"]
@@ -65,3 +71,14 @@ def pin_keys(sites, **settings):
         peers = {name: key for name, key in keys.items() if name != site.name}
         site.change(secure_aggregation={"min_sites": 3, "peers": peers} | settings)
     return sites
+
+
+@asynccontextmanager
+async def serving(url, site):
+    """A worker of the site, in this process."""
+    worker = Worker(RabbitTransport(url), replace(trusting("cpu"), site=load_site(site.file)))
+    async with task_group() as group:
+        group.create_task(worker.serve())
+        await worker.warm.wait()
+        yield
+        worker.drain()

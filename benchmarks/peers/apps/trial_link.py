@@ -9,6 +9,7 @@ FOLDER = Path(os.environ["TRIAL_FOLDER"])
 MODEL = os.environ["TRIAL_MODEL"]
 CLIENTS = int(os.environ["TRIAL_CLIENTS"])
 ROUNDS = int(os.environ["TRIAL_ROUNDS"])
+STEP = float(os.environ["TRIAL_STEP"])
 
 
 class Stopwatch:

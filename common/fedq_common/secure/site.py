@@ -183,6 +183,10 @@ class SiteProtocol:
         secret, context = membership.secret, context_of(cohort)
         if cohort.keys[self._site].key != primitives.public_half(secret).hex():
             raise Violation("this site has lost the secret with which it joined the run")
+        # A site that has lost its records could join anew, and help to open a second cohort.
+        keys = " ".join(its.key for _, its in sorted(cohort.keys.items())).encode()
+        if create_once(self._store, f"{_folder(cohort.slot.run)}/keys", keys) != keys:
+            raise Violation("a site's key for the run has changed, as it does after a restore")
         pairs = {
             site: Pair(secret, self._site, site, bytes.fromhex(its.key), context)
             for site, its in cohort.keys.items()
