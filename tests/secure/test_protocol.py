@@ -289,3 +289,14 @@ def test_a_filled_slot_takes_no_other_inputs_and_no_other_weights(tmp_path):
     federation.weights = blob_of(tmp_path / "a.key")
     with pytest.raises(Violation, match="not the weights"):
         federation.mask("a", federation.cohort())
+
+
+def test_a_client_without_examples_cannot_change_how_its_site_encodes(tmp_path):
+    federation = Federation(tmp_path)
+    federation.charter.sites["a"].append("empty")
+    federation.trained()
+    federation.segments = encoding.segments_of(federation.start.specs, [], BUILT_IN["fed_avg_w"]())
+    federation.train("a", [0, 0, 0], 0, client="empty")
+
+    with pytest.raises(Violation, match="clients were given different"):
+        federation.mask("a", federation.cohort())

@@ -23,7 +23,9 @@ from fedq_common.metrics.base import Rows
 from fedq_common.secure import figures
 from fedq_common.transport import memory
 from fedq_coordinator.aggregation import central_dp
+from fedq_coordinator.aggregation.secure_sums import SecureSums
 from fedq_protos.reports import EvaluateOutcome, Result, UploadChunk
+from fedq_protos.statistics import ColumnStatistics, Statistics
 from fedq_protos.wire import decode
 from support import zoo
 from support.jobs import Job
@@ -305,3 +307,86 @@ async def test_a_masked_run_has_the_same_bits_through_rabbitmq(tmp_path, sites, 
         job = await SiteJob(tmp_path / "job", sites, **tables).run(broker=url)
 
     assert job.bits == embedded.bits
+
+
+def test_a_site_names_no_figure_that_it_lacks():
+    empty = Statistics(rows=9, rows_read=9, columns={"age": ColumnStatistics(missing=None)})
+    scored = EvaluateOutcome(loss=1, accuracy=None, numbers={"rare": float("nan")})
+
+    assert figures.of_statistics(empty, {}).keys() == {"rows_read", "column/columns/age"}
+    assert figures.of_scores(scored, 9).keys() == {"loss"}
+
+
+def test_a_learner_tests_where_a_site_has_no_test_data(tmp_path, thread_host):
+    sites = [Site(tmp_path, name) for name in ("north", "south", "east", "west")]
+    del sites[3].pets["test"]
+    with fedq.connect(sites=[site.file for site in pin_keys(sites)]) as fed:
+        learner = fed.RemoteLearner(
+            zoo.mlp(),
+            fed.RemoteDataset("pets"),
+            "cross_entropy",
+            8,
+            secure_aggregation=True,
+            progress=False,
+        )
+        learner.fit(1)
+
+        assert float(learner.test()) == pytest.approx(learner.run.history[-1]["test_loss"])
+
+
+def test_a_round_that_has_begun_is_resumed_only_as_it_began(sites, thread_host, monkeypatch):
+    async def nobody_opens(*_):
+        raise RunFailed("too few sites")
+
+    with fedq.connect(sites=[site.file for site in pin_keys(sites)]) as fed:
+        learner = fed.RemoteLearner(
+            zoo.mlp(),
+            fed.RemoteDataset("pets"),
+            "cross_entropy",
+            8,
+            secure_aggregation=True,
+            progress=False,
+        )
+        with monkeypatch.context() as patch:
+            patch.setattr(SecureSums, "_open", nobody_opens)
+            with pytest.raises(RunFailed):
+                learner.fit(1, lr=0.1)
+
+        with pytest.raises(InvalidInput, match="round 1 has begun under masks"):
+            learner.fit(1, lr=0.2, resume=True)
+        learner.fit(1, lr=0.1, resume=True)
+
+        assert len(learner.run.history) == 1
+
+
+async def test_a_flower_client_does_not_begin_a_run_with_what_it_last_trained(
+    tmp_path, sites, url, fleet
+):
+    make = "support.remembering_client:make"
+    for site in pin_keys(sites):
+        site.keys["policy"]["allow"].append(make)
+        site.change()
+    await fleet.start("worker", "--device=cpu", "--config", sites[0].file, FEDQ_BROKER=url).logs(
+        "ready"
+    )
+
+    async with serving(url, sites[1]), serving(url, sites[2]):
+        for name in ("first", "second"):
+            job = SiteJob(tmp_path / name, sites)
+            job.tables = {"model": {"flower": make}, "data": {"sites": [s.name for s in sites]}}
+            await job.change(rounds=1, secure_aggregation=True).run(broker=url)
+
+            assert job.weights["0"].tolist() == [1, 1]
+            assert "test_loss" not in job.history[0]
+
+
+async def test_a_state_that_is_only_in_a_workers_cache_is_not_trained_from(tmp_path, sites, url):
+    keeping = {"optimizer": "adam", "keep_optimizer_state": True}
+    job = SiteJob(tmp_path / "job", sites, secure_aggregation=True, rounds=1, train=keeping)
+
+    async with serving(url, sites[0]), serving(url, sites[1]), serving(url, sites[2]):
+        await job.run(broker=url)
+        shutil.rmtree(*sites[0].state.glob("runs/*/client-*"))
+
+        with pytest.raises(RunFailed, match="missing from its state store"):
+            await job.run("rounds=2", broker=url)

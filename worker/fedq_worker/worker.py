@@ -31,7 +31,7 @@ from fedq_protos.reports import Claim, Failed, Outcome, ReceiptOutcome, Result, 
 from fedq_protos.secure_steps import SecureStep
 from fedq_protos.site import Site
 from fedq_protos.surveys import Survey
-from fedq_protos.tasks import Task, TaskHeader
+from fedq_protos.tasks import Initialize, Task, TaskHeader
 from fedq_protos.wire import BadMessage, decode, peek
 from fedq_worker.blob_cache import BlobCache, Fetcher
 from fedq_worker.blob_store import BlobStoreAccess
@@ -260,10 +260,20 @@ class Worker:
     async def _produce(self, task: AnyRequest, fetch: Fetcher) -> Outcome:
         if self._store and isinstance(task, Task):
             fetch = fetching_state_here(self._store, task, fetch)
+            if self._settings.site.secure_aggregation:
+                await self._guard_masks(self._store, task)
         with self._recorder.timing("download"):
             await self._blob_cache.gather(task, fetch)
         with self._recorder.timing("compute"):
             return await self._trainer.perform(task)
+
+    async def _guard_masks(self, store: SiteStore, task: Task) -> None:
+        # The cache also holds what the coordinator has sent, and each site may be sent its own.
+        for client, blob in task.work.states().items():
+            await store.require_state(task.run, client, blob)
+        if isinstance(task.work, Initialize):  # A client's module may hold what it last trained.
+            await self._trainer.stop()
+            await self._trainer.ready()
 
     async def _audit(
         self, session: TaskSession, report: Claim | Result, ledger: LedgerState | None = None

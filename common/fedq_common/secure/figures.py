@@ -38,10 +38,9 @@ def _mean_and_deviation(sums: list[Fraction] | None) -> tuple[float, float]:
 def _of_numbers(numbers: Mapping[str, float], weight: int) -> Figures:
     """A number is a mean over those for whom it is defined. A loss is never passed over."""
     return {
-        f"number/{key}": _for_a_mean(0, 0)
-        if math.isnan(value) and key != "loss"
-        else _for_a_mean(value, weight)
+        f"number/{key}": _for_a_mean(value, weight)
         for key, value in numbers.items()
+        if key == "loss" or not math.isnan(value)
     }
 
 
@@ -115,8 +114,11 @@ def of_statistics(statistics: Statistics, levels: Mapping[str, list[str]]) -> Fi
     for part in ("columns", "labels"):
         for name, its in getattr(statistics, part).items():
             key = f"{part}/{_folded(name)}"
-            figures[f"missing/{key}"] = exact([its.missing or 0, its.missing is not None])
-            if its.counts is None:
+            # What a site lacks is left out. As zeros, it would lay bare the few that have it.
+            figures[f"column/{key}"] = exact([1])
+            if its.missing is not None:
+                figures[f"missing/{key}"] = exact([its.missing])
+            if its.counts is None and its.moments:
                 figures[f"moments/{key}"] = _power_sums(its.moments)
             for level in listed.get(_folded(name), ()) if its.counts is not None else ():
                 figures[f"count/{key}\n{level}"] = exact([its.counts.get(level, 0)])
@@ -127,10 +129,8 @@ def _folded(column: str) -> str:
     return tidy(column).casefold().replace("\n", " ")
 
 
-def _power_sums(moments: Moments | None) -> list[Fraction]:
+def _power_sums(moments: Moments) -> list[Fraction]:
     """Exact, so that large values lose nothing of a small spread."""
-    if not moments:
-        return exact([0, 0, 0])
     count, mean = moments.count, Fraction(moments.mean) + Fraction(moments.remainder)
     return exact([count, count * mean, Fraction(moments.squares) + count * mean**2])
 
@@ -143,10 +143,10 @@ def pooled_statistics(figures: Figures, rows: int, spellings: Iterable[str]) -> 
         counts.setdefault(key, {}).update({level: int(count)} if count else {})
 
     def columns(part: str) -> dict[str, ColumnStatistics]:
-        found = under(f"missing/{part}", figures)
+        found, missing = under(f"column/{part}", figures), under(f"missing/{part}", figures)
         return {
             spelled.get(name, name): ColumnStatistics(
-                missing=int(found[name][0]) if found[name][1] else None,
+                missing=int(missing[name][0]) if name in missing else None,
                 moments=_moments(figures.get(f"moments/{part}/{name}")),
                 counts=counts.get(f"{part}/{name}"),
             )

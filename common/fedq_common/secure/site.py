@@ -119,6 +119,8 @@ class SiteProtocol:
         results = self._own_results(cohort)
         if any(each.weights != weights for each in results):
             raise Violation("these are not the weights that the round began with")
+        if any(each.segments != results[0].segments for each in results):
+            raise Violation("this site's clients were given different models or settings")
         self_mask = SelfMask(secret, context, cohort.charter.quorum)
         others = (pairs[site] for site in cohort.members if site != self._site)
         keys = [(self_mask.key, 1), *((each.mask_key, each.sign) for each in others)]

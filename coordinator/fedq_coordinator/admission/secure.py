@@ -119,7 +119,7 @@ async def with_pooled_statistics(
         slot.run, asked.dataset, {k: [] for k in answers}, limits_in(answers).values()
     )
     settings = RoundSettings(deadline=deadline, stall_timeout=asked.stall_timeout)
-    gathered, opened = await SecureSums(charter, dispatcher, _Unkept(), settings).sum(
+    gathered, opened = await SecureSums(asked.run, charter, dispatcher, _Unkept(), settings).sum(
         0, "statistics", gather
     )
     site, profile = next(iter(profiles.items()))

@@ -77,6 +77,7 @@ class SecureSums:
 
     def __init__(
         self,
+        run: str,
         charter: Charter,
         dispatcher: Dispatcher,
         seals: Seals,
@@ -85,7 +86,7 @@ class SecureSums:
     ) -> None:
         self.charter, self._dispatcher, self._seals = charter, dispatcher, seals
         self._settings, self._can_do_without = settings, can_do_without
-        self._joining = asyncio.Lock()
+        self._run, self._joining = run, asyncio.Lock()
 
     async def sum(
         self,
@@ -226,7 +227,7 @@ class SecureSums:
             id=f"{step.kind}-{number}-{name}",
             inbox=self._dispatcher.inbox,
             site=site,
-            run=self.charter.run,
+            run=self._run,
             round=number,
             needs=[ABILITY],
             stall_timeout=self._settings.stall_timeout,

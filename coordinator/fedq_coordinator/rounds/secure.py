@@ -10,6 +10,7 @@ import structlog
 from fedq_common.concurrency import in_thread, task_group
 from fedq_common.errors import RunFailed
 from fedq_common.secure import figures
+from fedq_common.secure.charter import too_few
 from fedq_common.secure.encoding import segments_of
 from fedq_common.strategies.base import Strategy
 from fedq_common.tensors import TensorFile
@@ -33,11 +34,20 @@ from fedq_protos.tasks import Assignment, CountLabels, Task
 log = structlog.get_logger()
 
 
+class _Unscored(Exception):
+    """Only its receipt tells whether a Flower client scores anything."""
+
+
 class SecureAggregator:
     def __init__(self, run: StoredRun, dispatcher: Dispatcher) -> None:
         self._run, self._dispatcher, plan = run, dispatcher, run.plan
         self._sums = SecureSums(
-            plan.charter(run.id), dispatcher, run, plan.job.round, partial(can_do_without, plan)
+            run.id,
+            plan.charter(run.id),
+            dispatcher,
+            run,
+            plan.job.round,
+            partial(can_do_without, plan),
         )
         self._splits = [each for each in get_args(Purpose) if each in plan.held_out]
         for split in list(self._splits):
@@ -65,8 +75,19 @@ class SecureAggregator:
             for shard in shards
             for client in evaluation.models_to_score(run, shard)
         ]
-        gather = partial(self._gather, f"the {split} evaluation of round {run.head.round}", work)
-        gathered, opened = await self._sums.sum(run.head.round, split, gather)
+
+        async def gather() -> Gathered:
+            found = await self._gather(f"the {split} evaluation of round {run.head.round}", work)
+            receipts = (each.receipt for each in found.outcomes)
+            if not found.lost and (shortfall := too_few(self._sums.charter, receipts)):
+                raise _Unscored(shortfall)
+            return found
+
+        try:
+            gathered, opened = await self._sums.sum(run.head.round, split, gather)
+        except _Unscored as reason:
+            log.warning(f"the {split} data goes unscored", reason=str(reason))
+            return {}, set()
         pooled = await in_thread(figures.pooled_scores, opened.figures, gathered.examples)
         if not run.plan.has_accuracy:
             pooled = pooled.model_copy(update={"accuracy": None})

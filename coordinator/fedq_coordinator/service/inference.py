@@ -111,7 +111,8 @@ def _noise(
 
 
 def sites_of(run: StoredRun) -> list[str]:
-    return sorted({shard.site for shard in run.plan.held_out["test"]})
+    openers = run.plan.secure.limits if run.plan.secure else ()
+    return sorted({*openers, *(shard.site for shard in run.plan.held_out["test"])})
 
 
 async def carry_out(info: RunInfo, run: StoredRun, dispatcher: Dispatcher, out: Path) -> None:

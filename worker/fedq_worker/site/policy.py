@@ -6,7 +6,7 @@ from fedq_protos.secure import ABILITY
 from fedq_protos.settings import unknown
 from fedq_protos.shards import AtSite, FlowerData, FromFactory, Shard
 from fedq_protos.site import Site
-from fedq_protos.tasks import Initialize, Predict, Task, Train
+from fedq_protos.tasks import Evaluate, Initialize, Predict, Task, Train
 
 
 def refusal(task: Task, site: Site, *, trusted: bool) -> str | None:
@@ -25,9 +25,10 @@ def refusal(task: Task, site: Site, *, trusted: bool) -> str | None:
 
 
 def _about_masks(task: Task, site: Site) -> str | None:
-    if task.masking or isinstance(
-        task.work, Predict | Initialize
-    ):  # They tell nothing of a record.
+    if isinstance(task.work, Evaluate | Predict) and task.work.state and not task.work.client:
+        return "the task names a state, but not whose it is"
+    tells_nothing = isinstance(task.work, Predict | Initialize)
+    if task.masking or tells_nothing:
         return None
     is_required = site.secure_aggregation and site.secure_aggregation.required
     if is_required or ABILITY in task.needs:

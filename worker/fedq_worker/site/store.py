@@ -87,17 +87,21 @@ class SiteStore:
     async def save_state(self, run: str, client: str, steps: int, blob: Blob, file: Path) -> None:
         await self.put(f"{_folder(run, client)}/{steps}-{blob.sha256}", file)
 
-    async def load_state(self, run: str, client: str, blob: Blob, file: Path) -> None:
+    async def require_state(self, run: str, client: str, blob: Blob) -> None:
+        if not await self._keys_of(run, client, blob):
+            raise _missing_state(client)
+
+    async def _keys_of(self, run: str, client: str, blob: Blob) -> list[str]:
         states = await self._states(run, client)
-        for key in (key for key, (_, sha256) in states.items() if sha256 == blob.sha256):
+        return [key for key, (_, sha256) in states.items() if sha256 == blob.sha256]
+
+    async def load_state(self, run: str, client: str, blob: Blob, file: Path) -> None:
+        for key in await self._keys_of(run, client, blob):
             with _reaching():
                 await get_file(self._store, key, await size_of(self._store, key), file)
             if await in_thread(blob_of, file) == blob:
                 return
-        raise StoreError(
-            f"the state of client {client} is missing from its state store, or damaged; "
-            "every worker of a site needs the same store"
-        )
+        raise _missing_state(client)
 
     async def prune(self, run: str, client: str, steps: int, committed: Blob) -> None:
         """A task that starts from a state says that the coordinator has committed it. That ends
@@ -113,6 +117,13 @@ class SiteStore:
             listed = await obstore.list(self._store, _folder(run, client)).collect_async()
         names = {each["path"]: each["path"].rpartition("/")[2].partition("-") for each in listed}
         return {key: (int(steps), sha) for key, (steps, _, sha) in names.items() if steps.isdigit()}
+
+
+def _missing_state(client: str) -> StoreError:
+    return StoreError(
+        f"the state of client {client} is missing from its state store, or damaged; "
+        "every worker of a site needs the same store"
+    )
 
 
 def _folder(run: str, client: str) -> str:

@@ -82,8 +82,10 @@ class Executor:
             raise InvalidInput(f"the data has a privacy_limit, so {reason}")
         if isinstance(task.work, Predict):  # New records may have come since the last time.
             cache.close_site_data(task.run)
+        secure = self._setup.secure_aggregation
+        is_redacted = task.is_limited or (secure and secure.required and not task.masking)
         try:
-            with keeping_errors_here(cache.clear) if task.is_limited else nullcontext():
+            with keeping_errors_here(cache.clear) if is_redacted else nullcontext():
                 return self._enforcer.perform(task, self._compute)
         except Exception:  # The operator may mend a file before the run is resumed.
             cache.close_site_data(task.run)

@@ -230,8 +230,8 @@ class TaskContext:
         if not state:
             return {}, self.weights | self.personal
         kept = self._cache.tensors(state)
-        first = self.weights | (own := under("personal", kept))
-        if own or self.personal:
+        first = self.weights | (under("personal", kept) if self.personal else {})
+        if self.personal:
             self.model.replica.check(first)
         return kept, first
 
