@@ -117,6 +117,16 @@ def test_a_resumed_fit_restores_its_settings_and_takes_new_arguments(fed, store)
         fed.RemoteLearner(ref, data, optimizer=fedq.Adam(), **IN_ORDER).fit(1, resume=True)
 
 
+def test_a_resumed_fit_may_set_a_deadline_and_take_it_away_again(fed, store):
+    (_, ref), data = store(fed), fed.RemoteDataset(records())
+    fed.RemoteLearner(ref, data, **IN_ORDER).fit(1)
+
+    with pytest.raises(fedq.RunFailed, match="deadline"):
+        fed.RemoteLearner(ref, data, round={"deadline": 1e-6}, **IN_ORDER).fit(1, resume=True)
+
+    assert fed.RemoteLearner(ref, data, **IN_ORDER).fit(1, resume=True)
+
+
 @pytest.mark.parametrize(
     ("intervals", "steps"),
     [

@@ -73,6 +73,16 @@ def test_scoring_that_is_needed_and_under_way_may_outlast_the_deadline(tmp_path)
     assert reference.job.bits == reference.bits
 
 
+def test_scores_that_queue_behind_the_next_rounds_training_still_count(tmp_path):
+    reference = two_sites(tmp_path, rounds=3, round={"deadline": 60, "min_clients": 1})
+
+    with simulated(reference, 0, workers=1) as (world, run):
+        world.workers[1].line.compute_seconds = {"train": 45, "evaluate": 14}
+        run()
+
+    assert not any("missing_sites" in each for each in reference.job.history)
+
+
 def test_a_dead_coordinators_tasks_hold_a_worker_up_only_once(tmp_path):
     reference = two_sites(tmp_path, rounds=1)
 
@@ -105,3 +115,5 @@ def test_the_best_round_is_chosen_among_scores_of_the_same_rows():
 
     assert best_round(job, without) == 2
     assert best_round(job, [*without, *whole, *without]) == 3
+    assert best_round(job, [whole[0], without[0]]) == 1
+    assert best_round(job, [whole[0], without[0], without[0], without[1], without[0]]) == 4

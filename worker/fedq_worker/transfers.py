@@ -118,12 +118,13 @@ class Download:
     async def _advance(self, link: WorkerLink) -> str | None:
         """Returns the blob's name in the blob store, if it is to be found there."""
         quality, file = self._quality, self._file
+        is_too_slow = quality.has_failed_a_stream and not quality.down.is_fast
         location = await self._ask(
             link,
             file.arrived,
             quality.down.size,
             from_shelf=self._store.suits(self._blob),
-            avoids_streams=quality.has_failed_a_stream and not quality.down.is_fast,
+            avoids_streams=is_too_slow or file.arrived > 0,  # A stream is read from its start.
         )
 
         async def ask_for_chunk(position: int, length: int) -> None:

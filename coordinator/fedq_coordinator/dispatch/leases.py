@@ -31,7 +31,6 @@ class _Sent:
     missing_since: float | None = None
     holders: dict[str, float] = field(default_factory=dict)  # worker: when last heard
     started_at: float = 0
-    first_heard: dict[str, float] = field(default_factory=dict)  # in the order of their starts
 
 
 class TaskLeases:
@@ -42,6 +41,8 @@ class TaskLeases:
         self._backlog: dict[str, None] = {}
         self._sent: dict[str, _Sent] = {}
         self._requeues: dict[str, int] = {}
+        # By task, its workers in the order of their starts. A rank outlasts an outage.
+        self._first_heard: dict[str, dict[str, float]] = {}
         # The site has no worker, and a task is already waiting for the first one.
         self._is_unserved = False
         # Each worker that started an open task and has not been heard of since, with that task.
@@ -73,6 +74,7 @@ class TaskLeases:
         self._backlog.pop(task, None)
         self._sent.pop(task, None)
         self._requeues.pop(task, None)
+        self._first_heard.pop(task, None)
         self._last_seen_on = {w: on for w, on in self._last_seen_on.items() if on != task}
 
     def holders(self) -> dict[str, str]:
@@ -98,7 +100,7 @@ class TaskLeases:
             return False
         if sent:
             sent.holders.clear()
-            sent.first_heard.pop(worker, None)
+        self._first_heard.get(task, {}).pop(worker, None)
         return self.hear(task, worker, now)
 
     def hear(self, task: str, worker: str, now: float) -> bool:
@@ -109,15 +111,15 @@ class TaskLeases:
         if not (sent := self._sent.setdefault(task, _Sent(now))).holders:
             sent.started_at = now
         sent.holders[worker] = now
-        sent.first_heard.setdefault(worker, now)
+        self._first_heard.setdefault(task, {}).setdefault(worker, now)
         self._last_seen_on[worker] = task
         return True
 
     def dismiss_if_outranked(self, task: str, worker: str) -> bool:
         """A worker that lost only its connection goes on, so the one that took over need not."""
-        sent = self._sent[task]
-        earlier = takewhile(lambda other: other != worker, sent.first_heard)
-        since = sent.first_heard[worker] + _LATE_WORD_SECONDS
+        sent, first_heard = self._sent[task], self._first_heard[task]
+        earlier = takewhile(lambda other: other != worker, first_heard)
+        since = first_heard[worker] + _LATE_WORD_SECONDS
         if is_outranked := any(sent.holders.get(other, since) > since for other in earlier):
             del sent.holders[worker], self._last_seen_on[worker]
         return is_outranked

@@ -32,7 +32,6 @@ class Unservable(Exception):
 @dataclass
 class _Stream:
     blob: Blob
-    start: int
     has_whole_chunks: bool
     name: str
     exists: asyncio.Task[bool]
@@ -40,7 +39,7 @@ class _Stream:
 
     def suits(self, blob: Blob, fetch: Fetch) -> bool:
         is_readable = self.has_whole_chunks or bool(fetch.length)
-        return self.blob == blob and self.start <= fetch.position and is_readable
+        return self.blob == blob and is_readable
 
 
 def _traffic_kind(task: Request, blob: Blob) -> str:
@@ -109,13 +108,13 @@ class BlobPublisher:
     def _stream_for(self, task: Request, blob: Blob, fetch: Fetch) -> _Stream:
         for stream in (each for each in self._streams.values() if each.suits(blob, fetch)):
             return stream
-        kind, start = _traffic_kind(task, blob), fetch.position
+        kind = _traffic_kind(task, blob)
         # A site's user may read `model.*`, and of the rest only its own names.
         prefix = "model" if kind == "bytes_down" else f"data.{task.site}"
         name = f"{prefix}.{secrets.token_hex(16)}"
         exists = self._background.create_task(self._create(name))
         publishing = self._background.create_task(self._publish(name, kind))
-        self._streams[name] = _Stream(blob, start, not fetch.length, name, exists, publishing)
+        self._streams[name] = _Stream(blob, not fetch.length, name, exists, publishing)
         return self._streams[name]
 
     async def _in_store(self, blob: Blob, kind: str) -> Location | None:
@@ -151,7 +150,7 @@ class BlobPublisher:
             return
         blob, sizer = stream.blob, whole_chunks() if stream.has_whole_chunks else self._sizer
         try:
-            await send_chunks(self._blobs.path(blob), range(stream.start, blob.size), sizer, send)
+            await send_chunks(self._blobs.path(blob), range(blob.size), sizer, send)
         except FileNotFoundError:
             self._require_released(blob)
         except Gone:  # Its readers will ask again, and must not be sent to half a stream.

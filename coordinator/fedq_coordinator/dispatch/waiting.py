@@ -29,13 +29,18 @@ async def wait_for_sites(
 ) -> InTime[Value]:
     """Each piece of work is for one site, and only sites that finish all of theirs count.
 
-    Past the deadline, sites that are needed are waited for as long as they are heard from.
+    Past the deadline, sites that are needed are waited for as long as they are heard from. Others
+    that are heard from get a second deadline, since this work may have queued behind a round's.
     `is_enough`, given the results so far, can end the wait before that.
     """
     began, patience = time.monotonic(), max(deadline or 0, dispatcher.timeouts.silence)
 
     def is_silent(site: str) -> bool:
         return min(dispatcher.progress.silence_of(site), time.monotonic() - began) >= patience
+
+    def is_overdue(site: str) -> bool:
+        is_at_work = dispatcher.progress.silence_of(site) < dispatcher.timeouts.silence
+        return not is_at_work or time.monotonic() - began >= 2 * (deadline or 0)
 
     async with task_group() as group:
         running = {group.create_task(each): site for site, each in work}
@@ -47,7 +52,7 @@ async def wait_for_sites(
                 break
             missing = {running[each] for each in late}
             is_past = deadline and time.monotonic() >= began + deadline
-            if is_past and (can_do_without(missing) or all(map(is_silent, missing))):
+            if is_past and all(map(is_overdue if can_do_without(missing) else is_silent, missing)):
                 break
         for each in late:
             each.cancel()

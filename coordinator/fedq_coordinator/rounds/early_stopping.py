@@ -1,6 +1,7 @@
 """The best round and the decision to stop early, both read off the history."""
 
 import math
+from collections import Counter
 
 from fedq_common.errors import RunFailed
 from fedq_coordinator.state.plan import MISSING_SITES, Record
@@ -30,10 +31,25 @@ def _missing(job: Job, record: Record) -> list[str]:
 
 
 def best_round(job: Job, history: list[Record]) -> int | None:
-    """Among those that the most sites have scored."""
-    groups = _badness(job, history)
-    badness = groups.get(min(groups, key=lambda missing: len(missing.split()), default=""), {})
-    return min(badness, key=badness.__getitem__, default=None)
+    """Among rounds that lack the same sites.
+
+    Other rounds take over if they lack fewer, or once they have become the more. The best is
+    then always the round just scored, whose weights are still there.
+    """
+    rounds = sorted(
+        (number, badness, missing)
+        for missing, group in _badness(job, history).items()
+        for number, badness in group.items()
+    )
+    best, least, lacks, counts = None, math.inf, "", Counter[str]()
+    for number, badness, missing in rounds:
+        counts[missing] += 1
+        is_fuller = len(missing.split()) < len(lacks.split())
+        if best is None or is_fuller or counts[missing] > counts[lacks]:
+            best, least, lacks, counts = number, badness, missing, Counter([missing])
+        elif missing == lacks and badness < least:
+            best, least = number, badness
+    return best
 
 
 def require_best_metric(job: Job, record: Record) -> None:

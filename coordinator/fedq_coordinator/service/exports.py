@@ -39,7 +39,8 @@ from fedq_protos.service import (
 
 Row = TypeVar("Row")
 
-_PAGE_BYTES = 2**20
+# An answer must cross the slowest link within a caller's try.
+_PAGE_BYTES = 2**16
 
 
 class Exports:

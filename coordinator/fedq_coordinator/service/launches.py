@@ -133,6 +133,8 @@ class Launches:
         waiting = waiting | call.waiting if isinstance(call, ResumeChanged) else waiting
         plan = plan.model_copy(update={"job": with_waiting(plan.job, waiting)})
         plan = await self._admit(caller, call.run, plan, run.info, calibrate)
+        if plan.secure and done < stored.plan.job.rounds:
+            _require_same_next_round(stored.plan, plan, done + 1)
         async with self._catalog.changing:
             if self._catalog.get(RunEntry, call.run) != run:
                 raise InUse(f"another call has just resumed or replaced run {call.run}")
@@ -146,6 +148,7 @@ class Launches:
                 "leg": leg,
                 "rounds": course.job.rounds if course else run.info.rounds,
                 "device": call.device or run.info.device,
+                "settings": _with_round_keys(run.info.settings, waiting),
             }
             info = run.info.model_copy(update=changes)
             kept = {"info": info, "course": course, "waiting": waiting, "bill": bill}
@@ -326,6 +329,23 @@ def _past(run: StoredRun, course: ResumeSettings) -> Past:
         raise InvalidInput(f"the model's training so far was {was}, and a resumed fit must be too")
     clients = run.clients | fit_schedule.carried_over(run.plan, course.job, run.clients)
     return privacy_cost.past_of(run, {client: its.steps for client, its in clients.items()})
+
+
+def _with_round_keys(settings: dict[str, Any], keys: Mapping[str, object]) -> dict[str, Any]:
+    if not (settings and keys):
+        return settings
+    return settings | {"round": {**settings.get("round", {}), **keys}}
+
+
+def _require_same_next_round(was: Plan, now: Plan, number: int) -> None:
+    def inputs(plan: Plan) -> object:  # A user's own step is told how long the run is.
+        return plan.job.train, plan.privacy, plan.job.train.step and plan.job.rounds
+
+    if inputs(was) != inputs(now):
+        raise InvalidInput(
+            f"round {number} has begun under masks, and a site computes each round only once; "
+            "resume with the same lr, batch size and noise, or finish the run with `fedq resume`"
+        )
 
 
 def _require_ended(run: RunInfo) -> None:

@@ -39,11 +39,13 @@ class Database:
     def put(self, table: str, rows: Iterable[Row]) -> None:
         """Add each, or change the one that has its key."""
         if table not in self._upserts:
-            columns = [name for _, name, *_ in self._all(f"PRAGMA table_info({table})")]
-            changes = ", ".join(f"{name} = excluded.{name}" for name in map(str, columns))
+            columns = {str(n): key for _, n, *_, key in self._all(f"PRAGMA table_info({table})")}
+            changes = ", ".join(f"{name} = excluded.{name}" for name in columns)
+            # SQLite before 3.35 must be told which conflict is meant.
+            key = ", ".join(name for name, is_key in columns.items() if is_key)
             self._upserts[table] = (
                 f"INSERT INTO {table} VALUES ({', '.join('?' * len(columns))}) "
-                f"ON CONFLICT DO UPDATE SET {changes}"
+                f"ON CONFLICT({key}) DO UPDATE SET {changes}"
             )
         self.connection.executemany(
             self._upserts[table], [(*each, _checksum(each)) for each in rows]

@@ -160,6 +160,8 @@ class ServiceClient:
                         link = await self._linked()
                         return await attempt(ask)
                     except (TimeoutError, InboxFull):
+                        if try_seconds > _FIRST_TRY_SECONDS:  # Large chunks may be clogging it.
+                            await self._drop(link)
                         try_seconds *= 2  # The link may just be slow.
                         promise.waiting = silent
                     except (LinkLost, Gone) as error:

@@ -21,6 +21,7 @@ from fedq_protos.reports import CHUNK_BYTES
 
 AnyCall = TypeVar("AnyCall", bound=calls.Transfer)
 
+_OFFERED_AT_ONCE = 500
 _SMALL_BYTES = 2**16
 _SMALL_FILES_AT_ONCE = 4
 _FAREWELL_SECONDS = 5
@@ -85,8 +86,8 @@ class Transfer:
         if chunk_size < 1:
             raise InvalidInput(f"chunk_size must be at least 1, not {chunk_size}")
         offered, lacking = list(files), list[Blob]()
-        for start in range(0, len(offered), calls.MAX_OFFERED_BLOBS):
-            offer = self.made(calls.Offer, blobs=offered[start : start + calls.MAX_OFFERED_BLOBS])
+        for start in range(0, len(offered), _OFFERED_AT_ONCE):
+            offer = self.made(calls.Offer, blobs=offered[start : start + _OFFERED_AT_ONCE])
             lacking += self._service.call(offer, calls.Files).blobs.values()
         sizer = ChunkSizer(largest=min(chunk_size, CHUNK_BYTES))
         with byte_bar(self._label, sum(blob.size for blob in lacking)) as bar:

@@ -203,3 +203,17 @@ def test_a_whole_run_ends_the_same_under_duplicates_reordering_and_loss(tmp_path
     assert [(r["round"], r["clients"], r["examples"]) for r in job.history] == [
         (number, ["0", "1", "2"], 8) for number in (1, 2)
     ]
+
+
+def test_a_worker_keeps_its_task_after_an_outage_in_which_another_claimed_it():
+    leases = TaskLeases(Timeouts())
+    leases.add("task")
+    leases.claim("task", "first", 0, redelivered=False)
+    assert leases.review(QueueStats(queued=0, workers=0, unread=0), 600)
+
+    leases.claim("task", "second", 601, redelivered=True)
+    for worker, now in (("first", 601.1), ("second", 602.5), ("first", 602.6)):
+        leases.hear("task", worker, now)
+
+    assert not leases.dismiss_if_outranked("task", "first")
+    assert leases.dismiss_if_outranked("task", "second")
