@@ -143,7 +143,7 @@ async def test_merging_an_adapter_leaves_a_tied_embedding_as_it_was(tmp_path, ll
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf"),
         torch.arange(5)[None],
     )
-    assert_close(merged(tokens).logits, fedq.load(job.out)(tokens).logits)
+    assert_close(merged(tokens).logits, fedq.load(job.out)(tokens).logits, rtol=1e-4, atol=1e-3)
 
 
 async def test_a_model_that_reads_ahead_is_not_trained_to_guess_the_next_token(

@@ -4,6 +4,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
@@ -95,7 +96,9 @@ class Trainers:
             log_level="warning",
         )
         shutil.copytree(self.run.blobs.folder, setup.blobs)
-        outcome = Executor(setup, torch.device("cpu"), lambda: None).perform(task)
+        executor = Executor(setup, torch.device("cpu"), lambda: None)
+        with ThreadPoolExecutor() as thread:  # A trainer has no event loop.
+            outcome = thread.submit(executor.perform, task).result()
         assert blob_of(setup.outbox / "update") == outcome.update.blob
         return outcome
 

@@ -1,11 +1,15 @@
 """Sending, listing, fetching and deleting, embedded and against a coordinator process."""
 
+import signal
+import threading
+
 import pytest
 import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
 import fedq
+from fedq._api.transfer import Transfer
 from support import zoo
 from support.cluster import stored_bytes
 from support.learning import QUIET, assert_same_bits, records, weights
@@ -143,14 +147,25 @@ def test_a_bad_dataset_is_refused_and_nothing_is_stored(fed, state, dataset, mes
     assert stored_bytes(state) == before
 
 
-def test_an_interrupted_upload_leaves_nothing(fed, state, monkeypatch):
+def test_an_interrupted_upload_leaves_nothing(fed, state, monkeypatch, request):
     def read_then_interrupt(path, position, size):
-        if position > 10 * size:
+        if position == 20 * size:
             assert stored_bytes(state) > before
-            raise KeyboardInterrupt
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        if position >= 20 * size:
+            assert ending.wait(60)
         return path.read_bytes()[position : position + size]
 
-    monkeypatch.setattr("fedq._api.transfer.read_at", read_then_interrupt)
+    def end(transfer):
+        ending.set()
+        real_end(transfer)
+
+    # A process that was started in the background ignores Ctrl-C.
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
+    ending, real_end = threading.Event(), Transfer.end
+    monkeypatch.setattr(Transfer, "end", end)
+    monkeypatch.setattr("fedq_common.transport.chunks.read_at", read_then_interrupt)
     before = stored_bytes(state)
 
     with pytest.raises(KeyboardInterrupt):

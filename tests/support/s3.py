@@ -36,10 +36,10 @@ def s3_server():
     try:
         client = _client("http://{}:{}".format(*server.get_host_and_port()))
         client.create_bucket(Bucket="north-fedq")
-        yield client
-        # Its contents outlive the server, and would meet the next test in this process.
+        # Contents outlive a server, so an earlier test of this process may have left some.
         for each in client.list_objects_v2(Bucket="north-fedq").get("Contents", []):
             client.delete_object(Bucket="north-fedq", Key=each["Key"])
+        yield client
     finally:
         server.stop()
 
