@@ -12,6 +12,7 @@ import torch
 from hypothesis import settings
 
 from fedq._run import local_cluster
+from fedq_coordinator.dispatch import enclosures
 from fedq_worker.trainer import self_check
 from fedq_worker.worker import Worker
 from support.pretend_gpu import STARTUP, VARIABLE, PretendGpu
@@ -34,6 +35,12 @@ def pytest_collection_modifyitems(items):
 
 def pytest_collection_finish():
     gc.freeze()  # Or every full collection walks through torch and transformers.
+
+
+@pytest.fixture
+def _all_weights_streamed(monkeypatch):
+    """As if they were large."""
+    monkeypatch.setattr(enclosures, "SMALL_BYTES", 0)
 
 
 @pytest.fixture(autouse=True)

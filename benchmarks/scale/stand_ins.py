@@ -29,8 +29,8 @@ from fedq_protos.data import Layout
 from fedq_protos.forms import PolicyReport
 from fedq_protos.reports import Claim, ClientOutcome, Environment, Result, TrainOutcome, Upload
 from fedq_protos.surveys import Column, Profile, Survey, SurveyOutcome
-from fedq_protos.tasks import UPDATE_UPLOAD, Task
-from fedq_protos.wire import decode
+from fedq_protos.tasks import UPDATE_UPLOAD, Enclosure, Task
+from fedq_protos.wire import decode, peek
 from fedq_worker.blob_store import BlobStoreAccess
 from fedq_worker.task_session import Dropped, TaskSession
 from fedq_worker.transfers import Download, LinkQuality, Reporting
@@ -38,7 +38,7 @@ from fedq_worker.transfers import Download, LinkQuality, Reporting
 log = structlog.get_logger()
 
 ROWS = 4
-NO_STORE = BlobStoreAccess(None)
+NO_STORE = BlobStoreAccess()
 ENVIRONMENT = Environment(fedq="stand-in", torch="none", device="cpu", abilities=[])
 
 
@@ -67,29 +67,33 @@ class StandIn:
             delivery = await link.next_task()
             task = decode(delivery.body, Task, Survey)
             session = TaskSession(task, self._id, link, relink)
+            enclosure = peek(delivery.body, Enclosure)
+            claim = Claim(
+                task=task.id,
+                worker=self._id,
+                redelivered=delivery.redelivered,
+                environment=ENVIRONMENT,
+                takes=self._quality.down.enclosable,
+            )
+            session.intend(claim, may_enclose=enclosure.may_start)
             with suppress(Dropped):
-                await session.claim(
-                    Claim(
-                        task=task.id,
-                        worker=self._id,
-                        redelivered=delivery.redelivered,
-                        environment=ENVIRONMENT,
-                    )
-                )
+                if delivery.redelivered or not enclosure.may_start:
+                    await session.claimed()
                 log.info("task started", **task.log_fields())
-                await race(self._perform(task, session), session.keep_alive())
+                await race(self._perform(task, enclosure, session), session.keep_alive())
             await delivery.ack()
 
-    async def _perform(self, task: Task | Survey, session: TaskSession) -> None:
+    async def _perform(self, task: Task | Survey, given: Enclosure, session: TaskSession) -> None:
         outcome = (
-            self._survey(task) if isinstance(task, Survey) else await self._train(task, session)
+            self._survey(task)
+            if isinstance(task, Survey)
+            else await self._train(task, given, session)
         )
         await Reporting(session, self._quality.up, NO_STORE, self._outbox).send(
             Result(task=task.id, worker=self._id, outcome=outcome)
         )
 
     def _survey(self, survey: Survey) -> SurveyOutcome:
-
         return SurveyOutcome(
             terms=PolicyReport(models=["recipe"], allow=["tiny:linear"], operators=[]),
             datasets=[survey.dataset],
@@ -98,10 +102,12 @@ class StandIn:
             ),
         )
 
-    async def _train(self, task: Task, session: TaskSession) -> TrainOutcome:
-        (fetched := self._outbox / "weights").unlink(missing_ok=True)
-        await Download(session, self._quality, NO_STORE, task.weights, fetched).complete()
-        moved = {name: value + 1 for name, value in load(fetched.read_bytes()).items()}
+    async def _train(self, task: Task, given: Enclosure, session: TaskSession) -> TrainOutcome:
+        if (weights := given.enclosed.get(task.weights.sha256)) is None:
+            (fetched := self._outbox / "weights").unlink(missing_ok=True)
+            await Download(session, self._quality, NO_STORE, task.weights, fetched).complete()
+            weights = fetched.read_bytes()
+        moved = {name: value + 1 for name, value in load(weights).items()}
         (update := self._outbox / UPDATE_UPLOAD).write_bytes(save(moved))
         return TrainOutcome(
             clients=[ClientOutcome(client=task.clients[0], examples=ROWS, loss_sum=0)],

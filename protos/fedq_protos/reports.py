@@ -13,6 +13,8 @@ from fedq_protos.tasks import Totals
 from fedq_protos.wire import Message, added
 
 CHUNK_BYTES = 2 * 2**20
+# The most that rides in a task or a result, or in answers where it could have had a stream.
+SMALL_BYTES = 2**20
 
 # The standard deviation of the noise that privacy has added to a figure.
 Deviation = Annotated[float, Field(ge=0, le=1e100)]
@@ -52,6 +54,8 @@ class Claim(Report, wire_type="Claim"):
 
     redelivered: bool
     environment: Environment
+    # How many bytes its link can take along with a task.
+    takes: NonNegativeInt = added(0)
 
 
 class TransferProgress(Message):
@@ -234,6 +238,10 @@ class Result(Report, wire_type="Result"):
     outcome: Outcome
     # The uploads that are in the blob store, under `upload_name`, and did not come as chunks.
     shelved: list[Identifier] = Field(default_factory=list)
+    # Of a task that was over before it had to be claimed.
+    claim: Claim | None = added(None)
+    # By upload, its bytes.
+    enclosed: dict[Identifier, bytes] = added({})
 
     def uploads(self) -> list[Upload]:
         return list(uploads_in(self.outcome))

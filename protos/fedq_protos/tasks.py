@@ -8,7 +8,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from fedq_protos.model_spec import ModelSpec
-from fedq_protos.names import POOL, Blob, Identifier, SiteName
+from fedq_protos.names import POOL, Blob, Identifier, Sha256, SiteName
 from fedq_protos.privacy import PlannedRelease, ScoreNoise, StepNoise
 from fedq_protos.schedules import Schedule
 from fedq_protos.secure import Masking
@@ -243,6 +243,15 @@ class TaskHeader(Message):
 
     id: Identifier
     inbox: Identifier
+
+
+class Enclosure(Message):
+    """Rides beside a task's own fields, to spare round trips. An earlier worker ignores it."""
+
+    enclosed: dict[Sha256, bytes] = Field(default_factory=dict)
+    # This is its first copy. A worker may start before it claims it, and enclose the claim and
+    # small uploads in its result.
+    may_start: bool = False
 
 
 class Request(TaskHeader):

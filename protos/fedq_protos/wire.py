@@ -36,12 +36,13 @@ class BadMessage(ValueError):
     """Bytes that are not a message of the expected kind."""
 
 
-def encode(message: Message, *, checksum: bool = False) -> bytes:
-    """A checksum is for a message that is stored. Decoding verifies any that it finds."""
+def encode(message: Message, beside: Message | None = None, *, checksum: bool = False) -> bytes:
+    """The fields of `beside` can be read with `peek`.
+
+    A checksum is for a message that is stored. Decoding verifies any that it finds."""
     assert message.wire_type, f"{type(message).__name__} is only a part of other messages"
-    body = msgpack.packb(
-        fields := {"v": VERSION, "type": message.wire_type, **message.model_dump()}
-    )
+    fields = {"v": VERSION, "type": message.wire_type, **message.model_dump()}
+    body = msgpack.packb(fields := fields | beside.model_dump() if beside else fields)
     return msgpack.packb(fields | {"checksum": zlib.crc32(body)}) if checksum else body
 
 

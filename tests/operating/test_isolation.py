@@ -111,6 +111,7 @@ async def test_a_submitter_can_only_call_the_service(broker, federation, tmp_pat
     assert await allowed(broker.add("user", "ada", tmp_path)) == {"call the service"}
 
 
+@pytest.mark.usefixtures("_all_weights_streamed")
 async def test_the_pools_examples_travel_only_under_its_own_name(broker, tmp_path, monkeypatch):
     streamed, append = Counter(), rabbit._CoordinatorLink.append
 

@@ -17,6 +17,7 @@ def assert_weights_were_published_once(job):
     assert [record["bytes_down"] for record in job.history] == [one_copy] * job.tables["rounds"]
 
 
+@pytest.mark.usefixtures("_all_weights_streamed")
 async def test_embedded_or_through_rabbitmq_with_one_three_or_four_workers(tmp_path, url, fleet):
     def job(name):
         tables = {"train": STATEFUL, "round": {"fraction": 0.5}, "data": {"test": "test.npz"}}
@@ -81,11 +82,14 @@ async def test_another_seed_gives_other_clients_and_another_model(tmp_path):
 async def test_the_bytes_said_to_be_published_are_those_that_were(tmp_path, wiretap):
     job = await Job(tmp_path, args={"width": 100}, round={"clients_per_task": 1}).run()
 
-    assert wiretap.streamed == sum(record["bytes_down"] for record in job.history)
+    assert wiretap.published == sum(
+        record["bytes_down"] + record.get("bytes_data", 0) for record in job.history
+    )
     assert_weights_were_published_once(job)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("_all_weights_streamed")
 async def test_two_trainer_processes_with_no_broker_share_one_copy(tmp_path, wiretap):
     job = PuppetJob(tmp_path, [8, 8], rounds=1)
     job.tell(0, "wait")
@@ -96,7 +100,7 @@ async def test_two_trainer_processes_with_no_broker_share_one_copy(tmp_path, wir
     job.release()
     await running
 
-    assert wiretap.streamed == job.history[0]["bytes_down"]
+    assert wiretap.published == job.history[0]["bytes_down"]
     assert_weights_were_published_once(job)
     assert job.bits == await job.unbroken()
 

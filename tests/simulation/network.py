@@ -124,7 +124,12 @@ class _Link:
     async def next_task(self):
         delivery = await self._link.next_task()
         await self._cross("down", len(delivery.body))
-        return delivery._replace(ack=partial(self._call, delivery.ack))
+
+        async def ack():  # It has no answer.
+            await self._cross("up")
+            await delivery.ack()
+
+        return delivery._replace(ack=ack)
 
     async def receive(self):
         is_prefetched = bool(self._link._inbox)

@@ -63,7 +63,7 @@ async def test_a_worker_with_the_last_weights_gets_only_the_change(tmp_path, wir
         1,
         0,
     ]
-    assert wiretap.streamed == sum(
+    assert wiretap.published == sum(
         record.get(key, 0)
         for record in job.history
         for key in ("bytes_down", "bytes_data", "bytes_state_down")

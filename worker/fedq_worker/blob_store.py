@@ -6,17 +6,25 @@ from pathlib import Path
 import structlog
 
 from fedq_common.blob_files import remove
-from fedq_common.blob_store.interface import SMALLEST_STORED_BYTES, BlobNamespace
+from fedq_common.blob_store.interface import SMALLEST_STORED_BYTES, BlobNamespace, BlobStore
 from fedq_common.concurrency import in_thread
 from fedq_common.files import blob_of
 from fedq_protos.names import Blob
+from fedq_protos.reports import ClaimReply
 
 log = structlog.get_logger()
 
 
 class BlobStoreAccess:
-    def __init__(self, namespace: BlobNamespace | None) -> None:
-        self._namespace = namespace
+    def __init__(self, store: BlobStore | None = None, inbox: str = "") -> None:
+        self._store, self._inbox = store, inbox
+        self._namespace: BlobNamespace | None = None
+
+    def open(self, reply: ClaimReply) -> None:
+        """Only the first call counts."""
+        store, self._store = self._store, None
+        if store and reply.has_shelf:
+            self._namespace = store(self._inbox)
 
     def suits(self, blob: Blob) -> bool:
         return self._namespace is not None and blob.size > SMALLEST_STORED_BYTES

@@ -24,6 +24,7 @@ Value = TypeVar("Value")
 
 ANSWER_SECONDS = 8
 _HEARTBEAT_SECONDS = 1.5
+_UNCLAIMED_SECONDS = 0.1
 _RETRY_SECONDS = 0.2
 # After a broker restart the coordinator may need this long to declare its inbox again.
 _REDECLARE_SECONDS = 15
@@ -55,9 +56,12 @@ class TaskSession:
         link: Callable[[], Awaitable[WorkerLink]],
     ) -> None:
         self.header, self.inbox, self.task, self.worker = task, task.inbox, task.id, worker
-        self._first_link, self._link = first_link, link
+        self.first_link, self._link = first_link, link
         self._heard_at = time.monotonic()
         self._gone_since: float | None = None
+        self.unanswered_claim: Claim | None = None
+        self.may_enclose = False
+        self._claim_reply, self._claiming = ClaimReply(proceed=True), asyncio.Lock()
         # Each heartbeat tells of the transfer that is under way.
         self.transfer: Callable[[], TransferProgress | None] = lambda: None
 
@@ -66,13 +70,22 @@ class TaskSession:
         """Lately."""
         return time.monotonic() - self._heard_at < ANSWER_SECONDS
 
-    async def claim(self, claim: Claim) -> ClaimReply:
-        if (reply := await self._check(claim)) is None:
-            raise Unanswered
-        return reply
+    def intend(self, claim: Claim, *, may_enclose: bool = False) -> None:
+        """It is sent once something needs its answer, or the task turns out to be a long one."""
+        self.unanswered_claim, self.may_enclose = claim, may_enclose
+
+    async def claimed(self) -> ClaimReply:
+        async with self._claiming:
+            if self.unanswered_claim:
+                if (reply := await self._check(self.unanswered_claim)) is None:
+                    raise Unanswered
+                self._claim_reply, self.unanswered_claim = reply, None
+        return self._claim_reply
 
     async def keep_alive(self) -> NoReturn:
         """Send heartbeats until the task is dropped. A silent coordinator may yet come back."""
+        await asyncio.sleep(_UNCLAIMED_SECONDS if self.may_enclose else 0)
+        await self.claimed()
 
         async def beat() -> None:
             with suppress(TimeoutError):
@@ -137,7 +150,7 @@ class TaskSession:
                 pass
             except Gone:
                 since = self._gone_since = self._gone_since or time.monotonic()
-                if link is self._first_link or time.monotonic() - since > _REDECLARE_SECONDS:
+                if link is self.first_link or time.monotonic() - since > _REDECLARE_SECONDS:
                     raise Dropped("its coordinator has left") from None
             await asyncio.sleep(_RETRY_SECONDS)
 

@@ -86,6 +86,7 @@ class Download:
 
     async def complete(self) -> None:
         blob = self._blob
+        self._store.open(await self._session.claimed())
         with _told(self._session, lambda: self._file.arrived, blob.size, is_upload=False):
             for _ in range(_DOWNLOAD_ATTEMPTS):
                 with suppress(BadMessage):
@@ -118,13 +119,12 @@ class Download:
     async def _advance(self, link: WorkerLink) -> str | None:
         """Returns the blob's name in the blob store, if it is to be found there."""
         quality, file = self._quality, self._file
-        is_too_slow = quality.has_failed_a_stream and not quality.down.is_fast
         location = await self._ask(
             link,
             file.arrived,
             quality.down.size,
             from_shelf=self._store.suits(self._blob),
-            avoids_streams=is_too_slow or file.arrived > 0,  # A stream is read from its start.
+            avoids_streams=quality.has_failed_a_stream and not quality.down.is_fast,
         )
 
         async def ask_for_chunk(position: int, length: int) -> None:
@@ -181,8 +181,24 @@ class Reporting:
         self._session, self._sizer, self._store, self._outbox = session, sizer, store, outbox
         self._confirmed = defaultdict[str, Coverage](Coverage)
 
+    async def _is_sent_whole(self, result: Result) -> bool:
+        """All in one message, if it is small and the link holds."""
+        uploads, session = result.uploads(), self._session
+        if not session.may_enclose or sum(e.blob.size for e in uploads) > self._sizer.enclosable:
+            return False
+        # Too little to be worth a thread.
+        enclosed = {each.id: (self._outbox / each.id).read_bytes() for each in uploads}
+        whole = result.model_copy(update={"claim": session.unanswered_claim, "enclosed": enclosed})
+        with suppress(LinkLost, Gone):
+            await session.send(session.first_link, whole)
+            return True
+        return False
+
     async def send(self, result: Result) -> None:
+        if await self._is_sent_whole(result):
+            return
         session = self._session
+        self._store.open(await session.claimed())
         for upload in result.uploads():
             name = result.upload_name(upload.id)
             if await self._store.put(name, upload.blob, self._outbox / upload.id):

@@ -1,6 +1,7 @@
 """Taking tasks from a site's queue, one at a time, for as long as the process lives."""
 
 import asyncio
+import hashlib
 import secrets
 import time
 from collections.abc import Callable
@@ -31,7 +32,7 @@ from fedq_protos.reports import Claim, Failed, Outcome, ReceiptOutcome, Result, 
 from fedq_protos.secure_steps import SecureStep
 from fedq_protos.site import Site
 from fedq_protos.surveys import Survey
-from fedq_protos.tasks import Initialize, Task, TaskHeader
+from fedq_protos.tasks import Enclosure, Initialize, Task, TaskHeader
 from fedq_protos.wire import BadMessage, decode, peek
 from fedq_worker.blob_cache import BlobCache, Fetcher
 from fedq_worker.blob_store import BlobStoreAccess
@@ -192,6 +193,7 @@ class Worker:
         try:
             task = decode(delivery.body, Task, Survey, SecureStep)
             assert isinstance(task, AnyRequest)
+            enclosure = peek(delivery.body, Enclosure)
         except BadMessage as error:
             self._session = session = TaskSession(header, self.id, link, self._current_link)
             refusal = Failed(reason=f"this worker cannot read the task: {error}", cause="refusal")
@@ -200,42 +202,60 @@ class Worker:
                 self._recorder.entry_for(header),
                 suppress(Dropped),
             ):
-                await self._report(session, BlobStoreAccess(None), refusal)
+                await self._report(session, BlobStoreAccess(), refusal)
         else:
             self._session = session = TaskSession(task, self.id, link, self._current_link)
             with (
                 structlog.contextvars.bound_contextvars(**task.log_fields()),
                 self._recorder.entry_for(task),
             ):
-                await self._attempt(task, session, redelivered=delivery.redelivered)
+                await self._attempt(task, enclosure, session, redelivered=delivery.redelivered)
         finally:
             self._session = None
 
-    async def _attempt(self, task: AnyRequest, session: TaskSession, *, redelivered: bool) -> None:
+    async def _attempt(
+        self, task: AnyRequest, enclosure: Enclosure, session: TaskSession, *, redelivered: bool
+    ) -> None:
         try:
-            environment = await self._trainer.ready()
             claim = Claim(
-                task=task.id, worker=self.id, redelivered=redelivered, environment=environment
+                task=task.id,
+                worker=self.id,
+                redelivered=redelivered,
+                environment=await self._trainer.ready(),
+                takes=self._quality.down.enclosable,
             )
             is_audited = await self._audit(session, claim)
-            reply = await session.claim(claim)
+            # An audit log names the hash of each message, so there they go one by one.
+            session.intend(claim, may_enclose=enclosure.may_start and not self._store)
+            if redelivered or not enclosure.may_start or self._harms_if_closed(task):
+                await session.claimed()
             if not is_audited:
-                return await self._report(session, BlobStoreAccess(None), _UNAUDITED)
-            stores = self._blob_store if reply.has_shelf else None
-            blob_store = BlobStoreAccess(stores(task.inbox) if stores else None)
+                return await self._report(session, BlobStoreAccess(), _UNAUDITED)
             log.info("task started", kind=task.kind)
-            await race(self._perform(task, session, blob_store), session.keep_alive())
+            await race(self._perform(task, enclosure, session), session.keep_alive())
         except Dropped as why:
             log.info("task dropped", reason=str(why))
             self._recorder.count("dropped")
             if isinstance(why, Unanswered):
                 self._silent_inboxes[task.inbox] = None
 
-    async def _perform(
-        self, task: AnyRequest, session: TaskSession, blob_store: BlobStoreAccess
-    ) -> None:
+    def _harms_if_closed(self, task: AnyRequest) -> bool:
+        """Whether it may spend the site's budget, use its keys or delete its clients' state."""
+        if not self._store:
+            return False
+        if not isinstance(task, Task) or self._settings.site.key:
+            return True
+        return task.uses_dp or bool(task.work.states())
+
+    async def _perform(self, task: AnyRequest, enclosure: Enclosure, session: TaskSession) -> None:
+        blob_store = BlobStoreAccess(self._blob_store, task.inbox)
+
         async def fetch(blob: Blob, path: Path) -> None:
-            await Download(session, self._quality, blob_store, blob, path).complete()
+            content = enclosure.enclosed.get(blob.sha256)
+            if content is not None and hashlib.sha256(content).hexdigest() == blob.sha256:
+                path.write_bytes(content)
+            else:
+                await Download(session, self._quality, blob_store, blob, path).complete()
 
         report = partial(self._report, session, blob_store)
         site = self._settings.site

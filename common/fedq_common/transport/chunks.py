@@ -9,7 +9,7 @@ from pathlib import Path
 from fedq_common.blob_files import Assembly
 from fedq_common.concurrency import in_thread, task_group
 from fedq_common.files import read_at
-from fedq_protos.reports import CHUNK_BYTES, Chunk
+from fedq_protos.reports import CHUNK_BYTES, SMALL_BYTES, Chunk
 from fedq_protos.wire import BadMessage, decode
 
 _IN_FLIGHT = 8
@@ -30,6 +30,11 @@ class ChunkSizer:
     @property
     def window(self) -> int:
         return _IN_FLIGHT * self.size
+
+    @property
+    def enclosable(self) -> int:
+        """What may go in one message beside something else."""
+        return min(self.window, SMALL_BYTES)
 
     @property
     def is_fast(self) -> bool:

@@ -40,6 +40,7 @@ _INBOX: dict[str, Any] = {
     "x-overflow": "reject-publish",
 }
 _PREFETCH = 8
+_SMALL_TASK_BYTES = 2**16
 _DECLARING_CHANNELS = 8
 _QUEUE_POLL_SECONDS = 0.5
 # Each look at a missing queue costs the broker a channel and an error in its log.
@@ -56,6 +57,7 @@ class _CoordinatorLink(RabbitLink):
         self._messages = Consumer(self._session)
         self._receipts = Receipts(self._session, batch=_PREFETCH // 2)
         self._streams_channel: AbstractChannel | None = None
+        self._proven: set[str] = set()  # The sites whose queues have confirmed a task.
         self._one_stream = asyncio.Lock()
 
     async def open(self, url: URL) -> None:
@@ -87,13 +89,19 @@ class _CoordinatorLink(RabbitLink):
             await super().close()
 
     async def send_task(self, site: str, body: bytes, expiry: float | None = None) -> None:
-        queue = f"tasks.{site}"
+        queue, message = f"tasks.{site}", _persistent(body, expiry)
         try:
+            if site in self._proven:
+                channel = (
+                    self._session.small if len(body) < _SMALL_TASK_BYTES else self._session.bulk
+                )
+                return await self._publish(channel, "", queue, message)
             # A quorum queue whose node was killed just after its birth never confirms anything.
             await race(
-                self._publish(self._session.small, "", queue, _persistent(body, expiry)),
+                self._publish(self._session.small, "", queue, message),
                 self._delete_when_stuck(queue),
             )
+            return self._proven.add(site)
         except (Gone, InboxFull) as error:
             raise self._session.lose(f"the queue {queue} did not take a task") from error
 

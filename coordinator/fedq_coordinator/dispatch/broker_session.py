@@ -1,6 +1,7 @@
 """The loops of one connection to the broker: feeding queues, watching them, and reading reports."""
 
 import asyncio
+import math
 import time
 from dataclasses import dataclass
 from typing import NoReturn
@@ -11,6 +12,7 @@ from fedq_common.concurrency import task_group
 from fedq_common.transport.interface import CoordinatorLink, InboxMessage
 from fedq_common.transport.reconnect import until_lost
 from fedq_coordinator.dispatch.blob_store import BlobStoreClient
+from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.dispatch.pending import PendingTasks
 from fedq_coordinator.dispatch.progress import DispatchProgress
 from fedq_coordinator.dispatch.publisher import BlobPublisher, Unservable
@@ -28,7 +30,7 @@ from fedq_protos.reports import (
     UploadChunk,
 )
 from fedq_protos.service import Device, device_kind
-from fedq_protos.tasks import Task
+from fedq_protos.tasks import Enclosure, Request, Task
 from fedq_protos.wire import BadMessage, Message, decode, encode
 
 log = structlog.get_logger()
@@ -49,7 +51,7 @@ class BrokerSession:
     _publisher: BlobPublisher
     _blob_store: BlobStoreClient | None
     _device: Device
-    _expiry: float | None
+    _timeouts: Timeouts
 
     async def serve(self) -> NoReturn:
         async with task_group() as loops:
@@ -63,15 +65,21 @@ class BrokerSession:
             for site in list(self._pending.backlogged):
                 leases = self._pending.leases_at[site]
                 for task in leases.to_send(self._progress.workers[site], time.monotonic()):
-                    # Not awaited: the next task need not wait for this one to reach a disk.
-                    request = self._pending.open[task]
-                    expiry = self._expiry if isinstance(request, Task) else None
-                    self._background.create_task(
-                        self._link.send_task(site, encode(request), expiry)
-                    )
+                    self._send(self._pending.open[task])
                 if not leases.has_backlog:
                     del self._pending.backlogged[site]
             await self._pending.changed.wait()
+
+    def _send(self, task: Request) -> None:
+        enclosure, expiry = Enclosure(), self._timeouts.expiry if isinstance(task, Task) else None
+        if self._pending.is_first_send(task):
+            enclosure = Enclosure(enclosed=self._publisher.enclosed_in(task), may_start=True)
+        if enclosure.enclosed:  # Or it would block the queue of a link that has become too slow.
+            expiry = min(expiry or math.inf, self._timeouts.queue)
+        # Not awaited: the next task need not wait for this one to reach a disk.
+        self._background.create_task(
+            self._link.send_task(task.site, encode(task, enclosure), expiry)
+        )
 
     async def _watch_queues(self) -> NoReturn:
         for site in self._pending.leases_at:
@@ -131,7 +139,11 @@ class BrokerSession:
         return Location()
 
     async def _take(self, report: Report, site: str) -> bool:
+        if isinstance(report, Result) and report.claim:
+            await self._take(report.claim, site)
         self._progress.heard(report, site)
+        if isinstance(report, Claim) and site in self._progress.workers:
+            self._publisher.enclosures.heard(site, report)
         if isinstance(report, Claim) and self._device not in (
             "auto",
             found := device_kind(report.environment),

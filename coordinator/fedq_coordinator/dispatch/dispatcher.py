@@ -144,12 +144,11 @@ class Dispatcher:
                 self._pending.count_bytes,
                 self.open_blobs,
                 self._blob_store,
+                self.progress.workers,
             )
             parts = self._pending, self.progress, publisher, self._blob_store
             self.progress.is_connected = True
             try:
-                await BrokerSession(
-                    link, background, *parts, self._device, self.timeouts.expiry
-                ).serve()
+                await BrokerSession(link, background, *parts, self._device, self.timeouts).serve()
             finally:
                 self.progress.is_connected = False

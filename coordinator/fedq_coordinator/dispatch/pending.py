@@ -41,6 +41,7 @@ class PendingTasks:
         self.backlogged: dict[str, None] = {}  # sites
         # Tasks that have lost an upload. At their next try, the blob store may be in use again.
         self.via_broker: set[str] = set()
+        self._sent: set[str] = set()
         self.spooled = spool.recorded()
         self.environments: set[str] = set()
         self.traffic = Counter[str]()
@@ -57,8 +58,14 @@ class PendingTasks:
         finally:
             del self.open[task.id]
             self.via_broker.discard(task.id)
+            self._sent.discard(task.id)
             count_down(self.open_blobs, blobs)
             self.closed_at = time.monotonic()
+
+    def is_first_send(self, task: Request) -> bool:
+        is_first = task.id not in self._sent
+        self._sent.add(task.id)
+        return is_first
 
     def count_bytes(self, kind: str, size: int) -> None:
         self.traffic[kind] += size
@@ -101,10 +108,8 @@ class PendingTasks:
             return not leases.dismiss_if_outranked(report.task, report.worker)
         if isinstance(report, UploadChunk):
             await self._take_chunk(report)
-        elif isinstance(report, Result) and self._accepts_stored(report):
-            if not isinstance(report.outcome, Failed):
-                await in_thread(self._spool.record, report)
-            self._close(report.task, report)
+        elif isinstance(report, Result):
+            await self._take_result(report)
         return True
 
     async def arrived(self, report: Report) -> dict[str, int]:
@@ -127,12 +132,16 @@ class PendingTasks:
             self.count_bytes(_traffic_kind(chunk.upload), len(chunk.data))
             await in_thread(self._spool.write, chunk)
 
-    def _accepts_stored(self, result: Result) -> bool:
-        for upload in (each for each in result.uploads() if each.id in result.shelved):
-            if not self._accepts(result, upload.id, upload.blob.size):
-                return False
-            self.count_bytes(_traffic_kind(upload.id), upload.blob.size)
-        return True
+    async def _take_result(self, whole: Result) -> None:
+        stored = {each.id: each.blob.size for each in whole.uploads() if each.id in whole.shelved}
+        for upload, size in (stored | {k: len(v) for k, v in whole.enclosed.items()}).items():
+            if not self._accepts(whole, upload, size):
+                return
+            self.count_bytes(_traffic_kind(upload), size)
+        result = whole.model_copy(update={"claim": None, "enclosed": {}})
+        if not isinstance(result.outcome, Failed):
+            await in_thread(self._spool.record, result, whole.enclosed)
+        self._close(result.task, result)
 
     def _accepts(self, report: Report, upload: str, size: int) -> bool:
         """Otherwise the task has failed."""

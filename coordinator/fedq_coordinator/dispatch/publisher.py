@@ -2,7 +2,8 @@
 
 import asyncio
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,14 +14,13 @@ from fedq_common.files import read_at
 from fedq_common.transport.chunks import ChunkSizer, send_chunks, whole_chunks
 from fedq_common.transport.interface import CoordinatorLink, Gone
 from fedq_coordinator.dispatch.blob_store import BlobStoreClient
+from fedq_coordinator.dispatch.enclosures import Enclosures
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.names import POOL, Blob
-from fedq_protos.reports import CHUNK_BYTES, Chunk, Fetch, Location
+from fedq_protos.reports import CHUNK_BYTES, SMALL_BYTES, Chunk, Fetch, Location
 from fedq_protos.tasks import Request, Task
 from fedq_protos.wire import encode
 
-# A stream costs some 20 ms to create and delete, which a blob with one reader rarely repays.
-_INLINE_BYTES = 2**20
 # A worker that has no answer for long takes its coordinator for dead.
 _STORING_SECONDS = 3
 
@@ -32,6 +32,7 @@ class Unservable(Exception):
 @dataclass
 class _Stream:
     blob: Blob
+    start: int
     has_whole_chunks: bool
     name: str
     exists: asyncio.Task[bool]
@@ -39,7 +40,7 @@ class _Stream:
 
     def suits(self, blob: Blob, fetch: Fetch) -> bool:
         is_readable = self.has_whole_chunks or bool(fetch.length)
-        return self.blob == blob and is_readable
+        return self.blob == blob and self.start == fetch.position and is_readable
 
 
 def _traffic_kind(task: Request, blob: Blob) -> str:
@@ -62,21 +63,36 @@ class BlobPublisher:
         count_bytes: Callable[[str, int], None],
         open_blobs: Callable[[], set[Blob]],
         blob_store: BlobStoreClient | None,
+        workers: Mapping[str, int],
     ) -> None:
         self._link, self._background = link, background
         self._blobs, self._markers, self._count_bytes = blobs, markers, count_bytes
         self._open_blobs = open_blobs
         self._streams: dict[str, _Stream] = {}
         self._has_streams, self._sizer = True, ChunkSizer()
+        self.enclosures = Enclosures(workers, self._sizer)
         self._blob_store = blob_store
         self._stored: dict[Blob, asyncio.Task[str | None]] = {}
+
+    def enclosed_in(self, task: Request) -> dict[str, bytes]:
+        """By their hashes. They are too small to be worth a thread."""
+        shared = [blob for blob in task.blobs() if _traffic_kind(task, blob) == "bytes_down"]
+        if isinstance(task, Task) and task.patch:  # Most workers need only that.
+            shared.remove(task.weights)
+        enclosed = {}
+        for blob in self.enclosures.choose(task.site, shared):
+            with suppress(OSError):  # Its worker's fetch will say what is wrong with it.
+                enclosed[blob.sha256] = self._blobs.path(blob).read_bytes()
+                self._count_bytes("bytes_down", blob.size)
+        return enclosed
 
     async def locate(self, task: Request, fetch: Fetch) -> Location:
         blob = next((blob for blob in task.blobs() if blob.sha256 == fetch.sha256), None)
         if blob is None:
             return Location()
         kind = _traffic_kind(task, blob)
-        if kind == "bytes_down" or blob.size > _INLINE_BYTES:
+        # A stream costs some 20 ms to create and delete, which a few small copies do not repay.
+        if blob.size > SMALL_BYTES or (kind == "bytes_down" and not self.enclosures.is_small(blob)):
             may_store = fetch.from_shelf and task.site == POOL and blob.size > SMALLEST_STORED_BYTES
             if may_store and (location := await self._in_store(blob, kind)):
                 return location
@@ -108,13 +124,13 @@ class BlobPublisher:
     def _stream_for(self, task: Request, blob: Blob, fetch: Fetch) -> _Stream:
         for stream in (each for each in self._streams.values() if each.suits(blob, fetch)):
             return stream
-        kind = _traffic_kind(task, blob)
+        kind, start = _traffic_kind(task, blob), fetch.position
         # A site's user may read `model.*`, and of the rest only its own names.
         prefix = "model" if kind == "bytes_down" else f"data.{task.site}"
         name = f"{prefix}.{secrets.token_hex(16)}"
         exists = self._background.create_task(self._create(name))
         publishing = self._background.create_task(self._publish(name, kind))
-        self._streams[name] = _Stream(blob, not fetch.length, name, exists, publishing)
+        self._streams[name] = _Stream(blob, start, not fetch.length, name, exists, publishing)
         return self._streams[name]
 
     async def _in_store(self, blob: Blob, kind: str) -> Location | None:
@@ -150,7 +166,7 @@ class BlobPublisher:
             return
         blob, sizer = stream.blob, whole_chunks() if stream.has_whole_chunks else self._sizer
         try:
-            await send_chunks(self._blobs.path(blob), range(blob.size), sizer, send)
+            await send_chunks(self._blobs.path(blob), range(stream.start, blob.size), sizer, send)
         except FileNotFoundError:
             self._require_released(blob)
         except Gone:  # Its readers will ask again, and must not be sent to half a stream.

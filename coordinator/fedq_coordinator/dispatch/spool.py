@@ -4,9 +4,10 @@ Nothing here is synced. Every file is checked against its hash before use, after
 so a power cut can only cost the time to train it again.
 """
 
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Mapping, Set
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 
 from fedq_common.blob_files import Assembly, remove
 from fedq_protos.reports import Report, Result, Upload, UploadChunk
@@ -32,7 +33,10 @@ class Spool:
         paths = {upload: self.path(report, upload) for upload in uploads}
         return {k: (self._arriving.get(v) or Assembly(v)).arrived for k, v in paths.items()}
 
-    def record(self, result: Result) -> None:
+    def record(self, result: Result, enclosed: Mapping[str, bytes] = MappingProxyType({})) -> None:
+        for upload, content in enclosed.items():
+            self._arriving.pop(path := self.path(result, upload), None)
+            path.write_bytes(content)
         (self._folder / f"{result.task}.result").write_bytes(encode(result, checksum=True))
 
     def recorded(self) -> dict[str, Result]:
