@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
 
 TARGETS = [
-    Target("fedq", "tiny", 15, rivals=("nvflare",)),
+    Target("fedq", "tiny", 20, rivals=("nvflare",)),
     Target("fedq", "resnet18", 2.5),
     Target("fedq", "vgg11", 2),
     Target("fedq-store", "vgg11", 5),
