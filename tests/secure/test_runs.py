@@ -317,18 +317,16 @@ def test_a_site_names_no_figure_that_it_lacks():
     assert figures.of_scores(scored, 9).keys() == {"loss"}
 
 
+def masked_learner(fed):
+    data, options = fed.RemoteDataset("pets"), {"secure_aggregation": True, "progress": False}
+    return fed.RemoteLearner(zoo.mlp(), data, "cross_entropy", 8, **options)
+
+
 def test_a_learner_tests_where_a_site_has_no_test_data(tmp_path, thread_host):
     sites = [Site(tmp_path, name) for name in ("north", "south", "east", "west")]
     del sites[3].pets["test"]
     with fedq.connect(sites=[site.file for site in pin_keys(sites)]) as fed:
-        learner = fed.RemoteLearner(
-            zoo.mlp(),
-            fed.RemoteDataset("pets"),
-            "cross_entropy",
-            8,
-            secure_aggregation=True,
-            progress=False,
-        )
+        learner = masked_learner(fed)
         learner.fit(1)
 
         assert float(learner.test()) == pytest.approx(learner.run.history[-1]["test_loss"])
@@ -339,14 +337,7 @@ def test_a_round_that_has_begun_is_resumed_only_as_it_began(sites, thread_host, 
         raise RunFailed("too few sites")
 
     with fedq.connect(sites=[site.file for site in pin_keys(sites)]) as fed:
-        learner = fed.RemoteLearner(
-            zoo.mlp(),
-            fed.RemoteDataset("pets"),
-            "cross_entropy",
-            8,
-            secure_aggregation=True,
-            progress=False,
-        )
+        learner = masked_learner(fed)
         with monkeypatch.context() as patch:
             patch.setattr(SecureSums, "_open", nobody_opens)
             with pytest.raises(RunFailed):
