@@ -55,7 +55,7 @@ def parse_options() -> argparse.Namespace:
         default=ROOT / "runs" / "wire",
         help="for figures and logs, and its disk for the trials; default: runs/wire",
     )
-    add("--plot", type=Path, help="default: docs/performance.png for the whole table, else in OUT")
+    add("--plot", type=Path, help="default: performance.png in OUT")
     options = parser.parse_args()
 
     rows, systems = (MEMORY_ROUNDS, OURS) if options.memory else (CLIENTS, SYSTEMS)
@@ -70,8 +70,7 @@ def parse_options() -> argparse.Namespace:
         parser.error("--rounds must be at least 2, because round 1 is not timed")
 
     options.out = options.out.resolve()
-    is_whole = not (options.rows or options.systems or options.rounds)
-    options.plot = options.plot or (ROOT / "docs" if is_whole else options.out) / "performance.png"
+    options.plot = options.plot or options.out / "performance.png"
     options.rows = [row for row in rows if row in (options.rows or rows)]
     chosen = options.systems or (["fedq"] if options.memory else systems)
     options.systems = [system for system in systems if system in chosen]
