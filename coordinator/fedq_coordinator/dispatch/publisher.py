@@ -51,6 +51,15 @@ def _traffic_kind(task: Request, blob: Blob) -> str:
     return "bytes_state_down" if blob in task.work.states().values() else "bytes_down"
 
 
+def _for_every_worker(task: Request) -> list[Blob]:
+    if not isinstance(task, Task):
+        return task.blobs()
+    others = {*task.data_blobs(), *task.work.states().values()}
+    if task.patch:  # Most workers need only that.
+        others.add(task.weights)
+    return [blob for blob in task.blobs() if blob not in others]
+
+
 class BlobPublisher:
     """The streams of one link. Streams never expire, so each leaves a marker file until deleted."""
 
@@ -76,11 +85,8 @@ class BlobPublisher:
 
     def enclosed_in(self, task: Request) -> dict[str, bytes]:
         """By their hashes. They are too small to be worth a thread."""
-        shared = [blob for blob in task.blobs() if _traffic_kind(task, blob) == "bytes_down"]
-        if isinstance(task, Task) and task.patch:  # Most workers need only that.
-            shared.remove(task.weights)
         enclosed = {}
-        for blob in self.enclosures.choose(task.site, shared):
+        for blob in self.enclosures.choose(task.site, _for_every_worker(task)):
             with suppress(OSError):  # Its worker's fetch will say what is wrong with it.
                 enclosed[blob.sha256] = self._blobs.path(blob).read_bytes()
                 self._count_bytes("bytes_down", blob.size)
