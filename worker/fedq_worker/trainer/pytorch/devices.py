@@ -5,10 +5,10 @@ import os
 import platform
 import warnings
 
-import psutil
 import torch
 
 from fedq_common.errors import one_line
+from fedq_common.memory import available_memory
 from fedq_worker.trainer_protocol import GpuMemory
 
 CPU = torch.device("cpu")
@@ -60,7 +60,7 @@ def describe(device: torch.device) -> str:
 def free_bytes(device: torch.device) -> int:
     """Counts what graphs hold between their steps too, so it is an upper bound."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return available_memory()
     idle = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + idle
 
