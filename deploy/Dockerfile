@@ -42,6 +42,8 @@ COPY --from=package /package /
 RUN install -d -o 10001 -g 10001 /var/lib/fedq /site /site/state
 # With these, any user id works and only /tmp must be writable. Torch asks for the user's name.
 ENV PATH=/opt/fedq/bin:$PATH HOME=/tmp USER=fedq
+# GKE mounts the NVIDIA driver here, and leaves it to the image to look.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 USER 10001:10001
 WORKDIR /site
 ENTRYPOINT ["fedq"]

@@ -1,5 +1,7 @@
 """The Helm chart, linted and rendered. No cluster is involved."""
 
+import math
+
 import pytest
 from yarl import URL
 
@@ -83,6 +85,7 @@ def test_pods_are_probed_where_they_listen_and_are_restricted(platform, role):
     }
     assert pod["enableServiceLinks"] is pod["automountServiceAccountToken"] is False
     assert pod["securityContext"]["runAsNonRoot"]
+    assert pod["securityContext"]["runAsUser"] == pod["securityContext"]["fsGroup"] == 10001
     assert pod["securityContext"]["seccompProfile"] == {"type": "RuntimeDefault"}
     assert container["securityContext"] == {
         "allowPrivilegeEscalation": False,
@@ -97,8 +100,8 @@ def test_keda_alone_sets_the_replicas_from_the_coordinators_backlog(platform):
         platform["Service", "coordinator"],
     )
     workers, coordinator = platform["Deployment", "worker"], platform["Deployment", "coordinator"]
-    (trigger,), (port,) = scaled["triggers"], service["spec"]["ports"]
-    url = URL(trigger["metadata"]["url"])
+    (port,) = service["spec"]["ports"]
+    (url,) = {URL(trigger["metadata"]["url"]) for trigger in scaled["triggers"]}
 
     assert scaled["scaleTargetRef"]["name"] == workers["metadata"]["name"]
     assert scaled["minReplicaCount"] == 0
@@ -107,8 +110,63 @@ def test_keda_alone_sets_the_replicas_from_the_coordinators_backlog(platform):
     assert port["targetPort"] == pod_of(coordinator)[1]["ports"][0]["name"]
     assert service["spec"]["selector"] == coordinator["spec"]["template"]["metadata"]["labels"]
     assert service["spec"]["selector"] != workers["spec"]["template"]["metadata"]["labels"]
-    assert (url.path, trigger["metadata"]["valueLocation"]) == ("/backlog/pool", "tasks")
-    assert trigger["metadata"]["targetValue"] == "8"  # Four for each GPU's worker.
+    assert url.path == "/backlog/pool"
+
+
+def pods_wanted(objects, *, waiting, running):
+    """As a HorizontalPodAutoscaler counts: the most that any trigger asks for."""
+    backlog = {"running": running, "tasks": waiting + running}
+    triggers = (its["metadata"] for its in objects["ScaledObject", "worker"]["spec"]["triggers"])
+    return max(math.ceil(backlog[t["valueLocation"]] / int(t["targetValue"])) for t in triggers)
+
+
+@pytest.mark.parametrize(
+    ("waiting", "running", "pods"), [(0, 0, 0), (1, 0, 1), (38, 2, 5), (0, 4, 2), (1, 5, 3)]
+)
+def test_keda_follows_the_backlog_and_keeps_as_many_workers_as_are_busy(
+    platform, waiting, running, pods
+):
+    assert pods_wanted(platform, waiting=waiting, running=running) == pods  # Each has two GPUs.
+
+
+def test_long_tasks_get_a_worker_each_and_a_slower_way_down():
+    behavior = {"scaleDown": {"stabilizationWindowSeconds": 3600}}
+    scaling = {"enabled": True, "tasksPerWorker": 1, "behavior": behavior}
+    objects = rendered(values(workers={"autoscaling": scaling}))
+
+    assert pods_wanted(objects, waiting=7, running=1) == 8
+    advanced = objects["ScaledObject", "worker"]["spec"]["advanced"]
+    assert advanced == {"horizontalPodAutoscalerConfig": {"behavior": behavior}}
+
+
+def test_the_cluster_may_choose_the_ids_and_a_site_may_add_its_datas_group():
+    groups = {"podSecurityContext": {"supplementalGroups": [5000], "fsGroup": None}}
+    objects = rendered(values({"podSecurityContext": None}, groups))
+    coordinator, worker = (
+        pod_of(objects["Deployment", role])[0]["securityContext"]
+        for role in ("coordinator", "worker")
+    )
+
+    assert coordinator.keys() == {"runAsNonRoot", "seccompProfile", "fsGroupChangePolicy"}
+    ids = {"runAsUser": 10001, "runAsGroup": 10001, "supplementalGroups": [5000]}
+    assert worker == coordinator | ids
+
+
+@pytest.mark.parametrize(
+    ("workers", "requested"),
+    [
+        ({}, "5120Mi"),
+        ({"gpus": 2, "env": [{"name": "FEDQ_CACHE_MB", "value": "8192"}]}, "18432Mi"),
+        ({"resources": {"requests": {"ephemeral-storage": 0}}}, 0),
+        # A request above the limit would be refused.
+        ({"resources": {"limits": {"ephemeral-storage": "2Gi"}}}, None),
+    ],
+)
+def test_workers_ask_for_the_disk_that_their_caches_fill(workers, requested):
+    _, container = pod_of(rendered(values(workers=workers))["Deployment", "worker"])
+
+    assert container["resources"]["requests"].get("ephemeral-storage") == requested
+    assert container["resources"]["requests"]["memory"] == "2Gi"
 
 
 def test_a_site_installs_only_its_workers():
@@ -137,6 +195,7 @@ def test_a_coordinator_alone_on_an_existing_claim():
 def test_each_role_takes_its_own_placement_variables_and_volumes():
     placement = {
         "serviceAccountName": "trainer",
+        "runtimeClassName": "nvidia",
         "nodeSelector": {"pool": "gpu"},
         "tolerations": [{"key": "spot", "operator": "Exists"}],
         "affinity": {"nodeAffinity": {}},
@@ -167,6 +226,7 @@ SCALING = {"autoscaling": {"enabled": True}}
     [
         (values(workers={"gpu": 1}), "gpu"),
         (values(workers={"autoscaling": {"maxReplica": 3}}), "maxReplica"),
+        (values(workers={"autoscaling": {"behavior": {"scaledown": {}}}}), "scaledown"),
         (values() | {"workers": {}}, "workers"),
         (values() | {"image": ""}, "`image`"),
         (values({"brokerSecret": {}}), "coordinator.brokerSecret.name"),

@@ -29,6 +29,11 @@ coordinator:
   volumes: []
   volumeMounts: []
   serviceAccountName: ""
+  # `nvidia` where that is not the default runtime, as on k3s.
+  runtimeClassName: ""
+  # On OpenShift, which chooses the ids, set this to null. It takes any key of a pod's
+  # securityContext, such as supplementalGroups for the group that owns the data.
+  podSecurityContext: {runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001}
   nodeSelector: {}
   tolerations: []
   affinity: {}
@@ -53,18 +58,25 @@ worker:
     enabled: false
     minReplicas: 1
     maxReplicas: 10
-    # Waiting plus running. With fewer than 4, each new worker would call for more.
+    # Waiting plus running. Use 1 where a client trains for minutes. Short rounds are cut into
+    # 4 tasks for each worker, so there a lower number makes each new worker call for more.
     tasksPerWorker: 4
+    # The `behavior` of a HorizontalPodAutoscaler. Kubernetes may remove a busy pod in place of
+    # an idle one. {scaleDown: {selectPolicy: Disabled}} leaves only KEDA's step to zero.
+    behavior: {}
     # By default the pool's, on this release's coordinator.
     backlogUrl: ""
 
   image: ""
+  # Unless these name ephemeral-storage, each of a pod's workers asks for its cache plus 1Gi.
   resources:
     requests: {cpu: "1", memory: 2Gi}
   env: []
   volumes: []
   volumeMounts: []
   serviceAccountName: ""
+  runtimeClassName: ""
+  podSecurityContext: {runAsUser: 10001, runAsGroup: 10001, fsGroup: 10001}
   nodeSelector: {}
   tolerations: []
   affinity: {}

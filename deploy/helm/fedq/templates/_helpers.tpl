@@ -31,14 +31,9 @@ annotations:
 # Or a Service named fedq-anything would set FEDQ_* variables.
 enableServiceLinks: false
 automountServiceAccountToken: false
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  fsGroup: 10001
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
-{{- range $key, $value := merge (pick $role "serviceAccountName" "nodeSelector" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
+{{- $restricted := dict "runAsNonRoot" true "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault") }}
+securityContext: {{ toJson (mergeOverwrite $restricted ($role.podSecurityContext | default dict)) }}
+{{- range $key, $value := merge (pick $role "serviceAccountName" "runtimeClassName" "nodeSelector" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
 {{- end }}

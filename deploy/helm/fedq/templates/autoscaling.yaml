@@ -19,12 +19,21 @@ spec:
   minReplicaCount: {{ .minReplicas }}
   maxReplicaCount: {{ .maxReplicas }}
   pollingInterval: 10
+  {{- with .behavior }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior: {{ toJson . }}
+  {{- end }}
+  # Not the queue's length: the coordinator holds the backlog, and keeps the queue short.
+  # The larger answer wins, so `running` keeps as many workers as are busy.
   triggers:
-    # Not the queue's length: the coordinator holds the backlog, and keeps the queue short.
+    {{- $url := .backlogUrl | default (printf "http://%s:9470/backlog/pool" $coordinator) }}
+    {{- range $figure, $each := dict "tasks" .tasksPerWorker "running" 1 }}
     - type: metrics-api
       metadata:
-        url: {{ .backlogUrl | default (printf "http://%s:9470/backlog/pool" $coordinator) | quote }}
-        valueLocation: tasks
-        targetValue: {{ mul .tasksPerWorker (max 1 $.Values.worker.gpus) | quote }}
+        url: {{ quote $url }}
+        valueLocation: {{ $figure }}
+        targetValue: {{ mul $each (max 1 $.Values.worker.gpus) | quote }}
+    {{- end }}
 {{- end }}
 {{- end }}

@@ -11,6 +11,17 @@
 {{- if .gpus }}
 {{- $resources = mergeOverwrite $resources (dict "limits" (dict "nvidia.com/gpu" .gpus)) }}
 {{- end }}
+{{- if not (hasKey (merge (dict) ($resources.requests | default dict) ($resources.limits | default dict)) "ephemeral-storage") }}
+{{- /* Each GPU's worker keeps its cache in /tmp, and needs some room beside it. */}}
+{{- $cache := 4096 }}
+{{- range .env }}
+{{- if and (eq .name "FEDQ_CACHE_MB") .value }}
+{{- $cache = int .value }}
+{{- end }}
+{{- end }}
+{{- $disk := printf "%dMi" (mul (add $cache 1024) (max 1 .gpus)) }}
+{{- $resources = mergeOverwrite $resources (dict "requests" (dict "ephemeral-storage" $disk)) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
