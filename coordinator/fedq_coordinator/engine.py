@@ -105,6 +105,7 @@ class Engine:
                 self._loop(),
                 self.dispatcher.serve(),
                 self._joining.keep_asking(),
+                self._reporter.keep_incidents(self.run.folder),
                 say_what_is_awaited(self.dispatcher.progress, self._next_round),
             )
         except BaseException:

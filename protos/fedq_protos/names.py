@@ -38,6 +38,18 @@ def importable(name: str) -> str:
 Importable = Annotated[str, AfterValidator(importable)]
 
 
+MAX_WORKER_NAME = 100
+
+
+def worker_name(name: str) -> str:
+    if not (name.isprintable() and name.strip() and len(name) <= MAX_WORKER_NAME):
+        raise ValueError(f"a worker's name is 1 to {MAX_WORKER_NAME} printable characters")
+    return name
+
+
+WorkerName = Annotated[str, AfterValidator(worker_name)]
+
+
 def is_client_name(name: str) -> bool:
     """It becomes the name of a file."""
     return name.isprintable() and 0 < len(name.encode()) <= 100 and not {"/", "\\"} & set(name)

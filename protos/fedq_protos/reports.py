@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from fedq_protos.metrics import FIGURE_NAME
-from fedq_protos.names import Blob, Identifier, Sha256, SiteName
+from fedq_protos.names import Blob, Identifier, Sha256, SiteName, WorkerName
 from fedq_protos.secure import Hex, Receipt, SignedKey
 from fedq_protos.surveys import SurveyOutcome
 from fedq_protos.tasks import Totals
@@ -26,7 +26,7 @@ Numbers = Annotated[
 
 
 class Environment(Message):
-    """What, besides the task, decides the bits of a result."""
+    """What a worker says of itself. The part that is recorded decides the bits of a result."""
 
     fedq: str
     torch: str
@@ -36,9 +36,17 @@ class Environment(Message):
     tier: str | None = added(None)
     # The versions of those that recipes build with.
     libraries: dict[str, str] = added({})
+    # For people. Several workers may share one.
+    name: WorkerName | None = added(None)
 
     def as_recorded(self) -> str:
-        return self.model_dump_json(exclude={"tier"})
+        return self.model_dump_json(exclude={"tier", "name"})
+
+    def label(self, worker: str) -> str:
+        return f"{self.name} ({worker})" if self.name else worker
+
+    def log_fields(self, worker: str) -> dict[str, str | None]:
+        return {"worker": worker, "worker_name": self.name}
 
 
 class Report(Message):

@@ -110,6 +110,7 @@ class SiteInfo(Message):
     # May exceed those listed: one that is busy for another coordinator does not answer.
     connected: NonNegativeInt
     workers: list[WorkerInfo]
+    lost: list[WorkerInfo] = added([])
 
 
 class FitRequest(Message):

@@ -12,6 +12,7 @@ import structlog
 from fedq_common.concurrency import task_group, within
 from fedq_common.errors import InvalidInput, RunFailed
 from fedq_common.startup import environment_for_children
+from fedq_protos.names import MAX_WORKER_NAME
 from fedq_worker.stats import HasStats, WorkerStats
 
 log = structlog.get_logger()
@@ -85,10 +86,19 @@ class WorkerProcess:
 
 
 async def serve_on_each(
-    devices: Sequence[str], url: str, options: Sequence[str], watched: list[HasStats]
+    devices: Sequence[str],
+    name: str | None,
+    url: str,
+    options: Sequence[str],
+    watched: list[HasStats],
 ) -> None:
     """A worker on each device, until a signal has drained them all."""
-    workers = [WorkerProcess(url, [f"--device={device}", *options]) for device in devices]
+
+    def options_for(device: str) -> list[str]:
+        named = [f"--name={name[: MAX_WORKER_NAME - len(device) - 1]}/{device}"] if name else []
+        return [f"--device={device}", *named, *options]
+
+    workers = [WorkerProcess(url, options_for(device)) for device in devices]
     watched += workers
 
     def drain() -> None:

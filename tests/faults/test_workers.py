@@ -35,7 +35,7 @@ async def test_a_worker_killed_while_training_is_replaced_without_any_timeout(tm
         victim.kill()
         await running
 
-    assert reissues(logs) == []
+    assert reissues(logs) == ["its worker died or lost the broker"]
     assert job.bits == await job.unbroken()
     await until(lambda: not any(map(is_running, trainers)))
 
@@ -164,7 +164,7 @@ async def test_on_sigterm_one_worker_hands_its_task_back_and_another_finishes(tm
         await patient.succeeds()
 
     assert hasty.events("handing the task back")
-    assert reissues(logs) == []
+    assert reissues(logs) == ["its worker handed it back as it stopped"]
     assert job.bits == await job.unbroken()
 
 

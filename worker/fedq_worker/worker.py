@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import secrets
+import socket
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,6 +18,7 @@ from cachetools import TTLCache
 from fedq_common.audit import LedgerState
 from fedq_common.blob_files import empty
 from fedq_common.concurrency import in_thread, race, within
+from fedq_common.errors import InvalidInput
 from fedq_common.files import scratch_folder
 from fedq_common.transport.interface import (
     Delivery,
@@ -27,7 +29,7 @@ from fedq_common.transport.interface import (
     WorkerLink,
 )
 from fedq_common.transport.reconnect import Reconnector, until_lost
-from fedq_protos.names import Blob
+from fedq_protos.names import MAX_WORKER_NAME, Blob, worker_name
 from fedq_protos.reports import Claim, Failed, Outcome, ReceiptOutcome, Result, TrainOutcome
 from fedq_protos.secure_steps import SecureStep
 from fedq_protos.site import Site
@@ -73,6 +75,18 @@ class WorkerSettings:
     lanes: int | None = None
     # Whether a GPU may replay its steps as graphs.
     capture: bool = True
+    # What the coordinator's page and log call it. None for the default of `name_for`.
+    name: str | None = None
+
+
+def name_for(site: Site, given: str | None) -> str | None:
+    """By default the host's name, unless that would leave a private site."""
+    if given is None:
+        return None if site.holds_own_data else socket.gethostname()[:MAX_WORKER_NAME] or None
+    try:
+        return worker_name(given)
+    except ValueError as error:
+        raise InvalidInput(f"{error}, not {given!r:.120}") from None
 
 
 class Worker:
@@ -80,6 +94,7 @@ class Worker:
 
     def __init__(self, transport: Transport, settings: WorkerSettings) -> None:
         self.id = secrets.token_hex(6)
+        self.name = name_for(settings.site, settings.name)
         self.warm = asyncio.Event()
         self._settings, self._blob_store = settings, transport.blob_store
         site = settings.site
@@ -117,7 +132,7 @@ class Worker:
             await self._store.require_fit_for_a_ledger()
         with (
             scratch_folder("fedq-worker-") as scratch,
-            structlog.contextvars.bound_contextvars(worker=self.id),
+            structlog.contextvars.bound_contextvars(worker=self.id, worker_name=self.name),
         ):
             self._setup = Setup(
                 device=settings.device,
@@ -221,7 +236,7 @@ class Worker:
                 task=task.id,
                 worker=self.id,
                 redelivered=redelivered,
-                environment=await self._trainer.ready(),
+                environment=(await self._trainer.ready()).model_copy(update={"name": self.name}),
                 takes=self._quality.down.enclosable,
             )
             is_audited = await self._audit(session, claim)

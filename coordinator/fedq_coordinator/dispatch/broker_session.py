@@ -94,8 +94,9 @@ class BrokerSession:
     async def _review(self, site: str) -> None:
         queue_stats, leases = await self._link.queue_stats(site), self._pending.leases_at[site]
         self._progress.counted(site, queue_stats.workers)
+        held_by = {task: worker for worker, task in leases.holders().items()}
         for task, reason in leases.review(queue_stats, time.monotonic()).items():
-            self._progress.retried(self._pending.open[task], "lost", reason)
+            self._progress.lost(self._pending.open[task], reason, held_by.get(task))
         if leases.has_backlog:
             self._pending.backlogged[site] = None
             self._pending.changed.set()

@@ -20,7 +20,7 @@ from fedq_coordinator.dispatch.progress import DispatchProgress
 from fedq_coordinator.dispatch.publisher import BlobPublisher, delete_streams
 from fedq_coordinator.dispatch.retries import Retries
 from fedq_coordinator.dispatch.spool import Spool
-from fedq_coordinator.monitoring.monitor import Monitor
+from fedq_coordinator.monitoring.monitor import Monitor, RetryCause
 from fedq_coordinator.monitoring.reporter import RunReporter
 from fedq_coordinator.state.blobs import BlobFolder
 from fedq_protos.names import POOL, Blob
@@ -83,11 +83,10 @@ class Dispatcher:
                 workers = self.progress.workers[task.site]
                 if final := retries.final(failure, result.worker, workers, time.monotonic()):
                     return result.model_copy(update={"outcome": final})
-                if failure.cause == "refusal":
-                    self.reporter.retried(task, "refusal", failure.reason)
+                cause: RetryCause = "refusal" if failure.cause == "refusal" else "crash"
+                self.progress.retried(task, cause, failure.reason, result.worker)
+                if cause == "refusal":
                     await asyncio.sleep(COUNT_SECONDS)  # Or the same idle worker would get it.
-                else:
-                    self.progress.retried(task, "crash", failure.reason)
 
     async def _has_arrived(self, result: Result) -> bool:
         if self._blob_store and result.shelved:

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import Callable
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 import structlog
 from cachetools import TTLCache
@@ -18,8 +18,10 @@ from fedq_coordinator.monitoring.reporter import AtWork, RunReporter
 from fedq_protos.reports import (
     Claim,
     Environment,
+    HandBack,
     Heartbeat,
     Report,
+    Result,
     TransferProgress,
 )
 from fedq_protos.tasks import Request
@@ -30,6 +32,11 @@ _QUIET_SECONDS = 10
 _WATCH_SECONDS = 1
 _REMINDER_SECONDS = 60
 _MOST_TRANSFERS = 1000
+
+
+class _LastWord(NamedTuple):
+    task: str
+    kind: type[Report]
 
 
 class DispatchProgress:
@@ -46,6 +53,7 @@ class DispatchProgress:
         self.reports_heard = self.stalls = 0
         self.workers = dict.fromkeys(pending.leases_at, 0)
         self._environments: dict[str, Environment] = {}
+        self._last_words: dict[str, _LastWord] = {}  # by worker
         self._counted_at = time.monotonic()
         self._heard_at: dict[str, float] = {}
         self._transfers = TTLCache[tuple[str, str], TransferProgress](
@@ -61,6 +69,10 @@ class DispatchProgress:
         self._heard_at[site] = time.monotonic()
         if isinstance(report, Claim):
             self._claimed(report, site)
+        if site in self.workers and (environment := self._environments.get(report.worker)):
+            self._last_words.pop(report.worker, None)  # The latest come last.
+            self._last_words[report.worker] = _LastWord(report.task, type(report))
+            self._reporter.heard(site, report.worker, environment)
         if isinstance(report, Heartbeat) and report.transfer:
             self._transfers[report.task, report.worker] = report.transfer
         elif isinstance(report, Heartbeat):
@@ -72,15 +84,33 @@ class DispatchProgress:
 
     def _claimed(self, claim: Claim, site: str) -> None:
         self._environments[claim.worker] = claim.environment
-        if site in self.workers:
-            self._reporter.heard(site, claim.worker, claim.environment)
-            if claim.redelivered and claim.task in self._pending.leases_at[site]:
-                reason = "its worker died, lost the broker or handed it back"
-                self._reporter.retried(self._pending.open[claim.task], "redelivered", reason)
+        if claim.redelivered and claim.task in self._pending.leases_at.get(site, ()):
+            self._redelivered(self._pending.open[claim.task])
 
-    def retried(self, task: Request, cause: RetryCause, reason: str) -> None:
-        log.warning("task issued again", reason=reason, **task.log_fields())
-        self._reporter.retried(task, cause, reason)
+    def _redelivered(self, task: Request) -> None:
+        """A worker that dies early in a task has not claimed it, so nobody knows which it was."""
+        words = reversed(self._last_words.items())
+        held = (who for who, last in words if last.task == task.id and last.kind is not Result)
+        worker = next(held, None)
+        has_left = worker and self._last_words[worker].kind is HandBack
+        what = "handed it back as it stopped" if has_left else "died or lost the broker"
+        self.retried(task, "redelivered", f"its worker {what}", worker)
+
+    def lost(self, task: Request, reason: str, worker: str | None) -> None:
+        if worker:
+            self._reporter.lost(task.site, worker)
+        self.retried(task, "lost", reason, worker)
+
+    def retried(self, task: Request, cause: RetryCause, reason: str, worker: str | None) -> None:
+        environment = self._environments.get(worker or "")
+        fields = environment.log_fields(worker) if worker and environment else {}
+        if cause != "refusal":  # Those repeat twice a second, and the worker logs them.
+            log.warning("task issued again", reason=reason, **fields, **task.log_fields())
+        self._reporter.retried(task, cause, reason, worker and self._label(worker))
+
+    def _label(self, worker: str) -> str:
+        environment = self._environments.get(worker)
+        return environment.label(worker) if environment else worker
 
     def has_uploads(self) -> bool:
         """Since the last commit."""
@@ -93,14 +123,25 @@ class DispatchProgress:
     def at_work(self) -> list[AtWork]:
         now, tasks = time.monotonic(), self._pending.open
         return [
-            AtWork(site, worker, subject_of(tasks[task]), now - leases.started_at(task))
+            AtWork(
+                site,
+                worker,
+                self._label(worker),
+                subject_of(tasks[task]),
+                now - leases.started_at(task),
+                is_missed=self._reporter.is_missed(site, worker),
+            )
             for site, leases in self._pending.leases_at.items()
             for worker, task in leases.holders().items()
         ]
 
     def busy_workers(self, site: str) -> dict[str, Environment]:
         holders = self._pending.leases_at[site].holders() if site in self._pending.leases_at else {}
-        return {worker: its for worker, its in self._environments.items() if worker in holders}
+        return {
+            worker: its
+            for worker, its in self._environments.items()
+            if worker in holders and not self._reporter.is_missed(site, worker)
+        }
 
     def awaits_a_worker(self) -> bool:
         """It has tasks, and none of them is being worked on."""
@@ -130,7 +171,7 @@ class DispatchProgress:
 
     def _described(self, task: str, worker: str, figures: bool) -> str:
         transfer = self._transfers.get((task, worker)) if figures else None
-        about = f"{subject_of(self._pending.open[task])} on worker {worker}"
+        about = f"{subject_of(self._pending.open[task])} on worker {self._label(worker)}"
         return f"{about} ({transfer_in_words(transfer)})" if transfer else about
 
 

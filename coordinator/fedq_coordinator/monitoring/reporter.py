@@ -4,7 +4,8 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, NamedTuple
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from fedq_coordinator.dispatch.wording import some, subject_of
 from fedq_coordinator.monitoring.incidents import Incident
@@ -23,8 +24,11 @@ _REASON_CHARACTERS = 2_000
 class AtWork(NamedTuple):
     site: str
     worker: str
+    label: str
     subject: str
     seconds: float
+    # It holds the task until its silence has lasted, but seems to be gone.
+    is_missed: bool
 
 
 class RunReporter:
@@ -51,6 +55,12 @@ class RunReporter:
     def heard(self, site: str, worker: str, environment: Environment) -> None:
         self._monitor.roster.hear(site, worker, environment)
 
+    def lost(self, site: str, worker: str) -> None:
+        self._monitor.roster.lose(site, worker)
+
+    def is_missed(self, site: str, worker: str) -> bool:
+        return self._monitor.roster.is_missed(site, worker)
+
     def moved(self, kind: str, size: int) -> None:
         self._monitor.bytes[kind] += size
 
@@ -59,10 +69,12 @@ class RunReporter:
         with self._monitor.phases[phase].measuring():
             yield
 
-    def retried(self, task: Request, cause: RetryCause, reason: str) -> None:
+    def retried(self, task: Request, cause: RetryCause, reason: str, worker: str | None) -> None:
         self._monitor.retries[task.site, cause] += 1
         what = f"task for {subject_of(task)} issued again"
-        self._note(task.round, what, reason, is_retry=True)
+        what += f" after a try on {worker}" if worker else ""
+        is_a_workers = cause in ("crash", "refusal")
+        self._note(task.round, what, self._told(reason) if is_a_workers else reason, is_retry=True)
 
     def left_out(self, plan: "Plan", number: int, clients: Mapping[str, "LeftOut"]) -> None:
         by_reason = defaultdict[str, list[str]](list)
@@ -70,11 +82,17 @@ class RunReporter:
             self._monitor.refusals[plan.clients[client].site, why.cause] += 1
             by_reason[why.reason].append(client)
         for reason, alike in by_reason.items():
-            self._note(number, f"left out client {some(alike)}", reason, is_retry=False)
+            self._note(number, f"left out client {some(alike)}", self._told(reason), is_retry=False)
 
-    def _note(self, number: int, what: str, reason: str, *, is_retry: bool) -> None:
-        told = None if self._uses_dp else reason[:_REASON_CHARACTERS]  # It may quote a record.
-        self._monitor.incidents.note(Incident(self.run, number, what, told, is_retry))
+    def _told(self, reason: str) -> str | None:
+        """A worker's own words may quote a record."""
+        return None if self._uses_dp else reason[:_REASON_CHARACTERS]
+
+    def _note(self, number: int, what: str, reason: str | None, *, is_retry: bool) -> None:
+        self._monitor.incidents.note(Incident(self.run, number, what, reason, is_retry))
+
+    async def keep_incidents(self, folder: Path) -> NoReturn:
+        await self._monitor.incidents.keep(self.run, folder)
 
     def backlogs(self) -> dict[str, Backlog]:
         return self._progress.backlogs()
@@ -103,6 +121,13 @@ class RedactingReporter(RunReporter):
     def heard(self, site: str, worker: str, environment: Environment) -> None:
         pass
 
+    def lost(self, site: str, worker: str) -> None:
+        pass
+
+    def is_missed(self, site: str, worker: str) -> bool:
+        """Its heartbeats are not passed on, so the roster's doubts say nothing."""
+        return False
+
     def moved(self, kind: str, size: int) -> None:
         pass
 
@@ -110,7 +135,7 @@ class RedactingReporter(RunReporter):
     def timing(self, phase: Phase) -> Iterator[None]:
         yield
 
-    def retried(self, task: Request, cause: RetryCause, reason: str) -> None:
+    def retried(self, task: Request, cause: RetryCause, reason: str, worker: str | None) -> None:
         pass
 
     def left_out(self, plan: "Plan", number: int, clients: Mapping[str, "LeftOut"]) -> None:

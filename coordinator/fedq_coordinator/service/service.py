@@ -5,6 +5,7 @@ import sqlite3
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -120,7 +121,7 @@ class Service:
             calls.Export: exports.export,
             calls.AskSites: sites.answer,
             calls.ListOffers: sites.list_offers,
-            calls.ListWorkers: sites.list_workers,
+            calls.ListWorkers: partial(worker_counts.list_workers, monitor.roster, sites),
         }
         self._rpc = RpcServer(handlers, catalog, settings.admins, background)
 

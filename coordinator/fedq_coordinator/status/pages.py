@@ -55,7 +55,7 @@ class Pages:
                 failed=[(run, await subject.error(run)) for run in failed[:_FAILED_RUNS_SHOWN]],
                 cards=[await self._card(run) for run in featured],
                 sites=site_views(monitor),
-                incidents=monitor.incidents.newest_first(),
+                incidents=monitor.incidents.newest_first({"", *(run.identifier for run in runs)}),
                 names={run.identifier: run.name for run in runs},
             )
 
@@ -63,7 +63,7 @@ class Pages:
         subject, wanted = self._monitor.source, request.match_info["run"]
         if not (run := next((each for each in subject.runs() if each.identifier == wanted), None)):
             raise web.HTTPNotFound(text="there is no such run; it may have been deleted\n")
-        incidents = self._monitor.incidents.newest_first()
+        incidents = self._monitor.incidents.newest_first({wanted})
         async with self._one_thread:
             return await self._respond(
                 "run.html",

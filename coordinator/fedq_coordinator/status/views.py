@@ -51,7 +51,11 @@ def site_views(monitor: Monitor) -> list[SiteView]:
         return "busy" if (site, worker) in busy else "connected" if site in redacted else "idle"
 
     def workers(site: str) -> list[WorkerView]:
-        heard = sorted(monitor.roster.workers(site).items()) if site in counts else []
+        heard = (
+            [(w.identifier, w.environment) for w in monitor.roster.workers(site) if w.is_present]
+            if site in counts
+            else []
+        )
         return [WorkerView(worker, its, state(site, worker)) for worker, its in heard]
 
     counts = monitor.workers()

@@ -10,7 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fedq._api.run import Record, headline
-from fedq_protos.service import RunInfo, RunStatus, SiteInfo, latest_figures
+from fedq_protos.service import RunInfo, RunStatus, SiteInfo, WorkerInfo, latest_figures
 
 # Wide enough that no cell is cut short for a program that reads the output.
 _PIPE_WIDTH = 10_000
@@ -33,17 +33,18 @@ def status_as_json(status: RunStatus) -> dict[str, Any]:
 
 
 def site_as_json(site: SiteInfo) -> dict[str, Any]:
-    workers = [
-        {
-            "id": worker.identifier,
-            "busy": worker.busy,
-            **worker.environment.model_dump(include={"device", "fedq", "torch"}),
-            "tier": worker.environment.tier,
-        }
-        for worker in site.workers
-    ]
-    counts = site.model_dump(include={"connected", "queued"})
-    return {"site": site.name, **counts, "workers": workers}
+    return {
+        "site": site.name,
+        **site.model_dump(include={"connected", "queued"}),
+        "workers": [*map(_worker_as_json, site.workers)],
+        "lost": [*map(_worker_as_json, site.lost)],
+    }
+
+
+def _worker_as_json(worker: WorkerInfo) -> dict[str, Any]:
+    told = ("name", "device", "fedq", "torch", "tier")
+    about = {key: getattr(worker.environment, key) for key in told}
+    return {"id": worker.identifier, "busy": worker.busy, **about}
 
 
 def print_runs(runs: list[RunInfo]) -> None:
@@ -78,15 +79,19 @@ def print_round(record: Record) -> None:
 def print_workers(sites: list[SiteInfo]) -> None:
     rows: list[tuple[str, ...]] = []
     for site in sites:
-        for worker in site.workers:
-            its, state = worker.environment, "busy" if worker.busy else "idle"
-            about = its.device, its.fedq, its.torch, its.tier or ""
-            rows.append((site.name, worker.identifier, state, *about))
+        rows += [_worker_row(site, each, "busy" if each.busy else "idle") for each in site.workers]
         if (silent := site.connected - len(site.workers)) > 0:
             rows.append((site.name, f"{silent} more", "not answering"))
         elif not site.workers:
             rows.append((site.name, "none"))
-    print_table(["SITE", "WORKER", "STATE", "DEVICE", "FEDQ", "TORCH", "TIER"], rows)
+        rows += [_worker_row(site, each, "lost") for each in site.lost]
+    print_table(["SITE", "WORKER", "STATE", "NAME", "DEVICE", "FEDQ", "TORCH", "TIER"], rows)
+
+
+def _worker_row(site: SiteInfo, worker: WorkerInfo, state: str) -> tuple[str, ...]:
+    its = worker.environment
+    about = its.name or "-", its.device, its.fedq, its.torch, its.tier or ""
+    return site.name, worker.identifier, state, *about
 
 
 def _rounds(info: RunInfo) -> str:

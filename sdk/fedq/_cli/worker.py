@@ -34,6 +34,13 @@ def worker(
         Path | None,
         typer.Option(metavar="SITE.toml", help="The site to serve. Default: the pool."),
     ] = None,
+    name: Annotated[
+        str | None,
+        typer.Option(
+            help="What the status page, `fedq workers` and logs call it. "
+            "Default: the host's name at the pool, and none at a private site."
+        ),
+    ] = None,
     allow: Annotated[
         list[str] | None,
         typer.Option(metavar="MODULE:NAME", help="A factory or function that jobs may import."),
@@ -74,7 +81,7 @@ def worker(
     from fedq._worker import load_site, serve_until_stopped, watched
     from fedq_protos.site import Site
     from fedq_worker.stats import HasStats
-    from fedq_worker.worker import WorkerSettings
+    from fedq_worker.worker import WorkerSettings, name_for
 
     async def start() -> None:
         site = load_site(config, allow or [])
@@ -88,7 +95,7 @@ def worker(
             raise InvalidInput("--blob-store is for the pool; a private site uses only the broker")
         async with watched(parse_address("--metrics", metrics), site) as workers:
             if device == "all" or "," in device:
-                await start_several(url, workers)
+                await start_several(url, name_for(site, name), workers)
             else:
                 await start_one(url, site, workers)
 
@@ -104,10 +111,11 @@ def worker(
             cache_bytes=cache_mb * 2**20,
             grace_seconds=grace,
             log_level=log_level.value,
+            name=name,
         )
         await serve_until_stopped(url, blob_store, settings, workers, lifeline=lifeline)
 
-    async def start_several(url: str, workers: list[HasStats]) -> None:
+    async def start_several(url: str, shared_name: str | None, workers: list[HasStats]) -> None:
         await import_aside("fedq_worker.trainer.pytorch.device_choice")
         from fedq._worker_processes import serve_on_each
         from fedq_worker.trainer.pytorch.device_choice import (
@@ -122,10 +130,10 @@ def worker(
             *[("config", config), ("lanes", lanes), ("cache-mb", cache_mb), ("grace", grace)],
             *[("log-level", log_level.value), ("trust", trust), ("blob-store", blob_store)],
             ("capture", capture.value),
-            *(("allow", name) for name in allow or []),
+            *(("allow", each) for each in allow or []),
             *(("path", folder) for folder in path or []),
         ]
-        options = [f"--{name}={value}" for name, value in given if value is not None]
-        await serve_on_each(devices, url, options, workers)
+        options = [f"--{key}={value}" for key, value in given if value is not None]
+        await serve_on_each(devices, shared_name, url, options, workers)
 
     execute(start(), log_level)
