@@ -10,6 +10,8 @@ from typing import Any, ParamSpec, TypeVar
 Value = TypeVar("Value")
 Arguments = ParamSpec("Arguments")
 
+_BYTES_WORTH_A_THREAD = 2**19
+
 
 class _Group(asyncio.TaskGroup):
     def __init__(self) -> None:
@@ -86,3 +88,15 @@ async def in_thread(
     except asyncio.CancelledError:
         await asyncio.gather(work, return_exceptions=True)
         raise
+
+
+async def in_thread_if_large(
+    size: int,
+    function: Callable[Arguments, Value],
+    *args: Arguments.args,
+    **kwargs: Arguments.kwargs,
+) -> Value:
+    """For reading, writing or hashing so many bytes. A few take less time than the handover."""
+    if size > _BYTES_WORTH_A_THREAD:
+        return await in_thread(function, *args, **kwargs)
+    return function(*args, **kwargs)

@@ -32,3 +32,12 @@ def quick_imports() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def keep_freed_memory(block_bytes: int) -> None:
+    """Have blocks up to this size used again, and not faulted in anew for each step or chunk.
+
+    glibc does so once it has freed one of them, if that was under 32 MiB. It then keeps twice as
+    much before it gives any back. See M_MMAP_THRESHOLD in mallopt(3).
+    """
+    bytes(block_bytes)

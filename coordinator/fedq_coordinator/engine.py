@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import structlog
@@ -24,6 +25,7 @@ from fedq_coordinator.dispatch.leases import Timeouts
 from fedq_coordinator.dispatch.progress import say_what_is_awaited
 from fedq_coordinator.monitoring.event_file import EventFile
 from fedq_coordinator.monitoring.monitor import Monitor
+from fedq_coordinator.monitoring.outlook import Outlook
 from fedq_coordinator.monitoring.reporter import reporter_for_training
 from fedq_coordinator.rounds import commits, early_stopping, evaluation, preparation
 from fedq_coordinator.rounds.aggregators import aggregator_of
@@ -32,6 +34,7 @@ from fedq_coordinator.state.blob_collector import BlobCollector
 from fedq_coordinator.state.outputs import BEST, Outputs
 from fedq_coordinator.state.plan import Commit, Record
 from fedq_coordinator.state.store import StoredRun
+from fedq_protos.names import POOL
 from fedq_protos.service import Device
 
 log = structlog.get_logger()
@@ -55,7 +58,7 @@ class Engine:
         """While somebody else holds `at_rest`, the last commit and its blobs stay as they are."""
         self.run = run
         self._checkpoint_due, self._at_rest = checkpoint_due, at_rest or asyncio.Lock()
-        monitor = monitor or Monitor()
+        monitor = self._monitor = monitor or Monitor()
         self._reporter = reporter_for_training(monitor, run.id, run.plan)
         self._events = EventFile(monitor.tensorboard / run.id) if monitor.tensorboard else None
         self._strategy = strategy_named(run.plan.job.strategy, run.plan.blueprint.strategy)
@@ -131,6 +134,22 @@ class Engine:
             await preparation.prepare(self.run, self.dispatcher, self._aggregator.count_labels)
             # Only now are the weights certain.
             self._rounds = await in_thread(self._aggregator.rounds, self._strategy)
+        outlook = partial(self._outlook, time.monotonic(), self.run.head.round)
+        self._monitor.outlooks.append(outlook)
+        try:
+            await self._train()
+        finally:
+            self._monitor.outlooks.remove(outlook)
+
+    def _outlook(self, since: float, first_round: int) -> Outlook:
+        job, done = self.run.plan.job, self.rounds_done
+        # There, which updates count depends on the order in which they come.
+        is_a_race = job.round.deadline or self._strategy.results_per_round(job)
+        clients = 1 if is_a_race or POOL not in self.run.plan.sites else job.clients_per_round
+        seconds = (time.monotonic() - since) / max(done - first_round, 1 / clients)
+        return Outlook(seconds, job.rounds - done, clients, job.train.threads)
+
+    async def _train(self) -> None:
         while not early_stopping.is_finished(self.run):
             if self.run.head.round == self.run.plan.job.rounds:
                 await self._evaluate()

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fedq_common.blob_files import Assembly, Coverage, remove
-from fedq_common.concurrency import in_thread
+from fedq_common.concurrency import in_thread_if_large
 from fedq_common.transport.chunks import (
     ChunkSizer,
     in_chunks,
@@ -114,7 +114,7 @@ class Download:
                 # Its answer was lost, or is still behind larger ones.
                 self._quality.down.reset()
                 self._patience = min(2 * self._patience, _SILENCE_SECONDS)
-        return await in_thread(self._file.blob) == self._blob
+        return await in_thread_if_large(self._blob.size, self._file.blob) == self._blob
 
     async def _advance(self, link: WorkerLink) -> str | None:
         """Returns the blob's name in the blob store, if it is to be found there."""

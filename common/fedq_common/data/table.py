@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ BFLOAT16 = np.dtype([("bfloat16", "<u2")])
 _DTYPES = {code: np.dtype(name) for name, code in _CODES.items()} | {"BF16": BFLOAT16}
 _LENGTH_BYTES = 8
 _NUMBERING, _STRUCTURE = "numbering", "structure"
+_JSON = TypeAdapter[JsonValue](JsonValue)
 
 
 class RawFeatures(NamedTuple):
@@ -85,9 +87,7 @@ def open_table(path: Path) -> Table:
 
 def structure_in(path: Path) -> JsonValue:
     with safe_open(path, "numpy") as file:
-        return TypeAdapter[JsonValue](JsonValue).validate_json(
-            (file.metadata() or {}).get(_STRUCTURE, "null")
-        )
+        return _JSON.validate_json((file.metadata() or {}).get(_STRUCTURE, "null"))
 
 
 def numbering_in(path: Path) -> dict[str, int]:
@@ -119,9 +119,15 @@ def map_safetensors(path: Path) -> dict[str, Array]:
     return arrays
 
 
+@cache
+def _torch_dtype(dtype: np.dtype[Any]) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)  # NumPy works the name out each time.
+    return found
+
+
 def _fresh(array: Array) -> Tensor:
     # Allocated by torch, because kernels round differently on memory that is aligned otherwise.
-    tensor = torch.empty(array.shape, dtype=getattr(torch, array.dtype.name), device="cpu")
+    tensor = torch.empty(array.shape, dtype=_torch_dtype(array.dtype), device="cpu")
     tensor.numpy()[...] = array
     return tensor
 

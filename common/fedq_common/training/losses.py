@@ -79,6 +79,10 @@ class Objective:
         """The mean over the batch, of each example's loss times its weight if it has one."""
         raise NotImplementedError
 
+    def quick_loss(self, output: Any, batch: Tensors) -> Tensor:
+        """The same bits, by a way that may depend on the batch's values."""
+        return self.loss(output, batch)
+
     def terms(self, output: Any, batch: Tensors) -> Tensor | int:
         """How much this batch's loss counts in the mean over several batches."""
         return rows_in(batch)
@@ -136,6 +140,15 @@ class BuiltInLoss(Objective):
                 return total / losses.numel()
         counted = self._counted(labels)
         return total / counted.where(counted > 0, 1)  # Torch's mean over no label is NaN.
+
+    def quick_loss(self, output: Any, batch: Tensors) -> Tensor:
+        if not (self._smoothing or self._weights or WEIGHT in batch):
+            scores, labels = self._pair(output, batch)
+            if scores.ndim == 2 and scores.dtype == torch.float32:
+                mean = self._built_in.function(scores, labels)
+                if not math.isnan(mean.item()):
+                    return mean
+        return self.loss(output, batch)
 
     def terms(self, output: Any, batch: Tensors) -> Tensor | int:
         if self._built_in.is_by_label and not batch[TARGET].is_floating_point():

@@ -7,7 +7,7 @@ from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 from fedq_common.blob_files import Assembly
-from fedq_common.concurrency import in_thread, task_group
+from fedq_common.concurrency import in_thread, in_thread_if_large, task_group
 from fedq_common.files import read_at
 from fedq_protos.reports import CHUNK_BYTES, SMALL_BYTES, Chunk
 from fedq_protos.wire import BadMessage, decode
@@ -105,4 +105,4 @@ async def receive_chunks(
 async def write_chunk(file: Assembly, size: int, position: int, data: bytes) -> None:
     if position + len(data) > size:
         raise BadMessage(f"a chunk lies outside the blob of {size} bytes")
-    await in_thread(file.write, position, data)
+    await in_thread_if_large(size, file.write, position, data)

@@ -7,8 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from cachetools import LRUCache
+
 from fedq_common.blob_store.interface import SMALLEST_STORED_BYTES
-from fedq_common.concurrency import in_thread
+from fedq_common.concurrency import in_thread, in_thread_if_large
 from fedq_common.errors import RunFailed
 from fedq_common.files import read_at
 from fedq_common.transport.chunks import ChunkSizer, send_chunks, whole_chunks
@@ -23,6 +25,10 @@ from fedq_protos.wire import encode
 
 # A worker that has no answer for long takes its coordinator for dead.
 _STORING_SECONDS = 3
+_REMEMBERED_TASKS = 64
+
+# By hash, each blob with the history's key for its bytes.
+_Named = dict[str, tuple[Blob, str]]
 
 
 class Unservable(Exception):
@@ -43,12 +49,12 @@ class _Stream:
         return self.blob == blob and self.start == fetch.position and is_readable
 
 
-def _traffic_kind(task: Request, blob: Blob) -> str:
-    if not isinstance(task, Task):
-        return "bytes_down"
-    if blob in task.data_blobs():
-        return "bytes_data"
-    return "bytes_state_down" if blob in task.work.states().values() else "bytes_down"
+def _blobs_named_in(task: Request) -> _Named:
+    kinds: dict[Blob, str] = {}
+    if isinstance(task, Task):
+        kinds = dict.fromkeys(task.work.states().values(), "bytes_state_down")
+        kinds |= dict.fromkeys(task.data_blobs(), "bytes_data")
+    return {blob.sha256: (blob, kinds.get(blob, "bytes_down")) for blob in task.blobs()}
 
 
 def _for_every_worker(task: Request) -> list[Blob]:
@@ -81,6 +87,7 @@ class BlobPublisher:
         self._has_streams, self._sizer = True, ChunkSizer()
         self.enclosures = Enclosures(workers, self._sizer)
         self._blob_store = blob_store
+        self._named = LRUCache[str, tuple[Request, _Named]](_REMEMBERED_TASKS)
         self._stored: dict[Blob, asyncio.Task[str | None]] = {}
 
     def enclosed_in(self, task: Request) -> dict[str, bytes]:
@@ -92,11 +99,17 @@ class BlobPublisher:
                 self._count_bytes("bytes_down", blob.size)
         return enclosed
 
+    def _named_in(self, task: Request) -> _Named:
+        """Remembered, since a group's worker may ask for each of hundreds of shards."""
+        known = self._named.get(task.id)
+        if known is None or known[0] is not task:
+            known = self._named[task.id] = task, _blobs_named_in(task)
+        return known[1]
+
     async def locate(self, task: Request, fetch: Fetch) -> Location:
-        blob = next((blob for blob in task.blobs() if blob.sha256 == fetch.sha256), None)
-        if blob is None:
+        if fetch.sha256 not in (named := self._named_in(task)):
             return Location()
-        kind = _traffic_kind(task, blob)
+        blob, kind = named[fetch.sha256]
         # A stream costs some 20 ms to create and delete, which a few small copies do not repay.
         if blob.size > SMALL_BYTES or (kind == "bytes_down" and not self.enclosures.is_small(blob)):
             may_store = fetch.from_shelf and task.site == POOL and blob.size > SMALLEST_STORED_BYTES
@@ -104,7 +117,7 @@ class BlobPublisher:
                 return location
             self._retire(fetch.broken)
             if self._has_streams and not fetch.avoids_streams:
-                stream = self._stream_for(task, blob, fetch)
+                stream = self._stream_for(task, blob, fetch, kind)
                 await asyncio.wait([stream.exists])
                 if stream.exists.result():
                     return Location(stream=stream.name)
@@ -118,7 +131,8 @@ class BlobPublisher:
             min(fetch.length or blob.size, CHUNK_BYTES),
         )
         try:
-            data = await in_thread(read_at, self._blobs.path(blob), position, length)
+            path = self._blobs.path(blob)
+            data = await in_thread_if_large(blob.size, read_at, path, position, length)
         except FileNotFoundError:
             self._require_released(blob)
             return Location()
@@ -127,10 +141,10 @@ class BlobPublisher:
         self._count_bytes(kind, len(data))
         return Location(data=data, position=position)
 
-    def _stream_for(self, task: Request, blob: Blob, fetch: Fetch) -> _Stream:
+    def _stream_for(self, task: Request, blob: Blob, fetch: Fetch, kind: str) -> _Stream:
         for stream in (each for each in self._streams.values() if each.suits(blob, fetch)):
             return stream
-        kind, start = _traffic_kind(task, blob), fetch.position
+        start = fetch.position
         # A site's user may read `model.*`, and of the rest only its own names.
         prefix = "model" if kind == "bytes_down" else f"data.{task.site}"
         name = f"{prefix}.{secrets.token_hex(16)}"

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from fedq_common.monitoring.timing import Timing
 from fedq_coordinator.monitoring.incidents import Incidents
+from fedq_coordinator.monitoring.outlook import Outlook
 from fedq_coordinator.monitoring.roster import Roster
 from fedq_coordinator.monitoring.status_source import StatusSource
 
@@ -31,6 +32,7 @@ class Monitor:
         self.sites, self.tensorboard = list(sites), tensorboard
         self.source = StatusSource()
         self.reporters: list[RunReporter] = []
+        self.outlooks: list[Callable[[], Outlook]] = []  # Of the runs that are training.
         self.roster, self.incidents = Roster(), Incidents()
         # What takes work to find out is found out only once somebody wants it.
         self.wants_worker_counts, self.wants_balances = asyncio.Event(), asyncio.Event()

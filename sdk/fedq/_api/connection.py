@@ -60,6 +60,7 @@ def connect(
     A call raises Unreachable once the service has been silent for `timeout` seconds. The other
     arguments are for an embedded service: a folder in which it outlasts the connection, the
     number and device of its pool's workers, and the site.toml files of sites to serve.
+    By default there is one worker, which others join on idle cores if a run is long.
     With `capture=False`, workers on a GPU take eager steps and replay no CUDA graph.
     """
     if url is not None:
@@ -79,7 +80,7 @@ def connect(
         state=None if state is None else str(Path(state).absolute()),
         device=device,
         capture=capture,
-        workers=workers or 1,
+        workers=workers,
         site_files=[str(Path(file).absolute()) for file in sites],
         import_path=[str(Path(folder).absolute()) for folder in sys.path],
     )

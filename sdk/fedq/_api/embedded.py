@@ -29,7 +29,7 @@ class HostSettings(Message):
     state: str | None
     device: str
     capture: bool
-    workers: int
+    workers: int | None
     site_files: list[str]
     import_path: list[str]
 

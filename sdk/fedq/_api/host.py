@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from fedq._api.embedded import LAST_WORDS, HostSettings, frame, read_frame
+from fedq._more_workers import add_workers_while_useful
 from fedq._worker import load_site
 from fedq_common.concurrency import race, task_group
 from fedq_common.errors import FedqError, InvalidInput
@@ -21,6 +22,7 @@ from fedq_common.files import scratch_folder
 from fedq_common.logs import configure_logs
 from fedq_common.transport.interface import Gone
 from fedq_common.transport.memory import MemoryTransport
+from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_coordinator.service.rpc import refusal_of
 from fedq_coordinator.service.service import ServiceSettings, serve
 from fedq_worker.trainer.pytorch.device_choice import devices_for
@@ -41,10 +43,13 @@ async def host(settings: HostSettings, caller: socket.socket) -> None:
             sites = tuple(each.site.name for each in cluster if each.site.holds_own_data)
             workers = [Worker(transport, each) for each in cluster]
             service = ServiceSettings(Path(state), frozenset([transport.user]), sites, True)
+            duties, monitor = [worker.serve() for worker in workers], Monitor()
+            if settings.workers is None and cluster[0].in_process:
+                duties.append(add_workers_while_useful(transport, cluster[0], monitor.outlooks))
             await race(
-                serve(transport, service),
+                serve(transport, service, monitor),
                 _relay(transport, workers, inbound, outbound),
-                *(worker.serve() for worker in workers),
+                *duties,
             )
     except FedqError as error:
         outbound.write(frame(LAST_WORDS, refusal_of(error)))
@@ -55,9 +60,10 @@ async def host(settings: HostSettings, caller: socket.socket) -> None:
 def _worker_settings(settings: HostSettings) -> list[WorkerSettings]:
     devices = cycle(available := devices_for(settings.device))
     usual = WorkerSettings(log_level=_LOG_LEVEL, capture=settings.capture)
-    in_process = settings.workers == 1 and available == ["cpu"]
+    count = settings.workers or 1
+    in_process = count == 1 and available == ["cpu"]
     pool = replace(usual, trusts=lambda run: True, in_process=in_process)
-    cluster = [replace(pool, device=next(devices)) for _ in range(settings.workers)]
+    cluster = [replace(pool, device=next(devices)) for _ in range(count)]
     for file in map(Path, settings.site_files):
         if not (site := load_site(file)).holds_own_data:
             raise InvalidInput(f"{file} does not name a private site")

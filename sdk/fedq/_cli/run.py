@@ -59,7 +59,8 @@ def run(
         typer.Option(
             min=0,
             metavar="N",
-            help="Workers to start. Default: 2 with local, 0 with a URL, 1 for each --site.",
+            help="Workers to start. Default: 1, and more on idle cores if the job is long; "
+            "2 with local, 0 with a URL, 1 for each --site.",
         ),
     ] = None,
     device: Device = "auto",
@@ -93,6 +94,7 @@ def run(
                 tuple(sites or ()),
                 blob_store,
                 capture=capture is Capture.auto,
+                may_grow=True,
             )
             await run_job(settings, job, out or job.parent / "runs" / job.stem, cluster, watch)
 

@@ -77,7 +77,7 @@ class _Command:
     ) -> None:
         self._when_planned = when_planned
         self._folder, self._out, self._settings = run_folder, out, settings
-        self._monitor, self._watched_workers = watch
+        self._monitor, self._watch = watch.monitor, watch
         self.sites = job.data.sites or [POOL]
         self.display = Display(job.rounds)
         self.run: StoredRun | None = None
@@ -93,8 +93,7 @@ class _Command:
             await self._train(await settings.lasting_transport() or MemoryTransport(), None)
         else:
             async with assemble(settings, self.sites, run_folder.id, folder) as cluster:
-                self._watched_workers += cluster.workers
-                await cluster.support(lambda: self._train(cluster.transport, question))
+                await cluster.support(lambda: self._train(cluster.transport, question), self._watch)
         assert self.run
         return self.run
 

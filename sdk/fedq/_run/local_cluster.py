@@ -3,11 +3,14 @@
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import cycle
 from pathlib import Path
 from typing import Any
 
 from fedq._broker.node import running_node
+from fedq._more_workers import add_workers_while_useful
+from fedq._run.watching import Watch
 from fedq._worker import load_site
 from fedq._worker_processes import WorkerProcess
 from fedq_common.blob_store import open_blob_store
@@ -36,6 +39,8 @@ class ClusterSettings:
     site_files: tuple[Path, ...] = ()
     blob_store: str | None = None
     capture: bool = True
+    # Whether a lone worker in this process may be joined by others, on cores that are idle.
+    may_grow: bool = False
 
     def site_files_of_workers(self, sites: list[str]) -> list[Path | None]:
         """For each worker to start for a job on these sites, its site's file. The pool has none."""
@@ -110,16 +115,26 @@ class LocalCluster:
         self.transport = transport
         self.background: list[Callable[[], Coroutine[Any, Any, None]]] = []
         self.workers: list[Worker | WorkerProcess] = []
+        self.grows_from: WorkerSettings | None = None
 
-    async def support(self, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    async def support(
+        self, work: Callable[[], Coroutine[Any, Any, None]], watch: Watch | None = None
+    ) -> None:
         """Do the work, from when every worker is warm, so that start-up counts toward no round."""
+        duties = list(self.background)
+        if watch:
+            monitor, watched = watch
+            watched += self.workers
+            if self.grows_from:
+                how = self.transport, self.grows_from, monitor.outlooks, watched.append
+                duties.append(partial(add_workers_while_useful, *how))
 
         async def when_warm() -> None:
             for worker in self.workers:
                 await worker.warm.wait()
             await work()
 
-        await race(when_warm(), *(duty() for duty in self.background))
+        await race(when_warm(), *(duty() for duty in duties))
 
 
 @asynccontextmanager
@@ -165,6 +180,7 @@ def _embedded(settings: ClusterSettings, placements: list[tuple[Path | None, str
             )
         else:
             each = replace(each, trusts=lambda run: True)
+            cluster.grows_from = each if each.in_process and settings.may_grow else None
         worker = Worker(cluster.transport, each)
         cluster.background.append(worker.serve)
         cluster.workers.append(worker)

@@ -17,6 +17,7 @@ from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput, one_line, users_traceback, with_notes
 from fedq_common.forms.likeness import installed_versions
 from fedq_common.logs import configure_logs
+from fedq_common.startup import keep_freed_memory
 from fedq_protos.reports import Environment, Failed, Outcome
 from fedq_protos.tasks import Task
 from fedq_protos.wire import Message, decode
@@ -42,6 +43,7 @@ from fedq_worker.trainer_protocol import (
 
 log = structlog.get_logger()
 
+_ACTIVATION_BYTES = 31 * 2**20
 _PULSE_SECONDS = 0.1
 _REASON_CHARACTERS = 2_000
 _TRACEBACK_CHARACTERS = 20_000
@@ -95,6 +97,7 @@ class _Connection:
 
 
 def serve(worker: socket.socket, *, own_process: bool) -> None:
+    keep_freed_memory(_ACTIVATION_BYTES)
     with worker:
         connection = _Connection(worker, own_process)
         if not isinstance(setup := connection.received.get(), Setup):

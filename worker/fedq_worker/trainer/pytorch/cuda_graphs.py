@@ -29,6 +29,7 @@ from fedq_worker.trainer.pytorch.feeds import pick
 from fedq_worker.trainer.pytorch.graph_inputs import inputs_of, storages_in
 from fedq_worker.trainer.pytorch.lightning_stepper import LightningStepper
 from fedq_worker.trainer.pytorch.replica import Replica
+from fedq_worker.trainer.pytorch.sgd_stepper import SgdStepper
 from fedq_worker.trainer.pytorch.stepper import Stepper, StepRule, why_not_fused
 
 log = structlog.get_logger()
@@ -42,7 +43,7 @@ def stepper_for(replica: Replica, rule: StepRule, *, may_capture: bool) -> Stepp
     if isinstance(replica.objective, LightningStep):
         return LightningStepper(replica, rule, replica.objective)
     if replica.device.type != "cuda":
-        return Stepper(replica, rule, fused=False)
+        return (SgdStepper if rule.optimizer.name == "sgd" else Stepper)(replica, rule, fused=False)
     reason = why_not_fused(replica, rule.optimizer)
     if may_capture and not reason:
         return CapturingStepper(replica, rule)

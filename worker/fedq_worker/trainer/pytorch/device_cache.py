@@ -1,5 +1,6 @@
 """The models and data that a trainer holds on its device, by hash and within a limit."""
 
+import math
 from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -36,6 +37,8 @@ Value = TypeVar("Value")
 
 # Runs may take turns on a worker. The models of any more give back their lanes and graphs.
 _MODELS_IN_TRAINING = 4
+# Finding out how much memory is free takes about as long as loading a small client's data.
+_BYTES_BETWEEN_LOOKS = 2**24
 
 
 class DeviceCache:
@@ -54,6 +57,7 @@ class DeviceCache:
         # A task's data must not push its own model out, or every task would capture anew.
         self._last_model: dict[tuple[Hashable, ...], Lanes] = {}
         self.tier: Tier = "eager"
+        self._free_bytes, self._loaded_bytes = 0, math.inf
 
     def clear(self) -> None:
         self._held.clear()
@@ -99,6 +103,7 @@ class DeviceCache:
             include={"casting", "loss", "loss_options", "own", "collate", "tokenizer"}
         )
         how += _reader_of(task)
+        self._loaded_bytes = math.inf
 
         def feed(shard: Shard) -> Feed:
             source, is_limited = shard.source, self.is_limited(task, shard)
@@ -127,8 +132,11 @@ class DeviceCache:
         streamed = Streamed(
             self.datasets.shard_data(task, shard), casting, self._device, self.streams
         )
+        if self._loaded_bytes > _BYTES_BETWEEN_LOOKS:
+            self._free_bytes, self._loaded_bytes = free_bytes(self._device), 0
         # Half is left for the model and its activations.
-        held = streamed.held(min(self._setup.cache_bytes, free_bytes(self._device) // 2))
+        held = streamed.held(min(self._setup.cache_bytes, self._free_bytes // 2))
+        self._loaded_bytes += held.nbytes if held else 0
         log.info("data loaded" if held else "data streamed", rows=shard.rows)
         return (held, held.nbytes) if held else (streamed, None)
 

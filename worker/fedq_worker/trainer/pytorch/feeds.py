@@ -13,6 +13,8 @@ from fedq_common.tensors import Tensors
 from fedq_worker.trainer.pytorch.streams import Streams
 
 _LOADING_BYTES = 2**26
+# Up to here, reading it all costs less than first finding out whether it will fit.
+_SMALL_BYTES = 2**20
 
 
 class Feed(Protocol):
@@ -55,9 +57,14 @@ class Streamed:
 
     def held(self, room: int) -> "Resident | None":
         """None if it does not fit, or is a Dataset, whose transforms must run for every batch."""
-        if self.joins_rows or not isinstance(self._shard_data.whole, Table):
+        if self.joins_rows or not isinstance(whole := self._shard_data.whole, Table):
             return None
-        rows, first = self._shard_data.rows, self._cast(self._shard_data.take([0]))
+        rows = self._shard_data.rows
+        if rows * sum(each[:1].nbytes for each in whole.columns.values()) <= _SMALL_BYTES:
+            everything = self._cast(self._shard_data.take(np.arange(rows)))
+            fits = sum(each.nbytes for each in everything.values()) <= room
+            return Resident(self._streams.send(everything), self._streams) if fits else None
+        first = self._cast(self._shard_data.take([0]))
         row_bytes = sum(column.nbytes for column in first.values())
         if rows * row_bytes > room:
             return None

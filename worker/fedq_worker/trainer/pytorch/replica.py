@@ -147,11 +147,13 @@ class Replica:
         """Call it while `autocasting`."""
         return (objective or self.objective).output(self.model, self.laid_out(batch), self.call)
 
-    def loss_and_numbers(self, batch: Tensors) -> tuple[Tensor, Tensors]:
+    def loss_and_numbers(self, batch: Tensors, *, may_read: bool = False) -> tuple[Tensor, Tensors]:
+        """`may_read` if looking at a tensor's value is allowed, and waits for no device."""
+        loss = self.objective.quick_loss if may_read else self.objective.loss
         is_alone = rows_in(batch) == 1
         with tolerating_one_value(self.model) if is_alone else nullcontext(), self.autocasting():
             output = self.output(batch)
-            return self.objective.loss(output, batch), self.objective.numbers(output)
+            return loss(output, batch), self.objective.numbers(output)
 
     def loss(self, batch: Tensors) -> Tensor:
         return self.loss_and_numbers(batch)[0]

@@ -74,6 +74,7 @@ class Stepper:
 
     def __init__(self, replica: Replica, rule: StepRule, *, fused: bool) -> None:
         self.replica, self.rule, self._fused = replica, rule, fused
+        self._may_read = replica.device.type == "cpu" and not fused
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=replica.device)
         self.numbers = Means(replica.device)
         self.gradient_sums = self._zeros() if rule.sums_gradients else {}
@@ -193,14 +194,15 @@ class Stepper:
     def _train_on(self, batch: Tensors) -> None:
         """All of a step that a graph may hold."""
         self._zero_gradients()
-        loss, numbers = self.replica.loss_and_numbers(batch)
+        loss, numbers = self.replica.loss_and_numbers(batch, may_read=self._may_read)
         loss.backward()
         self._take_gradients()
-        self.loss_sum.add_(loss.detach().reshape(()), alpha=rows_in(batch))
-        self.numbers.add(numbers, rows_in(batch))
+        self.loss_sum.add_(loss.detach().reshape(()), alpha=(rows := rows_in(batch)))
+        self.numbers.add(numbers, rows)
 
     def _zero_gradients(self) -> None:
-        self._optimizer.zero_grad()
+        for parameter in self.replica.parameters.values():
+            parameter.grad = None
 
     @torch.no_grad()
     def _take_gradients(self) -> None:
@@ -239,4 +241,7 @@ class Stepper:
                 weight.grad = self.rule.strategy.gradient_term(weight, anchor) + weight.grad
         if self.rule.descends:
             optimizers.densify_gradients(self._optimizer)
-            self._optimizer.step()
+            self._descend()
+
+    def _descend(self) -> None:
+        self._optimizer.step()
