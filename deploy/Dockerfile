@@ -21,9 +21,18 @@ ENV PIP_NO_CACHE_DIR=1 PIP_FIND_LINKS=/wheels PIP_NO_INDEX=${WHEELS:+1}
 # COPY needs a source even without wheels.
 COPY ${WHEELS:-.dockerignore} /wheels/
 COPY --from=requirements /requirements.txt /
+COPY constraints.txt /
+# A folder of wheels is its own lock.
+RUN [ -z "$WHEELS" ] || : >/constraints.txt
+# Torch's own indexes lack the locked releases of its dependencies, which the last step puts right.
+# A build from there, such as 2.11.0+cu126, keeps the GPU libraries that it asks for.
 RUN python3 -m venv /opt/fedq \
- && /opt/fedq/bin/pip install --index-url "$TORCH_INDEX" $(grep ^torch /requirements.txt) \
- && /opt/fedq/bin/pip install --requirement /requirements.txt
+ && sed -n '/^torch/p' /constraints.txt >/torch.txt \
+ && /opt/fedq/bin/pip install --index-url "$TORCH_INDEX" -c /torch.txt $(grep ^torch /requirements.txt) \
+ && if /opt/fedq/bin/pip list --format=freeze | grep -q '^torch==.*+'; then \
+      sed -i -E '/^(cuda-|nvidia-|triton)/d' /constraints.txt; \
+    fi \
+ && /opt/fedq/bin/pip install -c /constraints.txt --requirement /requirements.txt
 
 FROM dependencies AS package
 COPY pyproject.toml README.md /source/
@@ -32,7 +41,8 @@ COPY coordinator /source/coordinator
 COPY worker /source/worker
 COPY common /source/common
 COPY protos /source/protos
-RUN /opt/fedq/bin/pip install --no-deps --no-warn-script-location --root /package /source
+RUN PIP_CONSTRAINT=/constraints.txt PIP_BUILD_CONSTRAINT=/constraints.txt \
+    /opt/fedq/bin/pip install --no-deps --no-warn-script-location --root /package /source
 
 FROM ${BASE_IMAGE}
 # Two layers, so that a change to fedq moves a few megabytes to each machine, and not torch.

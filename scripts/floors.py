@@ -5,9 +5,9 @@ PyTorch stays as it is installed, for its size. Arguments go to pytest, in place
 
 import os
 import sys
-import tomllib
 
-from environment import BIN, ROOT, become, install, run
+from environment import BIN, become, install, run
+from lock import FLOORS
 
 # Reading, storing, showing and a whole command, in about half a minute.
 _TESTS = """
@@ -20,10 +20,8 @@ _TESTS = """
 
 install("dev")
 floors = BIN.parent / "floors"
-dependencies = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
-wanted = [each for each in dependencies if not each.startswith("torch")]
-options = "--quiet", "--system-certs", "--resolution=lowest-direct", "--only-binary=:all:"
-run("uv", "pip", "install", *options, f"--python={BIN / 'python'}", f"--target={floors}", *wanted)
+places = f"--python={BIN / 'python'}", f"--target={floors}"
+run("uv", "pip", "sync", "--quiet", "--system-certs", *places, str(FLOORS.path))
 # A newer release's plugin for pytest may not be in the oldest.
 os.environ |= {"PYTHONPATH": str(floors), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
 plugins = "-ppytest_asyncio.plugin", "-ppytest_timeout", "-pxdist.plugin"
