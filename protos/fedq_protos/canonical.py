@@ -6,6 +6,7 @@ was first hashed are listed here, in order, and any later field counts only once
 """
 
 from collections.abc import Set
+from functools import cache
 
 from pydantic import BaseModel
 from pydantic_core import to_json
@@ -79,22 +80,30 @@ def canonical_json(
     model: BaseModel, *, only: Set[str] | None = None, without: Set[str] = frozenset()
 ) -> str:
     names = (type(model).model_fields.keys() if only is None else only) - without
-    return to_json(_fields(model, names), inf_nan_mode="null").decode()
+    return to_json(_fields(model, frozenset(names)), inf_nan_mode="null").decode()
 
 
-def _fields(model: BaseModel, names: Set[str]) -> dict[str, object]:
-    first, declared = _FIRST_FIELDS[type(model)].split(), type(model).model_fields
-    used_later = (
-        name
-        for name in sorted(names - set(first))
-        if getattr(model, name) != declared[name].get_default(call_default_factory=True)
-    )
-    return {name: _plain(getattr(model, name)) for name in (*first, *used_later) if name in names}
+@cache
+def _layout(
+    kind: type[BaseModel], names: frozenset[str] | None
+) -> tuple[list[str], dict[str, object]]:
+    """The first fields, and the later ones with their defaults."""
+    first, declared = _FIRST_FIELDS[kind].split(), kind.model_fields
+    wanted = declared.keys() if names is None else names
+    later = sorted(wanted - set(first))
+    defaults = {name: declared[name].get_default(call_default_factory=True) for name in later}
+    return [name for name in first if name in wanted], defaults
+
+
+def _fields(model: BaseModel, names: frozenset[str] | None = None) -> dict[str, object]:
+    first, later = _layout(type(model), names)
+    used_later = [name for name, default in later.items() if getattr(model, name) != default]
+    return {name: _plain(getattr(model, name)) for name in (*first, *used_later)}
 
 
 def _plain(value: object) -> object:
     if isinstance(value, BaseModel):
-        return _fields(value, type(value).model_fields.keys())
+        return _fields(value)
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     return [*map(_plain, value)] if isinstance(value, list) else value

@@ -33,7 +33,7 @@ class Broker(MemoryTransport):
 class Line:
     """One machine's way to the broker, and the transport of whatever runs there."""
 
-    address, blob_store = "the simulated broker", None
+    address, blob_store, shard_finders = "the simulated broker", None, None
 
     def __init__(self, broker, random):
         self._broker, self.random = broker, random

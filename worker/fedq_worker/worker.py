@@ -1,7 +1,6 @@
 """Taking tasks from a site's queue, one at a time, for as long as the process lives."""
 
 import asyncio
-import hashlib
 import secrets
 import socket
 import time
@@ -38,6 +37,7 @@ from fedq_protos.tasks import Enclosure, Initialize, Task, TaskHeader
 from fedq_protos.wire import BadMessage, decode, peek
 from fedq_worker.blob_cache import BlobCache, Fetcher
 from fedq_worker.blob_store import BlobStoreAccess
+from fedq_worker.shortcuts import Shortcuts
 from fedq_worker.site import policy
 from fedq_worker.site.audit import event_of
 from fedq_worker.site.egress import fetching_state_here, keep_at_site
@@ -97,6 +97,7 @@ class Worker:
         self.name = name_for(settings.site, settings.name)
         self.warm = asyncio.Event()
         self._settings, self._blob_store = settings, transport.blob_store
+        self._shard_finders = transport.shard_finders
         site = settings.site
         self._store = SiteStore(site) if site.holds_own_data else None
         self._reconnector = Reconnector(
@@ -264,12 +265,10 @@ class Worker:
 
     async def _perform(self, task: AnyRequest, enclosure: Enclosure, session: TaskSession) -> None:
         blob_store = BlobStoreAccess(self._blob_store, task.inbox)
+        shortcuts = Shortcuts(task, enclosure, (self._shard_finders or {}).get(task.inbox))
 
         async def fetch(blob: Blob, path: Path) -> None:
-            content = enclosure.enclosed.get(blob.sha256)
-            if content is not None and hashlib.sha256(content).hexdigest() == blob.sha256:
-                path.write_bytes(content)
-            else:
+            if not await shortcuts.bring(blob, path):
                 await Download(session, self._quality, blob_store, blob, path).complete()
 
         report = partial(self._report, session, blob_store)

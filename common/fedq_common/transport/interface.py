@@ -5,9 +5,11 @@ received but not acknowledged is delivered again.
 """
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from fedq_common.blob_store.interface import BlobStore
+from fedq_protos.names import Blob
 
 
 class LinkLost(Exception):
@@ -120,6 +122,13 @@ class Transport(Protocol):
     @property
     def blob_store(self) -> BlobStore | None:
         """A second way for the pool's large blobs."""
+
+    @property
+    def shard_finders(self) -> dict[str, Callable[[Blob], Path]] | None:
+        """Where workers share their coordinators' process, so that no shard need be copied.
+
+        By inbox, what a worker calls as it takes one, to learn where its file is.
+        """
 
     async def coordinator_link(self, inbox: str, sites: list[str]) -> CoordinatorLink:
         """Connect, and declare the inbox and whatever the sites need."""

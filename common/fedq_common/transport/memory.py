@@ -5,6 +5,7 @@ import math
 import time
 from collections import defaultdict, deque
 from collections.abc import AsyncGenerator, Callable
+from pathlib import Path
 from typing import Literal, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -17,6 +18,7 @@ from fedq_common.transport.interface import (
     LinkLost,
     QueueStats,
 )
+from fedq_protos.names import Blob
 
 _INBOX_MESSAGES = 32
 
@@ -45,7 +47,10 @@ class MemoryTransport:
     address = "in-process"
     blob_store = None
 
-    def __init__(self, user: str = "local", *, has_streams: bool = True) -> None:
+    def __init__(
+        self, user: str = "local", *, has_streams: bool = True, shares_shards: bool = False
+    ) -> None:
+        self.shard_finders: dict[str, Callable[[Blob], Path]] | None = {} if shares_shards else None
         self.user, self.has_streams = user, has_streams
         self.calls: deque[_Post] | None = None
         self.is_served = False

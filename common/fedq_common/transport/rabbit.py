@@ -246,6 +246,8 @@ AnyLink = TypeVar("AnyLink", bound=RabbitLink)
 
 
 class RabbitTransport:
+    shard_finders = None
+
     def __init__(self, url: str, blob_store: BlobStore | None = None) -> None:
         """`url` may list several nodes of one cluster."""
         self._nodes, self.blob_store = parse_urls(url), blob_store

@@ -57,6 +57,7 @@ class Dispatcher:
         self.spool, self._blobs = Spool(folder / "spool"), BlobFolder(folder / "blobs")
         store = transport.blob_store if POOL in sites else None
         self._blob_store = BlobStoreClient(store(inbox)) if store else None
+        self._shard_finders = {} if transport.shard_finders is None else transport.shard_finders
         self._markers = folder / "streams"
         self._markers.mkdir(exist_ok=True)
         self._connect = partial(transport.coordinator_link, self.inbox)
@@ -112,8 +113,16 @@ class Dispatcher:
         # Results that waited through a restart must not be read before their tasks are open.
         await self._pending.changed.wait()
         self.is_serving.set()
-        with self.reporter.attending(self.progress):
-            await self._reconnector.forever(self._use)
+        self._shard_finders[self.inbox] = self._find_shard
+        try:
+            with self.reporter.attending(self.progress):
+                await self._reconnector.forever(self._use)
+        finally:
+            self._shard_finders.pop(self.inbox, None)
+
+    def _find_shard(self, shard: Blob) -> Path:
+        self._pending.count_bytes("bytes_data", shard.size)
+        return self._blobs.path(shard)
 
     async def leave(self) -> None:
         """Remove all that the run has on the broker and in the blob store, if they answer."""

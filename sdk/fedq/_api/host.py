@@ -35,7 +35,7 @@ _STARTING_SECONDS = 0.01
 
 async def host(settings: HostSettings, caller: socket.socket) -> None:
     inbound, outbound = await asyncio.open_unix_connection(sock=caller)
-    transport = MemoryTransport()
+    transport = MemoryTransport(shares_shards=True)
     try:
         with ExitStack() as files:
             state = settings.state or files.enter_context(scratch_folder("fedq-service-")) / "state"

@@ -14,6 +14,9 @@ import typer
 from fedq._signals import CLEAN_STOP_SECONDS, forced_exit
 from fedq_common.errors import FedqError, InvalidInput, with_notes
 
+# A chunk is copied several times on its way, and eight may be on their way at once.
+_MESSAGE_BYTES = 2**24
+
 Overrides = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a job key, as in train.epochs=2."),
@@ -76,8 +79,10 @@ def exit_statuses() -> Iterator[None]:
 
 def execute(command: Coroutine[Any, Any, None], level: Level) -> None:
     from fedq_common.logs import configure_logs
+    from fedq_common.startup import keep_freed_memory
 
     configure_logs(level.value)
+    keep_freed_memory(_MESSAGE_BYTES)
     received: list[signal.Signals] = []
 
     async def until_signalled() -> None:

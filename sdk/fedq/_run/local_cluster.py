@@ -166,7 +166,7 @@ async def assemble(
 
 
 def _embedded(settings: ClusterSettings, placements: list[tuple[Path | None, str]]) -> LocalCluster:
-    cluster = LocalCluster(MemoryTransport())
+    cluster = LocalCluster(MemoryTransport(shares_shards=True))
     for file, device in placements:
         each = WorkerSettings(
             device=device,
