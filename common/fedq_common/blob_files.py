@@ -14,6 +14,7 @@ from fedq_common.files import write_at
 from fedq_protos.names import Blob
 
 _UNHASHED_PIECES = 16
+_SMALL_BYTES = 2**20  # Hashed in less time than a thread takes to start and stop.
 _LARGE_BYTES = 2**24
 
 _closing = ThreadPoolExecutor(1, "freeing")
@@ -59,6 +60,8 @@ class Assembly:
                 self._hashed += len(data)
 
     def blob(self) -> Blob:
+        if self.path.stat().st_size == self._hashed:
+            return Blob(sha256=self._digest.hexdigest(), size=self._hashed)
         with self.path.open("rb") as file:
             file.seek(self._hashed)
             digest = hashlib.file_digest(file, self._digest.copy)
@@ -75,7 +78,10 @@ def write_pieces(pieces: Iterable[memoryview], path: Path) -> Blob:
         ThreadPoolExecutor(1, "flushing") as flushing,
     ):
         for piece in pieces:
-            hashes.append(hashing.submit(digest.update, piece))
+            if file.tell() + len(piece) <= _SMALL_BYTES:
+                digest.update(piece)
+            else:
+                hashes.append(hashing.submit(digest.update, piece))
             if (unflushed := unflushed + file.write(piece)) > _LARGE_BYTES:
                 flushes.append(flushing.submit(os.fsync, file.fileno()))
                 unflushed = 0

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from fedq_common.blob_files import remove
-from fedq_common.concurrency import for_each, in_thread
+from fedq_common.concurrency import for_each, in_thread, in_thread_if_large
 from fedq_common.files import blob_of
 from fedq_protos.names import Blob
 from fedq_protos.reports import ReceiptOutcome, TrainOutcome
@@ -114,7 +114,7 @@ class BlobCache:
         if unused := {blob for blob in evicted if not self._roles_of[blob]}:
             for blob in unused:
                 del self._roles_of[blob]
-            await in_thread(self._delete, unused)
+            await in_thread_if_large(sum(blob.size for blob in unused), self._delete, unused)
 
     def _delete(self, blobs: set[Blob]) -> None:
         for blob in blobs:

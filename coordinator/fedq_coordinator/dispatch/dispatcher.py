@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
-from fedq_common.concurrency import in_thread, task_group, within
+from fedq_common.concurrency import in_thread, in_thread_if_large, task_group, within
 from fedq_common.transport.interface import CoordinatorLink, LinkLost, Transport
 from fedq_common.transport.reconnect import Reconnector
 from fedq_coordinator.dispatch.blob_store import BlobStoreClient
@@ -92,7 +92,8 @@ class Dispatcher:
     async def _has_arrived(self, result: Result) -> bool:
         if self._blob_store and result.shelved:
             return await self._blob_store.collect(result, self.spool)
-        return await in_thread(self.spool.is_whole, result)
+        size = sum(upload.blob.size for upload in result.uploads())
+        return await in_thread_if_large(size, self.spool.is_whole, result)
 
     def open_blobs(self) -> set[Blob]:
         return set(self._pending.open_blobs)

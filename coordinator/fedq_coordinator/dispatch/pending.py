@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import structlog
 
-from fedq_common.concurrency import in_thread
+from fedq_common.concurrency import in_thread, in_thread_if_large
 from fedq_coordinator.dispatch.leases import TaskLeases
 from fedq_coordinator.dispatch.spool import Spool
 from fedq_coordinator.state.refcounts import count_down
@@ -130,7 +130,7 @@ class PendingTasks:
     async def _take_chunk(self, chunk: UploadChunk) -> None:
         if self._accepts(chunk, chunk.upload, chunk.position + len(chunk.data)):
             self.count_bytes(_traffic_kind(chunk.upload), len(chunk.data))
-            await in_thread(self._spool.write, chunk)
+            await in_thread_if_large(chunk.position + len(chunk.data), self._spool.write, chunk)
 
     async def _take_result(self, whole: Result) -> None:
         stored = {each.id: each.blob.size for each in whole.uploads() if each.id in whole.shelved}
@@ -140,7 +140,8 @@ class PendingTasks:
             self.count_bytes(_traffic_kind(upload), size)
         result = whole.model_copy(update={"claim": None, "enclosed": {}})
         if not isinstance(result.outcome, Failed):
-            await in_thread(self._spool.record, result, whole.enclosed)
+            size = sum(map(len, whole.enclosed.values()))
+            await in_thread_if_large(size, self._spool.record, result, whole.enclosed)
         self._close(result.task, result)
 
     def _accepts(self, report: Report, upload: str, size: int) -> bool:

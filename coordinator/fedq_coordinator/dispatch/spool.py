@@ -35,8 +35,9 @@ class Spool:
 
     def record(self, result: Result, enclosed: Mapping[str, bytes] = MappingProxyType({})) -> None:
         for upload, content in enclosed.items():
-            self._arriving.pop(path := self.path(result, upload), None)
-            path.write_bytes(content)
+            self._remove(path := self.path(result, upload))
+            self._arriving[path] = Assembly(path)
+            self._arriving[path].write(0, content)
         (self._folder / f"{result.task}.result").write_bytes(encode(result, checksum=True))
 
     def recorded(self) -> dict[str, Result]:
@@ -52,7 +53,10 @@ class Spool:
 
     def _holds(self, result: Result, upload: Upload) -> bool:
         path = self.path(result, upload.id)
-        return path.is_file() and self._arriving.pop(path, Assembly(path)).blob() == upload.blob
+        return path.is_file() and self._assembly_of(path).blob() == upload.blob
+
+    def _assembly_of(self, path: Path) -> Assembly:
+        return self._arriving.pop(path, None) or Assembly(path)
 
     def discard(self, result: Result) -> None:
         (self._folder / f"{result.task}.result").unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """From a task to its outcome: the table of the kinds that this trainer can do."""
 
-import shutil
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
@@ -8,6 +7,7 @@ from functools import partial
 import torch
 
 from fedq_common.audit import LedgerState
+from fedq_common.blob_files import empty
 from fedq_common.code import Unavailable
 from fedq_common.errors import InvalidInput
 from fedq_common.tensors import load_tensors, save_tensors
@@ -92,8 +92,8 @@ class Executor:
             raise
 
     def _compute(self, task: Task) -> Outcome:
-        shutil.rmtree(self._setup.outbox, ignore_errors=True)
-        self._setup.outbox.mkdir()
+        self._setup.outbox.mkdir(exist_ok=True)
+        empty(self._setup.outbox)
         if task.blueprint.is_flower:
             return flower.perform(task, self._setup, self._pulse)
         return self.backend.run(HANDLERS[task.kind], task)
