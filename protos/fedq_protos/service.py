@@ -1,7 +1,6 @@
 """What a caller asks of the service, and its answers. docs/service.md has the rules of access."""
 
-from collections.abc import Mapping, Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -411,8 +410,3 @@ class ListWorkers(Call, wire_type="CallRoll"):
 
 class WorkerList(Message, wire_type="Roll"):
     sites: list[SiteInfo]
-
-
-def latest_figures(history: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-    """A run that is stopped may not have scored its last round, so the one before fills in."""
-    return {key: value for record in history[-2:] for key, value in record.items()}

@@ -3,8 +3,10 @@ import json
 import pytest
 
 from fedq._api.bars import notice
+from fedq._api.tables import print_status
+from fedq_coordinator.monitoring.status_source import last_scored
 from fedq_coordinator.state.outputs import HISTORY, read_last_records
-from fedq_protos.service import latest_figures
+from fedq_protos.service import RunInfo, RunStatus
 
 
 @pytest.mark.parametrize("padding", [0, 5000])
@@ -16,11 +18,17 @@ def test_the_last_records_are_read_whole_despite_a_torn_line(tmp_path, rounds, p
     assert read_last_records(tmp_path, 2) == history[-2:]
 
 
-def test_a_last_round_that_was_never_scored_shows_the_scores_before_it():
-    history = [{"train_loss": 2, "test_loss": 3}, {"train_loss": 1}]
+def test_scores_from_before_the_last_round_are_shown_with_their_own_round(capsys):
+    history = [
+        {"round": 1, "train_loss": 2, "test_loss": 3, "epsilon": 0.5},
+        *({"round": n, "train_loss": 1, "epsilon": n} for n in (2, 3)),
+    ]
+    run = RunInfo(identifier="a", owner="", created=0, kind="train", state="stopped", round=3)
 
-    assert latest_figures(history) == {"train_loss": 1, "test_loss": 3}
-    assert latest_figures([]) == {}
+    print_status(RunStatus(run=run, history=history))
+
+    assert "train_loss=2, test_loss=3 (round 1), epsilon=3\n" in capsys.readouterr().out
+    assert (last_scored(history[1:]), last_scored([])) == (history[2], {})
 
 
 def test_a_log_is_told_once_what_is_being_waited_for(capsys):

@@ -137,6 +137,8 @@ async def test_a_long_round_on_one_worker_is_a_backlog_and_retries_have_causes(t
 
 
 class Crowd(StatusSource):
+    knows_its_runs = True
+
     def __init__(self):
         self._history = [
             {"round": n, "train_loss": 1 / n, "test_loss": 2 / n} for n in range(1, 10_001)
@@ -151,8 +153,8 @@ class Crowd(StatusSource):
         self.histories_read += 1
         return self._history
 
-    async def latest(self, run):
-        return self._history[-1]
+    async def recent(self, run):
+        return self._history[-1:]
 
 
 async def test_a_crowded_page_stays_small_and_draws_a_history_once():
@@ -162,8 +164,10 @@ async def test_a_crowded_page_stays_small_and_draws_a_history_once():
             crowd = monitor.source = Crowd()
             server = server_in(events, "the status page")
             first, last = [(await aside(server.get, path)).text for path in ("/", "/?page=99")]
+            await aside(server.get, "/")
 
-    assert len(first) < 200_000
-    assert crowd.histories_read == first.count("<article") == 4
+    assert len(first) < 500_000
+    assert first.count("<article") == last.count("<article") == 20
+    assert crowd.histories_read == 40
     assert re.findall(r'data-site="(.*?)"', first) == sites
     assert ("run-999<" in first, "run-0<" in first, "run-0<" in last) == (True, False, True)

@@ -168,7 +168,7 @@ async def test_metrics_reach_the_terminal_and_the_report(tmp_path, capsys):
     await job.change(evaluate={"metrics": ["auc", "confusion"], "every": 2}).run()
     last, printed = job.history[-1], " ".join(capsys.readouterr().out.split())
 
-    page = write_report(job.out, None)
+    page = write_report([job.out])
 
     assert f"test auc {last['test_auc']:.4g}" in printed
     assert f"test confusion {last['test_confusion']}" in printed

@@ -43,7 +43,7 @@ async def test_a_submitted_job_gives_the_bits_of_fedq_run(command, cluster, tmp_
 
     run, job.out = status["id"], tmp_path / "exported"
     assert (status["state"], status["name"], status["owner"]) == ("finished", "pets", "ada")
-    assert len(command("export", run, "--out", job.out, "--json")) == 4
+    assert len(command("export", run, "--out", job.out, "--json")) == 6
     assert job.bits == expected
     assert status["history"] == job.history
     assert load_file(job.out / "checkpoints/round-00001.safetensors").keys() == job.weights.keys()

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from fedq_common.monitoring.timing import Timing
+from fedq_coordinator.monitoring.ending import EndNotice
 from fedq_coordinator.monitoring.incidents import Incidents
 from fedq_coordinator.monitoring.outlook import Outlook
 from fedq_coordinator.monitoring.roster import Roster
@@ -31,6 +32,7 @@ class Monitor:
     def __init__(self, sites: Sequence[str] = (), tensorboard: Path | None = None) -> None:
         self.sites, self.tensorboard = list(sites), tensorboard
         self.source = StatusSource()
+        self.end_notice: EndNotice | None = None  # Only `fedq run` has one.
         self.reporters: list[RunReporter] = []
         self.outlooks: list[Callable[[], Outlook]] = []  # Of the runs that are training.
         self.roster, self.incidents = Roster(), Incidents()

@@ -79,7 +79,11 @@ async def _of_runs(subject: StatusSource) -> list[Metric]:
     }
     done = {labels: run.round for labels, run in training.items()}
     planned = {labels: run.rounds for labels, run in training.items()}
-    spent = {labels: (await subject.latest(run)).get("epsilon") for labels, run in training.items()}
+    spent = {
+        labels: last.get("epsilon")
+        for labels, run in training.items()
+        for last in (await subject.recent(run))[-1:]
+    }
     return [
         gauge("fedq_runs", "Runs.", "state", {(s,): states[s] for s in get_args(RunState)}),
         gauge("fedq_run_rounds_done", "A run's evaluated rounds.", "run name", done),

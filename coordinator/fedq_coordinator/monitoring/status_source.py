@@ -1,8 +1,10 @@
 """Where metrics and the status page find their runs: the service, or `fedq run`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from fedq_coordinator.monitoring.ending import Ending
+from fedq_coordinator.monitoring.run_record import RunRecord
 from fedq_protos.metrics import SPLITS, is_figure_name
 from fedq_protos.privacy import Balance
 from fedq_protos.service import RunInfo
@@ -10,6 +12,16 @@ from fedq_protos.service import RunInfo
 # A line of history.jsonl.
 Round = Mapping[str, Any]
 History = Sequence[Round]
+
+# Enough to reach the last scores, where not every round has some.
+RECENT_ROUNDS = 200
+
+
+class WaitingRequest(NamedTuple):
+    """It is not a run until its sites have answered."""
+
+    owner: str
+    obstacle: str
 
 
 def figure_keys(record: Round) -> list[str]:
@@ -22,6 +34,16 @@ def figure_keys(record: Round) -> list[str]:
         and name != "confusion"
         and isinstance(record[key], int | float | None)
     ]
+
+
+def last_scored(history: History) -> Round:
+    """The last round with held-out scores, or else the last. A stopped run's last has none."""
+    scored = (
+        record
+        for record in reversed(history)
+        if any(not key.startswith("train") for key in figure_keys(record))
+    )
+    return next(scored, history[-1] if history else {})
 
 
 def curves_of(history: History) -> dict[str, dict[str, str]]:
@@ -40,6 +62,14 @@ def curves_of(history: History) -> dict[str, dict[str, str]]:
 class StatusSource:
     """As it is here, a coordinator that is still starting."""
 
+    # Set once `fedq run` has ended.
+    ending: Ending | None = None
+
+    @property
+    def knows_its_runs(self) -> bool:
+        """Until then, a run that it does not list may yet be there."""
+        return False
+
     @property
     def has_started(self) -> bool:
         """Until then it may have work that it does not know of."""
@@ -55,13 +85,15 @@ class StatusSource:
         """The rounds that have been evaluated."""
         return []
 
-    async def latest(self, run: RunInfo) -> Round:
-        """The last of them, or nothing."""
-        return history[-1] if (history := await self.history(run)) else {}
+    async def recent(self, run: RunInfo) -> History:
+        """The last of them."""
+        return (await self.history(run))[-RECENT_ROUNDS:]
 
-    async def error(self, run: RunInfo) -> str | None:
-        """Why it failed, unless that could quote a private record."""
+    async def record(self, run: RunInfo) -> RunRecord | None:
         return None
+
+    def waiting_requests(self) -> list[WaitingRequest]:
+        return []
 
     def balances(self) -> dict[tuple[str, str], Balance]:
         """By an upload's identifier and name."""

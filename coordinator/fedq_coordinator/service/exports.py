@@ -13,6 +13,8 @@ from pydantic_core import to_json
 from fedq_common.concurrency import in_thread
 from fedq_common.errors import InvalidInput, NotFound
 from fedq_common.files import blob_of
+from fedq_coordinator.monitoring.recording import record_of
+from fedq_coordinator.monitoring.run_record import write_job, write_record
 from fedq_coordinator.service.budgets import Budgets
 from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.catalog import Catalog, DataEntry, DatasetEntry, ModelEntry, RunEntry
@@ -34,6 +36,7 @@ from fedq_protos.service import (
     GetStatus,
     ListAll,
     Listing,
+    RunInfo,
     RunStatus,
 )
 
@@ -126,8 +129,9 @@ class Exports:
             path = folder / outputs.checkpoint_name(call.round)
             return await _file(path, into, f"run {name} kept no checkpoint of round {call.round}")
         history = await self._history(run) if call.what == "outputs" else None
+        info = self._runs.current(run)
         async with self._runs.reading(name) as stored:
-            return Exported(blobs=await in_thread(_outputs, stored, history, folder, into))
+            return Exported(blobs=await in_thread(_outputs, stored, info, history, folder, into))
 
     def _own_run(self, caller: Caller, name: str, action: str) -> RunEntry:
         run = self._catalog.get(RunEntry, name)
@@ -186,7 +190,7 @@ def _plan(run: StoredRun, into: BlobFolder) -> dict[str, Blob]:
 
 
 def _outputs(
-    run: StoredRun, history: list[Record] | None, out: Path, into: BlobFolder
+    run: StoredRun, info: RunInfo, history: list[Record] | None, out: Path, into: BlobFolder
 ) -> dict[str, Blob]:
     """The model of the last commit. With a history, all else that `fedq run` would leave."""
     fresh, blobs = Path(tempfile.mkdtemp(dir=into.folder)), {}
@@ -196,6 +200,9 @@ def _outputs(
     if history is not None:
         writer.write_history(history)
         writer.write_layout()
+        write_record(fresh, record := record_of(info, run), drafts=fresh)
+        if not info.model:  # No job file can name a learner's model.
+            write_job(fresh, record, drafts=fresh)
         places = [(fresh, "**/*"), (out, "best.*"), (out, "best.*/*"), (out, "checkpoints/**/*")]
     for folder, pattern in places:
         for path in filter(Path.is_file, folder.glob(pattern)):

@@ -25,6 +25,7 @@ log = structlog.get_logger()
 Handler = Callable[[Caller, Any], Awaitable[Message]]
 
 _PENDING_SECONDS = 0.5
+_LEFT_SECONDS = 10
 _FORSAKEN_SECONDS = 60
 # These leave no receipt, and must not wait behind calls that do.
 _REPEATABLE = (calls.Hello, calls.Put, calls.Get, calls.GetStatus)
@@ -56,6 +57,12 @@ class RpcServer:
             answering.create_task(until_lost(link))
             while True:
                 answering.create_task(self._answer(await link.next_call()))
+
+    def waiting_callers(self) -> list[Caller]:
+        """Those that wait for sites, and have asked again lately."""
+        since = time.monotonic() - _LEFT_SECONDS
+        under_way = (each for each in self._work.values() if not each.answer.done())
+        return [w.caller for w in under_way if w.caller.awaits_sites and w.asked_at > since]
 
     def forget_forsaken(self) -> None:
         for key, work in list(self._work.items()):

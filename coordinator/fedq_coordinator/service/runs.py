@@ -72,6 +72,8 @@ class RunSupervisor:
         self._transport, self._background, self._monitor = transport, background, monitor
         self._billing = RunBilling(catalog, folders, budgets)
         self.live: dict[str, Live] = {}
+        # The catalog has a run's round only as of its launch, until it ends.
+        self.rounds_at_start: dict[str, int] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     def at_rest(self, run: str) -> asyncio.Lock:
@@ -92,6 +94,8 @@ class RunSupervisor:
         live = self.live.get(run.info.identifier)
         if live and live.stored and run.info.kind == "train":
             return run.info.model_copy(update={"round": live.stored.evaluated})
+        if run.info.state == "running" and (done := self.rounds_at_start.get(run.info.identifier)):
+            return run.info.model_copy(update={"round": max(done, run.info.round)})
         return run.info
 
     async def take_up(self) -> None:
@@ -180,6 +184,8 @@ class RunSupervisor:
             ending["round"] = live.stored.head.round
         elif ending["state"] == "finished":
             ending["round"] = 1
+        else:
+            ending["round"] = self.current(run).round
         run = run.model_copy(update={"info": run.info.model_copy(update=ending)})
         while True:
             try:

@@ -92,7 +92,7 @@ class Service:
             catalog, folders, transfers, runs, exports, budgets, sites, trusted=settings.pool_trusts
         )
         self._status_source = monitor.source = ServiceStatusSource(
-            catalog, folders, budgets, runs, self
+            catalog, folders, budgets, runs, monitor.incidents, self
         )
         handlers: dict[type[calls.Call], Handler] = {
             calls.Hello: self._welcome,
@@ -127,6 +127,7 @@ class Service:
 
     async def serve(self) -> NoReturn:
         monitor, inbox = self._monitor, inbox_of("census", self._settings.state)
+        await self._status_source.recall()
         async with task_group() as duties:
             duties.create_task(self._sweep())
             duties.create_task(worker_counts.count_workers(monitor, self._transport, inbox))
@@ -136,6 +137,9 @@ class Service:
 
     def why_unready(self) -> str | None:
         return None if self._is_connected else self._reconnector.outage or "connecting"
+
+    def waiting_callers(self) -> list[Caller]:
+        return self._rpc.waiting_callers()
 
     async def _connect(self) -> ServiceLink:
         try:

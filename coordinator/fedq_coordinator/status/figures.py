@@ -2,8 +2,10 @@
 
 import math
 import time
+from datetime import UTC, datetime
 
-from fedq_coordinator.monitoring.status_source import Round
+from fedq_coordinator.monitoring.status_source import Round, figure_keys
+from fedq_protos.metrics import SPLITS
 
 
 def figure(record: Round, key: str) -> str:
@@ -13,6 +15,25 @@ def figure(record: Round, key: str) -> str:
     form = ".2%" if key.endswith("accuracy") and 0 <= value <= 1 else ".4g"
     uncertainty = record.get(f"{key}_uncertainty")
     return f"{value:{form}}" + (f" ± {uncertainty:{form}}" if uncertainty else "")
+
+
+def headline_keys(record: Round) -> list[str]:
+    """Every metric of the split that says most."""
+    keys = figure_keys(record)
+    by_split = ([key for key in keys if key.startswith(split)] for split in reversed(SPLITS))
+    return next(filter(None, by_split), [])
+
+
+def words(key: str) -> str:
+    return key.replace("_", " ").capitalize()
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def date(moment: datetime, with_time: bool = True) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d{' %H:%M UTC' * with_time}}"
 
 
 def percent(share: float) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from fedq_common.errors import InvalidInput
 from fedq_coordinator.monitoring.status_source import History, Round, figure_keys
@@ -18,6 +18,17 @@ _Share = Annotated[float, Field(ge=0, le=1)]
 class _LeftOut(BaseModel):
     client: str
     reason: str | None = None
+
+
+def _only_scores(scores: object) -> object:
+    """A holder's confusion matrix is not shown."""
+    if not isinstance(scores, dict):
+        return scores
+    return {key: value for key, value in scores.items() if not isinstance(value, list)}
+
+
+# By site or client, its own scores.
+_ByHolder = dict[str, Annotated[dict[str, float | None], BeforeValidator(_only_scores)]]
 
 
 class _Round(BaseModel):
@@ -46,6 +57,8 @@ class _Round(BaseModel):
     epsilon: float | None = None
     left_out: list[_LeftOut] = Field(default_factory=list)
     missing_sites: list[str] = Field(default_factory=list)
+    sites: _ByHolder = Field(default_factory=dict)
+    by_client: _ByHolder = Field(default_factory=dict)
 
     @model_validator(mode="before")
     @classmethod
@@ -75,8 +88,6 @@ def read_history_file(path: Path) -> History:
                 f"{history[-1]['round']}; a history has each round of one run once, in order"
             )
         history.append(record)
-    if not history:
-        raise InvalidInput(f"{path} is empty: the run has not finished a round")
     return history
 
 

@@ -8,6 +8,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from fedq_coordinator.status import figures
+from fedq_coordinator.status.charts import is_finite
+from fedq_coordinator.status.settings import settings_of
 
 _STYLE, _SCRIPT = (
     (files(__package__) / "templates" / name).read_text(encoding="utf-8")
@@ -19,12 +21,11 @@ def _only(inline: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
 
 
-STILL_POLICY = (
-    f"default-src 'none'; style-src {_only(_STYLE)}; img-src data:; "
-    "base-uri 'none'; form-action 'none'"
-)
+_POLICY = f"default-src 'none'; style-src {_only(_STYLE)}; img-src data:; base-uri 'none'"
+STILL_POLICY = f"{_POLICY}; form-action 'none'"
 LIVE_POLICY = (
-    f"{STILL_POLICY}; script-src {_only(_SCRIPT)}; connect-src 'self'; frame-ancestors 'none'"
+    f"{_POLICY}; form-action 'self'; script-src {_only(_SCRIPT)}; connect-src 'self'; "
+    "frame-ancestors 'none'"
 )
 
 _TEMPLATES = Environment(
@@ -37,8 +38,19 @@ _TEMPLATES = Environment(
 )
 _TEMPLATES.globals.update(style=Markup(_STYLE), script=Markup(_SCRIPT), still_policy=STILL_POLICY)
 _TEMPLATES.filters.update(
-    figure=figures.figure, duration=figures.duration, ago=figures.ago, number="{:,}".format
+    ago=figures.ago,
+    counted=figures.counted,
+    date=figures.date,
+    duration=figures.duration,
+    figure=figures.figure,
+    fingerprint=hash,
+    headline=figures.headline_keys,
+    number="{:,}".format,
+    settings=settings_of,
+    words=figures.words,
 )
+
+_TEMPLATES.tests.update(finite=is_finite)
 
 
 def render(template: str, **context: object) -> bytes:

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from fedq_coordinator.monitoring.monitor import Backlog, Monitor
 from fedq_coordinator.monitoring.reporter import AtWork
-from fedq_protos.reports import Environment
+from fedq_coordinator.monitoring.roster import KnownWorker
+from fedq_protos.service import RunInfo
 
 
 class Holdup(NamedTuple):
@@ -14,29 +15,28 @@ class Holdup(NamedTuple):
     waiting: int
 
 
-class WorkerView(NamedTuple):
-    identifier: str
-    environment: Environment
-    state: str
-
-
 class SiteView(NamedTuple):
     name: str
     backlog: Backlog
     connected: int | None  # None while the broker cannot be asked
-    workers: list[WorkerView]
+    # Each with its state.
+    workers: list[tuple[KnownWorker, str]]
 
     @property
     def is_stuck(self) -> bool:
         return self.connected == 0 and any(self.backlog)
 
+    @property
+    def unheard(self) -> int:
+        return max(0, (self.connected or 0) - sum(state != "lost" for _, state in self.workers))
 
-def holdup_of(monitor: Monitor, run: str) -> Holdup | None:
+
+def holdup_of(monitor: Monitor, run: RunInfo) -> Holdup | None:
     for reporter in monitor.reporters:
-        if reporter.run == run:
+        if reporter.run == run.identifier:
             waiting = sum(backlog.waiting for backlog in reporter.backlogs().values())
             return Holdup(reporter.obstacle(), reporter.at_work(), waiting)
-    return None
+    return Holdup(None, [], 0) if run.state == "running" else None
 
 
 def site_views(monitor: Monitor) -> list[SiteView]:
@@ -47,16 +47,16 @@ def site_views(monitor: Monitor) -> list[SiteView]:
             redacted.update(reporter.backlogs())
         busy.update((each.site, each.worker) for each in at_work or [])
 
-    def state(site: str, worker: str) -> str:
-        return "busy" if (site, worker) in busy else "connected" if site in redacted else "idle"
+    def state(site: str, worker: KnownWorker) -> str:
+        if not worker.is_present:
+            return "lost" if worker.lost_at else "unconfirmed"
+        if (site, worker.identifier) in busy:
+            return "busy"
+        return "connected" if site in redacted else "idle"
 
-    def workers(site: str) -> list[WorkerView]:
-        heard = (
-            [(w.identifier, w.environment) for w in monitor.roster.workers(site) if w.is_present]
-            if site in counts
-            else []
-        )
-        return [WorkerView(worker, its, state(site, worker)) for worker, its in heard]
+    def workers(site: str) -> list[tuple[KnownWorker, str]]:
+        known = monitor.roster.workers(site) if site in counts else []
+        return [(worker, state(site, worker)) for worker in known]
 
     counts = monitor.workers()
     views = [

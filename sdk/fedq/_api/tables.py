@@ -10,7 +10,8 @@ from rich.table import Table
 from rich.text import Text
 
 from fedq._api.run import Record, headline
-from fedq_protos.service import RunInfo, RunStatus, SiteInfo, WorkerInfo, latest_figures
+from fedq_coordinator.monitoring.status_source import last_scored
+from fedq_protos.service import RunInfo, RunStatus, SiteInfo, WorkerInfo
 
 # Wide enough that no cell is cut short for a program that reads the output.
 _PIPE_WIDTH = 10_000
@@ -63,13 +64,23 @@ def print_status(status: RunStatus) -> None:
         "owner": info.owner,
         "state": info.state,
         "round": _rounds(info),
-        "latest": headline(latest_figures(status.history)),
+        "latest": _latest(status),
         "waiting": status.waiting,
         "started": _local(info.created),
         "ended": _local(info.ended) if info.ended else None,
         "error": info.error,
     }
     print_table([], ((key, value) for key, value in rows.items() if value))
+
+
+def _latest(status: RunStatus) -> str:
+    """All from one round, but for the privacy that has been spent since."""
+    scores = dict(last_scored(status.history))
+    if not scores or scores.get("round") == status.history[-1].get("round"):
+        return headline(scores)
+    spent = headline({"epsilon": status.history[-1].get("epsilon")})
+    said = f"{headline(scores | {'epsilon': None})} (round {scores['round']})"
+    return f"{said}, {spent}" if spent else said
 
 
 def print_round(record: Record) -> None:

@@ -52,13 +52,21 @@ def monitor_settings(
 
 @commands.command()
 def report(
-    folder: Annotated[
-        Path, typer.Argument(metavar="DIR", help="The --out of `fedq run` or `fedq export`.")
+    folders: Annotated[
+        list[Path],
+        typer.Argument(metavar="DIR...", help="Each the --out of `fedq run` or `fedq export`."),
     ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="Default: report.html in DIR, or for several runs in the current folder.",
+        ),
+    ] = None,
     tensorboard: TensorBoard = None,
 ) -> None:
-    """Draw a run's curves in DIR/report.html, one file that needs nothing else."""
+    """Show a run, or compare several, in one HTML file that needs nothing else."""
     from fedq_coordinator.status.report import write_report
 
     with exit_statuses():
-        print(write_report(folder, tensorboard))
+        print(write_report(folders, out, tensorboard))

@@ -13,13 +13,12 @@ from rich.text import Text
 
 from fedq_coordinator.dispatch.dispatcher import Dispatcher
 from fedq_coordinator.engine import Engine
-from fedq_coordinator.monitoring.status_source import figure_keys
+from fedq_coordinator.monitoring.status_source import RECENT_ROUNDS, figure_keys, last_scored
 from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.state import outputs
 from fedq_coordinator.state.plan import MISSING_SITES, Record
 from fedq_coordinator.state.store import StoredRun
 from fedq_coordinator.status.figures import figure
-from fedq_protos.service import latest_figures
 
 _REFRESH_SECONDS = 0.2
 _HEADLINE_FIGURES = 4
@@ -65,7 +64,7 @@ class Display:
 
 
 def _headline(history: list[Record]) -> str:
-    last = latest_figures(history)
+    last = {**last_scored(history[-RECENT_ROUNDS:]), **history[-1]} if history else {}
     scores = {
         key.partition("_")[2]: key
         for key in sorted(figure_keys(last), key=lambda k: k.startswith("test"))

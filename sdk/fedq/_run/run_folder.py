@@ -1,21 +1,27 @@
 """Starting a run in an output folder, or going on with the one that is there."""
 
 import sqlite3
+import time
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
+
+import structlog
 
 from fedq._planning.changes import changes, sources
 from fedq._planning.checks import require_installed
 from fedq._planning.flower import FlowerPlanner
 from fedq._planning.planner import Planner, planner_of
 from fedq_common.concurrency import in_thread
-from fedq_common.errors import InvalidInput, RunFailed
+from fedq_common.errors import InvalidInput, RunFailed, one_line
 from fedq_common.files import scratch_folder
 from fedq_coordinator.admission.admit import admit
 from fedq_coordinator.admission.changes import with_waiting
 from fedq_coordinator.admission.rules import Facts
 from fedq_coordinator.admission.survey import AskSites
+from fedq_coordinator.monitoring.ending import ending_after
+from fedq_coordinator.monitoring.recording import record_of
+from fedq_coordinator.monitoring.run_record import RunRecord, read_record, write_job, write_record
 from fedq_coordinator.rounds import early_stopping
 from fedq_coordinator.state import outputs
 from fedq_coordinator.state.blobs import BlobFolder
@@ -23,7 +29,18 @@ from fedq_coordinator.state.privacy_cost import calibrated
 from fedq_coordinator.state.store import DATABASE, Store, StoredRun, new_run_id, open_store
 from fedq_protos.job import Job
 from fedq_protos.names import POOL
+from fedq_protos.service import RunInfo
 from fedq_protos.surveys import Survey, SurveyOutcome
+
+log = structlog.get_logger()
+
+
+def record_in(out: Path, run: StoredRun) -> RunRecord | None:
+    """Unless it is garbled or of a run that this one has replaced."""
+    with suppress(InvalidInput):
+        if (record := read_record(out)) and record.identifier == run.id:
+            return record
+    return None
 
 
 class RunFolder:
@@ -109,9 +126,42 @@ class RunFolder:
                     self._start = await self._new_run(self._start, answers, ask)
             else:
                 await self._resume(self._start, ask)
+            await in_thread(self._keep_record, self._start)
         except (OSError, sqlite3.OperationalError) as error:
             raise RunFailed(f"cannot write under {self._out}: {error}") from error
         return self._start
+
+    def _keep_record(self, run: StoredRun) -> None:
+        """Write it now, and again as the command ends."""
+        earlier = record_in(self._out, run)
+        as_it_was = "finished", run.head.round, self._job.rounds
+        if earlier and (earlier.state, earlier.round, earlier.rounds) == as_it_was:
+            return
+        started = earlier.started if earlier else None
+        # Of a run from before there were records, the start is not known.
+        created = started.timestamp() if started else 0 if run.head.round else time.time()
+        info = RunInfo(
+            identifier=run.id,
+            kind="train",
+            owner="",
+            created=created,
+            round=run.head.round,
+            rounds=self._job.rounds,
+        )
+
+        def record_end(_kind: object, error: BaseException | None, _traceback: object) -> None:
+            ended = info.model_copy(
+                update=ending_after(error)._asdict() | {"round": run.head.round}
+            )
+            try:
+                write_record(self._out, record_of(ended, run, self._job), run.blobs.folder)
+            except OSError as failure:  # The run's own result or error is the one to tell.
+                log.warning("cannot record how the run ended", reason=one_line(failure))
+
+        record = record_of(info, run, self._job)
+        write_job(self._out, record, run.blobs.folder)
+        write_record(self._out, record, run.blobs.folder)
+        self._resources.push(record_end)
 
     async def _new_run(
         self, planner: Planner | FlowerPlanner, answers: Mapping[str, SurveyOutcome], ask: AskSites

@@ -1,9 +1,14 @@
 """The one run of `fedq run`, as its metrics and its status page see it."""
 
 import time
+from functools import cached_property
 
 from fedq._run.display import Display
-from fedq_coordinator.monitoring.status_source import History, StatusSource
+from fedq._run.run_folder import record_in
+from fedq_common.concurrency import in_thread
+from fedq_coordinator.monitoring.recording import record_of
+from fedq_coordinator.monitoring.run_record import RunRecord
+from fedq_coordinator.monitoring.status_source import History, StatusSource, WaitingRequest
 from fedq_protos.service import RunInfo
 
 
@@ -15,6 +20,10 @@ class RunStatusSource(StatusSource):
         )
 
     @property
+    def knows_its_runs(self) -> bool:
+        return self._display.engine is not None
+
+    @property
     def has_started(self) -> bool:
         return self._display.dispatcher is not None
 
@@ -23,9 +32,34 @@ class RunStatusSource(StatusSource):
         return dispatcher.progress.why_unconnected() if dispatcher else super().why_unready()
 
     def runs(self) -> list[RunInfo]:
-        engine = self._display.engine
-        return [self._info.model_copy(update={"round": engine.run.evaluated if engine else 0})]
+        if not self._display.engine:
+            return [self._info]
+        known = {"round": len(self._history()), "created": self._first_started}
+        return [
+            self._info.model_copy(update=known | (self.ending._asdict() if self.ending else {}))
+        ]
+
+    @cached_property
+    def _first_started(self) -> float:
+        """Before this command, if it resumes the run."""
+        assert self._display.engine
+        run = self._display.engine.run
+        record = record_in(run.folder.parent, run)
+        return record.started.timestamp() if record and record.started else self._info.created
 
     async def history(self, run: RunInfo) -> History:
+        return self._history()
+
+    def _history(self) -> History:
+        if not (engine := self._display.engine):
+            return []
+        return engine.run.history if self.ending else engine.run.history[: engine.run.evaluated]
+
+    async def record(self, run: RunInfo) -> RunRecord | None:
         engine = self._display.engine
-        return engine.run.history[: engine.run.evaluated] if engine else []
+        return await in_thread(record_of, run, engine.run) if engine else None
+
+    def waiting_requests(self) -> list[WaitingRequest]:
+        asking = None if self._display.engine or self.ending else self._display.dispatcher
+        obstacle = asking and asking.progress.obstacle()
+        return [WaitingRequest("", obstacle)] if obstacle else []

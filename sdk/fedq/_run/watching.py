@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
+from fedq_coordinator.monitoring.ending import EndNotice, ending_after
 from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_coordinator.monitoring.serving import MonitorSettings, monitored
 from fedq_protos.job import Job
@@ -30,4 +31,13 @@ async def watched(job: Job, settings: MonitorSettings) -> AsyncIterator[Watch]:
         return metrics_of(workers)
 
     async with monitored(settings, job.data.sites or [POOL], metrics_of_workers) as monitor:
-        yield Watch(monitor, workers)
+        notice = monitor.end_notice = EndNotice(is_private=bool(job.privacy))
+        try:
+            yield Watch(monitor, workers)
+        except BaseException as error:
+            monitor.source.ending = ending_after(error)
+            raise
+        else:
+            monitor.source.ending = ending_after(None)
+        finally:
+            await notice.give()

@@ -60,7 +60,9 @@ def test_the_page_follows_a_run_without_being_reloaded(watched, tab, tmp_path):
 
     run = watched.submit(job, "followed")
     card = tab.locator("article", has_text=run.identifier)
-    expect(card.locator(".holdup")).to_contain_text(re.compile(r"client 1 at pool on \w{12} for"))
+    expect(card.locator(".holdup")).to_contain_text(
+        re.compile(r"client 1 at pool on \S+ \(\w{12}\) for")
+    )
     expect(pool).to_contain_text("busy")
     job.release()
     expect(card.locator(".badge")).to_have_text("finished")
@@ -83,7 +85,7 @@ def test_the_page_follows_a_run_without_being_reloaded(watched, tab, tmp_path):
 
     live = points(card.locator("[data-curve=test_loss]"))
     run.export(tmp_path / "exported", progress=False)
-    tab.goto(write_report(tmp_path / "exported", None).as_uri())
+    tab.goto(write_report([tmp_path / "exported"]).as_uri())
     assert points(tab.locator("[data-curve=test_loss]")) == live
     assert tab.locator("path").first.evaluate("path => getComputedStyle(path).fill") == "none"
 
@@ -97,7 +99,7 @@ def test_names_and_errors_stay_text_at_any_width(watched, tab, tmp_path):
     tab.goto(str(watched.page.url))
     failure = tab.locator("#failures li", has=tab.locator(f"a[href$='{run.identifier}']")).first
     for place in (failure.locator("a"), None):
-        expect(tab.locator("#failures")).to_contain_text("<script>alert(2)</script>{{/6*7/}}")
+        expect(tab.locator("main")).to_contain_text("<script>alert(2)</script>{{/6*7/}}")
         assert tab.locator("img").count() == 0
         assert tab.locator("script").count() == 1
         assert tab.evaluate("document.documentElement.scrollWidth") <= 360
@@ -106,4 +108,4 @@ def test_names_and_errors_stay_text_at_any_width(watched, tab, tmp_path):
             place.click()
             expect(tab.get_by_role("heading", name="Why it failed")).to_be_visible()
     assert tab.title().startswith(HOSTILE)
-    expect(tab.locator("#failures")).to_contain_text("Traceback")
+    expect(tab.locator("#failure")).to_contain_text("Traceback")

@@ -1,0 +1,78 @@
+"""A run's settings as they are shown, and those in which several runs differ."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from fedq_coordinator.monitoring.run_record import RunRecord
+
+# By a key such as train.optimizer.lr.
+Settings = dict[str, str]
+
+UNSET = "default"
+# What counts is their content, so a copy of a folder has the same settings.
+_FILE_KEYS = ("data.train", "data.validation", "data.test", "model.file", "model.weights")
+# A factory's arguments may hold one, and the page has no login.
+_SECRET = re.compile(r"password|secret|credential|api_?key|(^|hf_|auth_|access_)token$", re.I)
+_SUMMARY_KEYS = 3
+_SUMMARY_VALUE = 30
+
+
+def settings_of(record: RunRecord) -> Settings:
+    return dict(_flat(record.job, ""))
+
+
+def _flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+    for key, value in table.items():
+        if isinstance(value, dict) and not _SECRET.search(key):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None and value != []:
+            yield f"{prefix}{key}", "(hidden)" if _SECRET.search(key) else _text(value)
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, list):
+        return ", ".join(map(_text, value))
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def differing(records: Sequence[RunRecord]) -> list[Settings]:
+    """For each run, its value of every setting that is not the same in all."""
+    tables = [settings_of(each) for each in records]
+    for key in dict.fromkeys(key for each in records for key in each.sources):
+        _account_for_content(key, [each.sources.get(key) for each in records], tables)
+    keys = dict.fromkeys(key for table in tables for key in table)
+    unlike = [key for key in keys if len({table.get(key) for table in tables}) > 1]
+    return [{key: table.get(key, UNSET) for key in unlike} for table in tables]
+
+
+def _account_for_content(key: str, hashes: list[str | None], tables: list[Settings]) -> None:
+    """Equal files get one name, and a name whose content has changed gets versions."""
+    names: dict[str, Settings] = {}
+    versions: dict[str, list[str]] = {}
+    known = [(content, table) for content, table in zip(hashes, tables, strict=True) if content]
+    for content, table in known:
+        own = {k: v for k, v in table.items() if k == key or k.startswith(f"{key}.")}
+        if key in _FILE_KEYS:
+            table.update(own := names.setdefault(content, own))
+        if content not in (seen := versions.setdefault(str(own), [])):
+            seen.append(content)
+        if version := seen.index(content):
+            table[key] = f"{table.get(key, '')} (changed content, version {version + 1})".lstrip()
+
+
+def summary(settings: Settings) -> str:
+    """Short enough to stand beside a run's name."""
+    leaves = [key.removesuffix(".name").rpartition(".")[2] for key in settings]
+    said = [
+        f"{leaf if leaves.count(leaf) == 1 else key} = {_end_of(value)}"
+        for leaf, (key, value) in zip(leaves, settings.items(), strict=True)
+    ]
+    more = f" and {len(said) - _SUMMARY_KEYS} more" if len(said) > _SUMMARY_KEYS else ""
+    return ", ".join(said[:_SUMMARY_KEYS]) + more
+
+
+def _end_of(value: str) -> str:
+    """Paths differ at their ends."""
+    return value if len(value) <= _SUMMARY_VALUE else f"…{value[1 - _SUMMARY_VALUE :]}"
