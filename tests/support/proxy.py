@@ -13,9 +13,13 @@ class Proxy:
     """Swallows a direction's bytes once it has relayed `limit_up` or `limit_down` of them.
 
     Its connections share `megabits` each way. While `flowing` is clear it is a black hole.
+    It listens on `listener`, if it is given a socket.
     """
 
-    def __init__(self, url, limit_up=math.inf, limit_down=math.inf, megabits=math.inf):
+    def __init__(
+        self, url, limit_up=math.inf, limit_down=math.inf, megabits=math.inf, listener=None
+    ):
+        self._place = {"sock": listener} if listener else {"host": "127.0.0.1", "port": 0}
         self.megabits, self.moved, self._free_at = megabits, Counter(), Counter()
         self.flowing = asyncio.Event()
         self.flowing.set()
@@ -26,7 +30,7 @@ class Proxy:
         self.choked = asyncio.Event()
 
     async def __aenter__(self):
-        self._server = await asyncio.start_server(self._accept, "127.0.0.1", 0)
+        self._server = await asyncio.start_server(self._accept, **self._place)
         self.url = str(self._target.with_port(self._server.sockets[0].getsockname()[1]))
         return self
 

@@ -1,21 +1,17 @@
 """The status page and the report, in Chromium."""
 
 import re
-import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from fedq_coordinator.status.report import write_report
+from monitoring.browser import HASTE, LAUNCH, needs_chromium
 from support.jobs import PuppetJob
 
-CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None)
 HOSTILE = '</a></svg></title><img src=x onerror="alert(1)"><script>alert(2)</script>{{ 6*7 }}\''
 
-pytestmark = [
-    pytest.mark.xdist_group("watched"),
-    pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"),
-]
+pytestmark = [pytest.mark.xdist_group("watched"), needs_chromium]
 
 
 @pytest.fixture(scope="module")
@@ -23,8 +19,7 @@ def browser(watched):
     """After `watched`, which cannot start while Playwright's event loop runs."""
     expect.set_options(timeout=120_000)
     with sync_playwright() as playwright:
-        flags = ["--disable-gpu", "--disable-quic"]
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=flags, timeout=120_000)
+        browser = playwright.chromium.launch(**LAUNCH)
         yield browser
         browser.close()
 
@@ -34,6 +29,7 @@ def tab(browser, watched):
     """It must ask no other origin, and the browser must have nothing to complain of."""
     tab, asked, complaints = browser.new_page(), [], []
     tab.set_default_timeout(120_000)
+    tab.add_init_script(HASTE)
     tab.on("request", lambda request: asked.append(request.url))
     tab.on("console", lambda message: complaints.append(message.text))
     tab.on("pageerror", complaints.append)
@@ -88,6 +84,40 @@ def test_the_page_follows_a_run_without_being_reloaded(watched, tab, tmp_path):
     tab.goto(write_report([tmp_path / "exported"]).as_uri())
     assert points(tab.locator("[data-curve=test_loss]")) == live
     assert tab.locator("path").first.evaluate("path => getComputedStyle(path).fill") == "none"
+
+
+def test_two_rates_are_told_apart_and_compared_without_losing_the_focus(watched, tab, tmp_path):
+    def submit(lr):
+        job = PuppetJob(tmp_path / str(lr), [8], data={"test": "test.npz"})
+        job.change(train={"optimizer": {"name": "sgd", "lr": lr}}).tell(0, "wait")
+        return job, watched.submit(job, "rates")
+
+    job, slow = submit(0.01)
+    tab.goto(str(watched.page.url))
+    card = tab.locator(f"#card-{slow.identifier}")
+    card.locator("a").evaluate("link => link.focus()")
+    card.locator("code").evaluate("code => getSelection().selectAllChildren(code)")
+    job.release()
+    expect(card.locator(".badge")).to_have_text("finished")
+    assert tab.evaluate("String(getSelection())") == slow.identifier
+    expect(card.locator("a")).to_be_focused()
+
+    link = tab.locator(f"#row-{slow.identifier} a")
+    link.focus()
+    job, fast = submit(0.5)
+    expect(tab.locator(f"#row-{fast.identifier}")).to_contain_text("lr = 0.5")
+    expect(link).to_be_focused()
+    for run in (slow, fast):
+        tab.locator(f"#row-{run.identifier} input").check()
+    job.release()
+    expect(tab.locator(f"#row-{fast.identifier} .badge")).to_have_text("finished")
+    tab.get_by_role("button", name="Compare").click()
+
+    rates = tab.locator("[data-setting='train.optimizer.lr'] td")
+    expect(rates).to_have_text(["train.optimizer.lr", "0.01", "0.5"])
+    losses = [f"{run.history[-1]['test_loss']:.4g}" for run in (slow, fast)]
+    expect(tab.locator("[data-score=test_loss]")).to_have_text(losses)
+    expect(tab.locator("figure", has_text="Test loss").locator("path")).to_have_count(2)
 
 
 def test_names_and_errors_stay_text_at_any_width(watched, tab, tmp_path):
