@@ -102,6 +102,8 @@ def _fields(model: BaseModel, names: frozenset[str] | None = None) -> dict[str, 
 
 
 def _plain(value: object) -> object:
+    if value is None or isinstance(value, (str, int, float)):  # First, as the next check is slow.
+        return value
     if isinstance(value, BaseModel):
         return _fields(value)
     if isinstance(value, dict):

@@ -15,6 +15,7 @@ from fedq_protos.wire import Message, added
 CHUNK_BYTES = 2 * 2**20
 # The most that rides in a task or a result, or in answers where it could have had a stream.
 SMALL_BYTES = 2**20
+_SCALARS = str, int, float, bytes
 
 # The standard deviation of the noise that privacy has added to a figure.
 Deviation = Annotated[float, Field(ge=0, le=1e100)]
@@ -257,10 +258,11 @@ class Result(Report, wire_type="Result"):
 
 def uploads_in(part: object) -> Iterator[Upload]:
     """Found by looking, so that no kind of outcome can hide one."""
-    if isinstance(part, Upload):
+    if isinstance(part, list | dict):
+        for each in part.values() if isinstance(part, dict) else part:
+            if each and not isinstance(each, _SCALARS):
+                yield from uploads_in(each)
+    elif isinstance(part, Upload):
         yield part
     elif isinstance(part, Message):
         yield from uploads_in(vars(part))
-    elif isinstance(part, list | dict):
-        for each in part.values() if isinstance(part, dict) else part:
-            yield from uploads_in(each)

@@ -5,6 +5,9 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from itertools import dropwhile
 
+# A little over, or each of a hundred waiting blocks would get a new timer at every success.
+_SLACK = 1.01
+
 
 class Turns:
     def __init__(self) -> None:
@@ -19,7 +22,8 @@ class Turns:
                 yield
                 now = asyncio.get_running_loop().time()
                 for later in dropwhile(lambda each: each is not own, self._waiting):
-                    if not later.expired():
-                        later.reschedule(now + self._waiting[later])
+                    patience = self._waiting[later]
+                    if (later.when() or 0) < now + patience and not later.expired():
+                        later.reschedule(now + patience * _SLACK)
             finally:
                 del self._waiting[own]
