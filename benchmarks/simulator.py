@@ -60,15 +60,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--rounds", type=int, default=20)
     rounds = parser.parse_args().rounds
     PFL.install()
-    print(f"| Seconds a round | pfl | fedq | fedq with `--workers {CORES}` |\n|---|--:|--:|--:|")
+    print("| Seconds a round | pfl | fedq | fedq with `--workers 1` |\n|---|--:|--:|--:|")
     for name, workload in WORKLOADS.items():
         figures = (
             min(with_pfl(name, rounds, threads) for threads in {1, CORES}),
             with_fedq(name, rounds),
-            with_fedq(name, rounds, f"--workers={CORES}"),
+            with_fedq(name, rounds, "--workers=1"),
         )
         row = f"{name}, {workload.sampled} of {workload.population:,} clients"
         print(f"| {row} |", *(f"{each:.2f} |" for each in figures), flush=True)

@@ -6,7 +6,7 @@
 Each client is a process that adds 1 to every weight, and the server averages. With --memory, fedq
 runs alone, with 2 and with 16 clients on 2 workers, and its CPU time a GB is shown too. Each trial
 has a network of its own with only loopback, and fails unless its final weights are the first plus
-the number of rounds.
+the number of rounds. The last column is a bare aio-pika script that only moves the bytes.
 
 Needs Linux and the `benchmarks` extra. The first run installs the peers from PyPI, and RabbitMQ,
 into the user's cache.
@@ -34,6 +34,7 @@ ROUNDS = {
     "nvflare": {"tiny": 12, "resnet18": 6, "vgg11": 4},
     "fedq": {"tiny": 200, "resnet18": 12, "vgg11": 4},
     "fedq-store": {"tiny": 200, "resnet18": 12, "vgg11": 6},
+    "bare": {"tiny": 200, "resnet18": 12, "vgg11": 4},
 }
 MEMORY_CLIENTS, MEMORY_WORKERS = (2, 16), 2
 MEMORY_ROUNDS = {"resnet18": 4, "vgg11": 2}

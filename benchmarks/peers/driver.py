@@ -12,6 +12,8 @@ from peers.deployment import Deployment
 
 class Driver(ABC):
     title: str
+    # What its clients add to every weight, in units of the trial's step.
+    step = 1
 
     @abstractmethod
     def install(self) -> None:

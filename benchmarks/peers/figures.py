@@ -10,7 +10,7 @@ import psutil
 
 from peers.flower_side import FLOWER
 from peers.nvflare_side import NVFLARE
-from peers.systems import PEERS
+from peers.systems import FLOOR, PEERS
 from peers.trial import Measurement, Trial
 
 # A server's idle memory is its median with this model, when all is imported and connected.
@@ -30,6 +30,7 @@ TARGETS = [
     Target("fedq", "resnet18", 2.5),
     Target("fedq", "vgg11", 2),
     Target("fedq-store", "vgg11", 5),
+    *(Target("fedq", model, 1 / 1.3, rivals=(FLOOR,)) for model in ("resnet18", "vgg11")),
 ]
 
 

@@ -57,7 +57,7 @@ def run(trial: Trial, start: Start, scratch: Path, logs: Path) -> Measurement:
         if observer.returncode:
             raise TrialFailed(observer.stderr.strip())
         system = DRIVERS[trial.system]
-        error = start.check(system.final_weights(folder), trial.rounds * trial.step)
+        error = start.check(system.final_weights(folder), trial.rounds * trial.step * system.step)
         bytes_up = json.loads(history_file(folder).read_text().splitlines()[-1]).get("bytes_up")
     found = {"error": error, "bytes_up": bytes_up}
     return Measurement.model_validate_json(observer.stdout).model_copy(update=found)

@@ -74,7 +74,7 @@ def _targets(figures: Figures, models: list[str]) -> str:
                     f"{SYSTEMS[target.system].title}, {figures.size_of(target.model)}",
                     SYSTEMS[rival].title,
                     f"{ratio:.2f}",
-                    f"{target.times_faster:g}",
+                    f"{target.times_faster:.2g}",
                     _verdict(reached) if all_ran or not reached else "not every peer ran",
                 ]
             )

@@ -5,6 +5,7 @@ import fcntl
 import os
 import random
 import secrets
+import signal
 import socket
 import sys
 from collections.abc import AsyncIterator
@@ -171,6 +172,11 @@ class Node:
         lines = (self._folder / "output.log").read_text(errors="replace").strip().splitlines()
         return FedqError("\n".join([f"RabbitMQ {what}. Its last output:", *lines[-12:]]))
 
+    def kill(self) -> None:
+        if self._keeper and self._keeper.returncode is None:
+            with suppress(ProcessLookupError):
+                os.killpg(self._keeper.pid, signal.SIGKILL)
+
     async def stop(self) -> None:
         if self._keeper and self._keeper.stdin:
             self._keeper.stdin.close()
@@ -179,7 +185,7 @@ class Node:
 
 @asynccontextmanager
 async def running_node(
-    folder: Path, port: int | None = None, *, management: bool = False
+    folder: Path, port: int | None = None, *, management: bool = False, keeps_queues: bool = True
 ) -> AsyncIterator[Node]:
     folder = folder.resolve()
     try:
@@ -196,6 +202,8 @@ async def running_node(
             await node.start()
             yield node
         finally:
+            if not keeps_queues:  # A clean stop takes seconds.
+                node.kill()
             await node.stop()
 
 

@@ -1,8 +1,9 @@
 """The commands that coordinate one job themselves: `fedq run` and `fedq predict`."""
 
 import sys
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -22,6 +23,10 @@ from fedq._cli.monitoring import Metrics, RunPage, TensorBoard, monitor_settings
 from fedq._cli.service import run_or_folder
 from fedq_common.errors import InvalidInput
 from fedq_common.startup import import_aside, quick_imports
+
+if TYPE_CHECKING:
+    from fedq._run.watching import Watch
+    from fedq_protos.job import Job
 
 commands = typer.Typer()
 
@@ -82,6 +87,13 @@ def run(
 
         settings = load_job(job, overrides or [])  # Before the seconds that torch takes to import.
         async with watched(settings, monitor_settings(metrics, status_page, tensorboard)) as watch:
+            await train(settings, watch)
+
+    async def train(settings: "Job", watch: "Watch") -> None:
+        from fedq._broker.temporary import LOCAL, temporary_node
+
+        # The broker starts on another core while torch is imported.
+        async with temporary_node() if broker == LOCAL else nullcontext() as node:
             await import_aside("fedq._run.command")
             from fedq._run.command import run_job
             from fedq._run.local_cluster import ClusterSettings
@@ -95,6 +107,7 @@ def run(
                 blob_store,
                 capture=capture is Capture.auto,
                 may_grow=True,
+                node=node,
             )
             await run_job(settings, job, out or job.parent / "runs" / job.stem, cluster, watch)
 

@@ -1,6 +1,6 @@
 """The broker and the workers that `fedq run` starts for a job, and takes away after it."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,7 +8,8 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from fedq._broker.node import running_node
+from fedq._broker.node import Node
+from fedq._broker.temporary import LOCAL, temporary_node
 from fedq._more_workers import add_workers_while_useful
 from fedq._run.watching import Watch
 from fedq._worker import load_site
@@ -16,7 +17,6 @@ from fedq._worker_processes import WorkerProcess
 from fedq_common.blob_store import open_blob_store
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
-from fedq_common.files import scratch_folder
 from fedq_common.transport.interface import LinkLost, Transport
 from fedq_common.transport.memory import MemoryTransport
 from fedq_common.transport.rabbit import RabbitTransport
@@ -24,8 +24,6 @@ from fedq_common.transport.reconnect import unreachable
 from fedq_protos.names import POOL
 from fedq_worker.trainer.pytorch.device_choice import devices_for, names_several
 from fedq_worker.worker import Worker, WorkerSettings
-
-LOCAL = "local"
 
 
 @dataclass(frozen=True)
@@ -41,6 +39,8 @@ class ClusterSettings:
     capture: bool = True
     # Whether a lone worker in this process may be joined by others, on cores that are idle.
     may_grow: bool = False
+    # The local broker, if it has been started ahead.
+    node: Awaitable[Node] | None = None
 
     def site_files_of_workers(self, sites: list[str]) -> list[Path | None]:
         """For each worker to start for a job on these sites, its site's file. The pool has none."""
@@ -148,8 +148,7 @@ async def assemble(
     async with AsyncExitStack() as resources:
         url, node = settings.broker, None
         if url == LOCAL:
-            scratch = resources.enter_context(scratch_folder("fedq-broker-"))
-            node = await resources.enter_async_context(running_node(scratch))
+            node = await (settings.node or await resources.enter_async_context(temporary_node()))
             url = node.url
         cluster = LocalCluster(await settings.transport_to(url))
         if node:
