@@ -22,6 +22,8 @@ from support.wiretap import Wiretap
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+# Joblib then counts one core, so a run's number of workers never depends on the machine's load.
+os.environ["LOKY_MAX_CPU_COUNT"] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -60,7 +60,7 @@ def _idle_seconds() -> float:
     return sum(each.idle for core, each in enumerate(times) if core in ours)
 
 
-async def _watch_the_machine() -> Spare:
+async def watch_the_machine() -> Spare:
     idle, own, began = _idle_seconds(), time.thread_time(), time.monotonic()
     await asyncio.sleep(_LOOK_SECONDS)
     seconds = time.monotonic() - began
@@ -71,7 +71,7 @@ async def _watch_the_machine() -> Spare:
     )
 
 
-def _cores_allowed() -> int:
+def cores_allowed() -> int:
     """In a container with a CPU limit, the host's other cores look idle but cannot be had."""
     return int(import_module("joblib").cpu_count())
 
@@ -94,10 +94,10 @@ async def add_workers_while_useful(
     workers = 1
     async with task_group() as serving:
         while True:
-            spare, count = await _watch_the_machine(), 0
+            spare, count = await watch_the_machine(), 0
             for outlook in [each() for each in outlooks]:
                 if wanted := workers_to_add(outlook, workers, spare):
-                    allowed = await in_thread(_cores_allowed) // outlook.threads_a_worker
+                    allowed = await in_thread(cores_allowed) // outlook.threads_a_worker
                     count = max(count, min(wanted, allowed - workers))
             added = [Worker(transport, replace(first, in_process=False)) for _ in range(count)]
             if added:

@@ -7,7 +7,7 @@ from safetensors.torch import load
 
 from fedq_common.transport import memory
 from fedq_common.transport.chunks import write_chunk
-from fedq_worker import transfers
+from fedq_worker import shortcuts, transfers
 
 
 class Wiretap:
@@ -21,6 +21,12 @@ class Wiretap:
         ]:
             monkeypatch.setattr(link, method, self._tapped(getattr(link, method), note))
         monkeypatch.setattr(transfers, "write_chunk", self._note_answer)
+        self._link = shortcuts.link_or_copy
+        monkeypatch.setattr(shortcuts, "link_or_copy", self._note_shard)
+
+    def _note_shard(self, source, target):
+        self.published += source.stat().st_size
+        self._link(source, target)
 
     async def _note_answer(self, file, size, position, data):
         self.published += len(data)
