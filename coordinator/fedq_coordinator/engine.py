@@ -4,7 +4,7 @@ import asyncio
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -89,7 +89,7 @@ class Engine:
 
     async def execute(self) -> None:
         """Run to the end. However that goes, the output files then hold the last commit."""
-        with structlog.contextvars.bound_contextvars(run=self.run.id):
+        with structlog.contextvars.bound_contextvars(run=self.run.id), self._tracked():
             try:
                 await self._execute()
             except (OSError, sqlite3.OperationalError) as error:
@@ -97,6 +97,12 @@ class Engine:
                     f"cannot write under {self.run.folder.parent}: {error}. Round "
                     f"{self.run.head.round} is safe; make room, then run the same command to resume"
                 ) from error
+
+    def _tracked(self) -> AbstractContextManager[None]:
+        if not (tracker := self._monitor.tracker):
+            return nullcontext()
+        info = next(each for each in self._monitor.source.runs() if each.identifier == self.run.id)
+        return tracker.following(self.run, info, self._outputs.for_publishing())
 
     async def _execute(self) -> None:
         try:

@@ -16,6 +16,7 @@ from fedq_coordinator.monitoring.status_source import StatusSource
 
 if TYPE_CHECKING:
     from fedq_coordinator.monitoring.reporter import RunReporter
+    from fedq_coordinator.tracking.tracker import Tracker
 
 Phase = Literal["train", "merge", "commit", "evaluate"]
 RetryCause = Literal["crash", "refusal", "lost", "redelivered"]
@@ -33,6 +34,7 @@ class Monitor:
         self.sites, self.tensorboard = list(sites), tensorboard
         self.source = StatusSource()
         self.end_notice: EndNotice | None = None  # Only `fedq run` has one.
+        self.tracker: Tracker | None = None
         self.reporters: list[RunReporter] = []
         self.outlooks: list[Callable[[], Outlook]] = []  # Of the runs that are training.
         self.roster, self.incidents = Roster(), Incidents()

@@ -45,6 +45,11 @@ class Outputs:
             with replacing(self._folder / LAYOUT, drafts=self._drafts) as draft:
                 draft.write_text(json.dumps(known, indent=2, ensure_ascii=False), encoding="utf-8")
 
+    def for_publishing(self) -> list[Path]:
+        """Some may not exist. Under privacy the history is not one, for the times in it."""
+        history = [] if self._run.plan.job.privacy else [HISTORY]
+        return [self._folder / name for name in (MODEL, BEST, LAYOUT, *history)]
+
     def write_checkpoint(self, is_due: bool) -> None:
         """If it is due, or the job asks for one."""
         settings, number = self._run.plan.job.checkpoints, self._run.head.round

@@ -12,7 +12,8 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 from torch import Tensor, nn
 
 from fedq._api import data, finding, models, optimizers
-from fedq._api.embedded import HostLink, HostSettings
+from fedq._api.embedded import HostLink
+from fedq._api.host_settings import TrackedHostSettings
 from fedq._api.learner import RemoteLearner
 from fedq._api.local_data import Examples, TensorDataset, read_dataset
 from fedq._api.references import (
@@ -52,6 +53,7 @@ def connect(
     device: str | None = None,
     sites: Sequence[str | os.PathLike[str]] = (),
     capture: bool = True,
+    mlflow: str | None = None,
 ) -> "Connection":
     """Connect to the service behind a broker's URL, or with none start one of your own.
 
@@ -62,11 +64,16 @@ def connect(
     number and device of its pool's workers, and the site.toml files of sites to serve.
     By default there is one worker, which others join on idle cores if a run is long.
     With `capture=False`, workers on a GPU take eager steps and replay no CUDA graph.
+    `mlflow` is the URI of an MLflow store, to which every training run is logged.
     """
     if url is not None:
         if state is not None or workers is not None or device is not None or sites or not capture:
             raise InvalidInput(
                 "state, workers, device, sites and capture are for a connection with no URL"
+            )
+        if mlflow:
+            raise InvalidInput(
+                "with a URL it is the service that logs: `fedq coordinator --mlflow`"
             )
         if not isinstance(url, str) or (url.endswith(".toml") and "@" not in url):
             url = broker_in(Path(url))
@@ -76,7 +83,8 @@ def connect(
     if workers is not None and workers < 1:
         raise InvalidInput(f"workers must be at least 1, not {workers}")
     settings = made(
-        HostSettings,
+        TrackedHostSettings,
+        mlflow=mlflow,
         state=None if state is None else str(Path(state).absolute()),
         device=device,
         capture=capture,

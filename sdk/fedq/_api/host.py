@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from fedq._api.embedded import LAST_WORDS, HostSettings, frame, read_frame
+from fedq._api.host_settings import TrackedHostSettings
 from fedq._more_workers import add_workers_while_useful
 from fedq._worker import load_site
 from fedq_common.concurrency import race, task_group
@@ -25,6 +26,7 @@ from fedq_common.transport.memory import MemoryTransport
 from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_coordinator.service.rpc import refusal_of
 from fedq_coordinator.service.service import ServiceSettings, serve
+from fedq_coordinator.tracking.tracker import tracking
 from fedq_worker.trainer.pytorch.device_choice import devices_for
 from fedq_worker.worker import Worker, WorkerSettings
 
@@ -33,7 +35,7 @@ _ANSWER_SECONDS = 600
 _STARTING_SECONDS = 0.01
 
 
-async def host(settings: HostSettings, caller: socket.socket) -> None:
+async def host(settings: TrackedHostSettings, caller: socket.socket) -> None:
     inbound, outbound = await asyncio.open_unix_connection(sock=caller)
     transport = MemoryTransport(shares_shards=True)
     try:
@@ -46,11 +48,12 @@ async def host(settings: HostSettings, caller: socket.socket) -> None:
             duties, monitor = [worker.serve() for worker in workers], Monitor()
             if settings.workers is None and cluster[0].in_process:
                 duties.append(add_workers_while_useful(transport, cluster[0], monitor.outlooks))
-            await race(
-                serve(transport, service, monitor),
-                _relay(transport, workers, inbound, outbound),
-                *duties,
-            )
+            async with tracking(settings.mlflow, hurry=True) as monitor.tracker:
+                await race(
+                    serve(transport, service, monitor),
+                    _relay(transport, workers, inbound, outbound),
+                    *duties,
+                )
     except FedqError as error:
         outbound.write(frame(LAST_WORDS, refusal_of(error)))
         with suppress(ConnectionError):
@@ -96,7 +99,7 @@ async def _relay(
 
 
 if __name__ == "__main__":
-    _settings = HostSettings.model_validate_json(sys.argv[1])
+    _settings = TrackedHostSettings.model_validate_json(sys.argv[1])
     sys.path[:] = _settings.import_path
     configure_logs(_LOG_LEVEL)
     torch.set_num_threads(1)

@@ -33,6 +33,11 @@ BlobStorePlace = Annotated[
     ),
 ]
 
+MlflowUri = Annotated[
+    str | None,
+    typer.Option(metavar="URI", help="Log settings, metrics and the final model to this MLflow."),
+]
+
 
 DEVICE_HELP = (
     "auto, cpu, cuda or cuda:N. auto takes a GPU if one works. "

@@ -13,6 +13,7 @@ from fedq._cli.base import (
     Capture,
     CaptureChoice,
     Level,
+    MlflowUri,
     Overrides,
     check_device,
     execute,
@@ -76,6 +77,7 @@ def run(
     metrics: Metrics = None,
     status_page: RunPage = None,
     tensorboard: TensorBoard = None,
+    mlflow: MlflowUri = None,
     log_level: QuietLevel = None,
 ) -> None:
     """Train a job. The same command again resumes it."""
@@ -84,9 +86,13 @@ def run(
     async def start() -> None:
         from fedq._run.job_file import load_job
         from fedq._run.watching import watched
+        from fedq_coordinator.tracking.tracker import tracking
 
         settings = load_job(job, overrides or [])  # Before the seconds that torch takes to import.
-        async with watched(settings, monitor_settings(metrics, status_page, tensorboard)) as watch:
+        async with (
+            watched(settings, monitor_settings(metrics, status_page, tensorboard)) as watch,
+            tracking(mlflow) as watch.monitor.tracker,
+        ):
             await train(settings, watch)
 
     async def train(settings: "Job", watch: "Watch") -> None:

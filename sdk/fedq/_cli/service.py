@@ -17,6 +17,7 @@ from fedq._cli.base import (
     BlobStorePlace,
     Json,
     Level,
+    MlflowUri,
     Overrides,
     execute,
     exit_statuses,
@@ -56,12 +57,13 @@ def coordinator(
     ] = None,
     sites: Annotated[
         list[str] | None,
-        typer.Option("--site", metavar="NAME", help="A private site that runs may use."),
+        typer.Option("--site", metavar="NAME", help="A private site not made by `fedq site add`."),
     ] = None,
     blob_store: BlobStorePlace = None,
     metrics: Metrics = None,
     status_page: ServicePage = None,
     tensorboard: TensorBoard = None,
+    mlflow: MlflowUri = None,
     log_level: Level = Level.info,
 ) -> None:
     """Serve many users' runs until stopped. Unfinished runs go on at the next start."""
@@ -69,6 +71,7 @@ def coordinator(
     from fedq_common.blob_store import open_blob_store
     from fedq_common.transport.rabbit import RabbitTransport
     from fedq_coordinator.monitoring.serving import monitored
+    from fedq_coordinator.tracking.tracker import tracking
     from fedq_protos.job import DataSettings
     from fedq_protos.names import POOL
 
@@ -76,7 +79,10 @@ def coordinator(
         transport = RabbitTransport(broker, await open_blob_store(blob_store))
         private = made(DataSettings, dataset="any", sites=sorted(set(sites or []))).sites
         watching = monitor_settings(metrics, status_page, tensorboard, SERVICE_PAGE_PORT)
-        async with monitored(watching, [POOL, *private]) as monitor:
+        async with (
+            monitored(watching, [POOL, *private]) as monitor,
+            tracking(mlflow) as monitor.tracker,
+        ):
             await import_aside("fedq_coordinator.service.service")
             import torch
 
