@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import trustme
+from aiohttp import web
 from yarl import URL
 
 from fedq_common.errors import InvalidInput
@@ -98,6 +99,17 @@ async def test_each_refusal_names_its_cause(lasting_broker, stranger):
 
     for address, cause in causes.items():
         assert cause in await outcome(address), cause
+
+
+async def test_an_http_port_is_named(lasting_broker, unused_tcp_port):
+    plain, web_server = URL(lasting_broker.url), web.AppRunner(web.Application())
+    await web_server.setup()
+    await web.TCPSite(web_server, "127.0.0.1", unused_tcp_port).start()
+
+    with pytest.raises(LinkLost, match=r"as RabbitMQ's HTTP port .* usually 5672"):
+        await RabbitTransport(str(plain.with_port(plain.port + 10000))).caller_link()
+    assert "that port speaks HTTP" in await outcome(str(plain.with_port(unused_tcp_port)))
+    await web_server.cleanup()
 
 
 async def test_one_node_that_answers_is_enough_and_has_the_last_word(url, unused_tcp_port):

@@ -11,6 +11,9 @@ from fedq_common.transport.interface import AccessRefused, LinkLost
 
 # aiormq takes the end of a fatal TLS alert for the length of a frame, and waits for that much.
 _ALERT_AS_A_LENGTH = range(0x20200, 0x20300)
+# Likewise the end of "HTTP/1.", and the byte that would end the frame.
+_HTTP_AS_A_LENGTH = int.from_bytes(b"P/1.") + 1
+_AMQP_PORTS = "the broker's URL needs its AMQP port, usually 5672, or 5671 for amqps"
 _NOT_ALLOWED = 530
 # The wording of RabbitMQ's refusals that pass by themselves.
 _PASSING = re.compile(r"connection limit|is down|timed? ?out")
@@ -19,11 +22,16 @@ _PASSING = re.compile(r"connection limit|is down|timed? ?out")
 def diagnose(error: BaseException) -> LinkLost:
     if reason := tls_refusal(error):
         return AccessRefused(reason)
-    if (
-        isinstance(cut := _root_of(error), IncompleteReadError)
-        and cut.expected in _ALERT_AS_A_LENGTH
-    ):
-        return AccessRefused("that port speaks TLS; write amqps://")
+    if isinstance(cut := _root_of(error), IncompleteReadError):
+        if cut.expected in _ALERT_AS_A_LENGTH:
+            return AccessRefused("that port speaks TLS; write amqps://")
+        if cut.expected == _HTTP_AS_A_LENGTH:
+            return AccessRefused(f"that port speaks HTTP; {_AMQP_PORTS}")
+        if cut.expected == 1:  # A proxy whose broker is down does the same, so it is tried again.
+            return LinkLost(
+                "it hung up without an answer, as RabbitMQ's HTTP port (15672 or 15671) does; "
+                + _AMQP_PORTS
+            )
     if isinstance(error, exceptions.ProbableAuthenticationError | exceptions.AuthenticationError):
         return AccessRefused("it refused the user name or password")
     if isinstance(error, exceptions.ConnectionClosed):
