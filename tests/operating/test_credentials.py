@@ -5,16 +5,21 @@ import json
 import shutil
 import stat
 import tomllib
+from contextlib import closing
 
 import pytest
 from yarl import URL
 
 import fedq
+from fedq._access.announcing import announce
+from fedq._api.service_client import ServiceClient
 from fedq_common.concurrency import race
 from fedq_common.errors import InvalidInput
 from fedq_common.transport import reconnect
 from fedq_common.transport.interface import AccessRefused
 from fedq_common.transport.rabbit import RabbitTransport
+from fedq_coordinator.service.service import ServiceSettings, serve
+from fedq_protos.service import ListWorkers, WorkerList
 from fedq_worker.worker import Worker
 from support.jobs import BallastJob, trusting
 from support.processes import until
@@ -35,12 +40,13 @@ async def test_a_site_and_a_submitter_need_only_their_files_even_over_tls(broker
     site.file.unlink()
     (site.folder / "north.pem").write_bytes(broker.files["client"].read_bytes())
     public = f"amqps://localhost:{broker.tls_port}?certfile=north.pem"
+    service = fleet.start("coordinator", "--state", tmp_path / "state", FEDQ_BROKER=admin)
+    await service.logs("service ready")
     broker.fedq("site", "add", "north", "--out", site.file, "--public-url", public, url=admin)
     site.file.write_text(site.file.read_text() + datasets)
     broker.add("user", "ada", tmp_path)
     job, ada = SiteJob(tmp_path / "job", [site]), tmp_path / "ada.toml"
 
-    fleet.start("coordinator", "--state", tmp_path / "state", "--site=north", FEDQ_BROKER=admin)
     fleet.start("worker", "--config", site.file, "--device=cpu")
     submit = fleet.start("submit", job.file, "--watch", "--timeout=200", "--settings", ada)
     await submit.succeeds()
@@ -52,6 +58,24 @@ async def test_a_site_and_a_submitter_need_only_their_files_even_over_tls(broker
     job.out = tmp_path / "embedded"
     assert served == (await job.run()).bits
     assert str(broker.files["ca"].parent) not in site.file.read_text()
+
+
+async def test_the_service_learns_of_sites_while_away_and_keeps_them(broker, tmp_path):
+    async def sites_once_started():
+        def listed():
+            with closing(ServiceClient.to_broker(broker.url, 100)) as service:
+                return [site.name for site in service.call(ListWorkers(), WorkerList).sites]
+
+        settings = ServiceSettings(tmp_path / "state", sites=("named",))
+        return await race(serve(RabbitTransport(broker.url), settings), asyncio.to_thread(listed))
+
+    north = broker.add("site", "north", tmp_path)
+    broker.add("site", "south", tmp_path)
+    assert await sites_once_started() == ["pool", "named", "north", "south"]
+    broker.fedq("site", "remove", "south")
+    for stranger in (north, broker.add("user", "ada", tmp_path)):
+        assert "was not told" in await announce(stranger, "east", is_served=True)
+    assert await sites_once_started() == ["pool", "named", "north"]
 
 
 async def test_the_pools_credentials_read_large_weights_and_data(broker, tmp_path):

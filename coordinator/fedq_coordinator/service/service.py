@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import structlog
 
-from fedq_common.concurrency import in_thread, task_group
+from fedq_common.concurrency import in_thread, race, task_group
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.interface import AlreadyServed, ServiceLink, Transport
 from fedq_common.transport.reconnect import Reconnector
@@ -27,6 +27,7 @@ from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.launches import Launches
 from fedq_coordinator.service.rpc import Handler, RpcServer
 from fedq_coordinator.service.runs import RunSupervisor
+from fedq_coordinator.service.served_sites import ServedSites
 from fedq_coordinator.service.sites import Sites
 from fedq_coordinator.service.status_source import ServiceStatusSource
 from fedq_coordinator.service.transfers import Transfers
@@ -44,7 +45,7 @@ _RIVAL_SECONDS = 2
 class ServiceSettings:
     state: Path
     admins: frozenset[str] = frozenset()
-    # The private sites that runs may use, besides the pool.
+    # The private sites that runs may use, besides those that `fedq site add` announces.
     sites: tuple[str, ...] = ()
     pool_trusts: bool = False
 
@@ -87,7 +88,8 @@ class Service:
         transfers = self._transfers = Transfers(catalog, folders)
         uploads = Uploads(catalog, folders, transfers, budgets)
         exports = Exports(catalog, folders, transfers, runs, budgets)
-        sites = self._sites = Sites(list(settings.sites), folders, transport, runs, monitor)
+        self._served = ServedSites(settings.sites, settings.state, monitor)
+        sites = self._sites = Sites(self._served, folders, transport, runs, monitor)
         launches = Launches(
             catalog, folders, transfers, runs, exports, budgets, sites, trusted=settings.pool_trusts
         )
@@ -159,11 +161,12 @@ class Service:
             self._has_served = True
             await self.runs.take_up()
             log.info("service ready", state=str(self._settings.state), runs=len(self.runs.live))
-        self._is_connected = self.has_started = True
-        try:
-            await self._rpc.serve(link)
-        finally:
-            self._is_connected = False
+        async with self._served.caught_up(self._transport) as changes:
+            self._is_connected = self.has_started = True
+            try:
+                await race(self._rpc.serve(link), self._served.follow(changes))
+            finally:
+                self._is_connected = False
 
     async def _sweep(self) -> NoReturn:
         while True:
@@ -172,7 +175,7 @@ class Service:
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def _welcome(self, caller: Caller, _call: calls.Hello) -> calls.Welcome:
-        sites, trusts = list(self._settings.sites), self._settings.pool_trusts
+        sites, trusts = self._served.names, self._settings.pool_trusts
         return calls.Welcome(user=caller.user, sites=sites, pool_trusts=trusts)
 
     async def _describe(self, _caller: Caller, call: calls.Describe) -> calls.Info:

@@ -19,6 +19,7 @@ from fedq_coordinator.service.callers import Caller
 from fedq_coordinator.service.folders import Folders
 from fedq_coordinator.service.plans import check_sites
 from fedq_coordinator.service.runs import RunSupervisor
+from fedq_coordinator.service.served_sites import ServedSites
 from fedq_protos import service as calls
 from fedq_protos.names import POOL
 from fedq_protos.reports import Claim, ClaimReply
@@ -39,16 +40,20 @@ class Sites:
 
     def __init__(
         self,
-        private: list[str],
+        served: ServedSites,
         folders: Folders,
         transport: Transport,
         runs: RunSupervisor,
         monitor: Monitor,
     ) -> None:
-        self.private, self._folders = private, folders
+        self._served, self._folders = served, folders
         self._transport, self._runs, self._monitor = transport, runs, monitor
         self._offers: dict[str, list[str]] = {}
         self._one_listing = asyncio.Lock()
+
+    @property
+    def private(self) -> list[str]:
+        return self._served.names
 
     async def answer(self, caller: Caller, call: calls.AskSites) -> calls.Answers:
         questions = dict.fromkeys(call.sites, call.question)
@@ -74,8 +79,8 @@ class Sites:
                     answers = await survey.ask_sites(dispatcher, {site: _BARE_QUESTION})
                     self._offers[site] = answers[site].datasets
 
-        async with self._link(self.private) as (link, _):
-            served = [site for site in self.private if (await link.queue_stats(site)).workers]
+        async with self._link(private := self.private) as (link, _):
+            served = [site for site in private if (await link.queue_stats(site)).workers]
         async with task_group() as asking:
             for site in served:
                 asking.create_task(refresh(site))

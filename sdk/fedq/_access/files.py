@@ -86,8 +86,6 @@ def text_of(kind: Kind, name: str, urls: list[URL]) -> str:
 def instructions(kind: Kind, name: str, urls: list[URL], file: Path) -> str:
     lines = [f"Wrote {file}, which holds a password. Hand it over privately, to be used as:"]
     lines += [f"  {_USES[kind]} {shlex.quote(file.name)}"]
-    if kind == "site" and name != POOL:
-        lines += [f"A service that is to use this site needs `--site {name}`."]
     if is_loopback(urls[0]):
         lines += ["Its address works on this machine only. --public-url gives another."]
     elif urls[0].scheme == "amqp":

@@ -125,6 +125,7 @@ async def _add(
         else:
             await accounts.add(name, urls, file)
             print(files.instructions(kind, name, urls, file))
+    await _tell_service(kind, name, broker, is_served=True)
 
 
 async def _list(kind: Kind, broker: str, api: str | None, *, as_json: bool) -> None:
@@ -141,3 +142,12 @@ async def _remove(kind: Kind, name: str, broker: str, api: str | None) -> None:
     async with _accounts(kind, broker, api) as accounts:
         await accounts.remove(name)
     print(f"Removed the {kind} {name}, and closed its connections.")
+    await _tell_service(kind, name, broker, is_served=False)
+
+
+async def _tell_service(kind: Kind, name: str, broker: str, *, is_served: bool) -> None:
+    from fedq._access.announcing import announce
+    from fedq_protos.names import POOL
+
+    if kind == "site" and name != POOL:
+        print(await announce(broker, name, is_served=is_served))
