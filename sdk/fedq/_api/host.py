@@ -45,10 +45,11 @@ async def host(settings: TrackedHostSettings, caller: socket.socket) -> None:
             sites = tuple(each.site.name for each in cluster if each.site.holds_own_data)
             workers = [Worker(transport, each) for each in cluster]
             service = ServiceSettings(Path(state), frozenset([transport.user]), sites, True)
-            duties, monitor = [worker.serve() for worker in workers], Monitor()
-            if settings.workers is None and cluster[0].in_process:
-                duties.append(add_workers_while_useful(transport, cluster[0], monitor.outlooks))
+            monitor = Monitor()
             async with tracking(settings.mlflow, hurry=True) as monitor.tracker:
+                duties = [worker.serve() for worker in workers]
+                if settings.workers is None and cluster[0].in_process:
+                    duties.append(add_workers_while_useful(transport, cluster[0], monitor.outlooks))
                 await race(
                     serve(transport, service, monitor),
                     _relay(transport, workers, inbound, outbound),
