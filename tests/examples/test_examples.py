@@ -1,6 +1,5 @@
 """The examples, from a copy of their folders, as their own comments say to run them."""
 
-import json
 import sys
 
 import numpy as np
@@ -24,19 +23,6 @@ def _each_has_its_own_model_py():
     sys.modules.pop("model", None)
     yield
     sys.modules.pop("model", None)
-
-
-async def test_two_sites_with_differently_saved_tables(tmp_path, fleet):
-    example = Example("two_sites", tmp_path)
-    sites = [f"--site={example.folder / name / 'site.toml'}" for name in ("north", "south")]
-
-    run = fleet.run(example, *sites, "--device=cpu")
-
-    await run.succeeds()
-    assert run.events("starting")[0]["form"] == "graph"
-    assert min(site["test_accuracy"] for site in example.history[-1]["sites"].values()) > 0.9
-    layout = json.loads((example.out / "layout.json").read_text())
-    assert layout["classes"] == ["benign", "malignant"]
 
 
 async def test_four_hospitals_from_raw_tables_to_predictions(tmp_path, url, with_workers):

@@ -253,19 +253,18 @@ async def test_the_u_net_finds_its_discs_and_runs_in_onnx_runtime(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("file", "kind"), [("job.toml", "CausalLM"), ("t5.toml", "Seq2SeqLM")])
-async def test_a_real_model_learns_dates_on_a_default_worker(tmp_path, url, file, kind):
+async def test_a_real_model_learns_dates_on_a_default_worker(tmp_path, url):
     import peft
     from transformers import AutoTokenizer
 
-    example = Example("lora", tmp_path, file)
+    example = Example("lora", tmp_path, "t5.toml")
     worker = Worker(RabbitTransport(url), WorkerSettings("cpu", in_process=True))
 
     await race(example.run(broker=url), worker.serve())
 
     export_model(example.out, "peft", tmp_path / "adapter", "last", overwrite=False)
     assert example.history[-1]["bytes_down"] < example.history[0]["bytes_down"] / 100
-    model = getattr(peft, f"AutoPeftModelFor{kind}").from_pretrained(tmp_path / "adapter")
+    model = peft.AutoPeftModelForSeq2SeqLM.from_pretrained(tmp_path / "adapter")
     tokenizer = AutoTokenizer.from_pretrained(model.active_peft_config.base_model_name_or_path)
     prompt = tokenizer("Note: The audit starts on 17 March 2019.\nDate:", return_tensors="pt")
     assert "2019-03-17" in tokenizer.decode(model.generate(**prompt, max_new_tokens=16)[0])

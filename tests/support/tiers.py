@@ -11,6 +11,7 @@ _STARTING_FIXTURES = {"shared_broker", "lasting_broker", "fleet", "fed", "embedd
 _STARTING_EVENTS = {"subprocess.Popen", "os.fork"}
 _LENGTHY = """
     deploy models own_training/test_language_models.py examples/test_own_training.py
+    examples/test_tutorials.py
     gpu/test_lanes.py gpu/test_models.py operating/test_restoring.py
     privacy/test_clients.py privacy/test_ledger.py privacy/test_runs.py privacy/test_sites.py
     privacy/test_stored.py runs/test_any_model.py runs/test_arithmetic.py runs/test_bad_updates.py
