@@ -12,7 +12,7 @@ from fedq_protos.metrics import SPLITS
 _WITHHELD = "(withheld)"
 # By its last word, so that `tokenizer` and `pad_token_id` are not taken for secrets.
 _SECRET_KEY = re.compile(
-    r"(password|passwd|passphrase|secret|token|credentials?|auth|authorization|[a-z_-]key)$", re.I
+    r"(password|passwd|passphrase|secret|token|credentials?|auth|authorization|key)$", re.I
 )
 _URL = re.compile(r"(?P<scheme>\w://)(?:\S*@)?(?P<place>[^\s?]*)(?:\?\S*)?")
 _LONGEST_NAME, _LONGEST_VALUE = 200, 5000
