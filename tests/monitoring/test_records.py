@@ -175,7 +175,7 @@ def test_a_file_that_changed_between_two_runs_is_a_difference(tmp_path):
     page = report(first, second, "--out", tmp_path)
 
     assert last_scores(page) == ["1", "3"]
-    assert rows(page, "setting")["data.test"][1:] == ["/x", "/x (changed content, version 2)"]
+    assert rows(page, "setting")["data.test"][1:] == ["/x", "/x (other content, version 2)"]
 
 
 def test_a_seed_that_diverged_is_not_passed_over(tmp_path):
@@ -199,8 +199,14 @@ def test_an_older_folder_and_a_killed_run_are_not_called_finished(tmp_path, monk
     assert scalars(tmp_path / "curves" / "b" / "job", "loss/test") == [(1, 3), (2, 2)]
 
 
+def test_a_report_says_why_no_site_has_scores_under_masks(tmp_path):
+    run = made_up(tmp_path / "a", [1.0], job={"secure_aggregation": True})
+
+    assert "no site has scores of its own" in report(run)
+
+
 def test_settings_stay_text_and_secrets_stay_out(tmp_path):
-    args = {"<b>key": "<script>", "hf_token": "hunter2", "db": {"Password": "hunter2"}}
+    args = {"<b>key": "<script>", "hf_token": "hunter2", "db": [{"Password": "hunter2"}]}
     runs = made_up(tmp_path / "a", [1.0], args=args), made_up(tmp_path / "<i>", [1.0])
 
     for page in (report(runs[0]), report(*runs, "--out", tmp_path)):

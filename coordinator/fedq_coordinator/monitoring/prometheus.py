@@ -50,13 +50,25 @@ def _of_sites(monitor: Monitor) -> Iterator[Metric]:
         for state, count in backlog._asdict().items()
     }
     workers = {(site,): count for site, count in monitor.workers().items()}
-    yield gauge("fedq_backlog_tasks", "Open tasks.", "site state", tasks)
-    yield gauge("fedq_site_workers", "Live workers, as the broker counts them.", "site", workers)
-    yield counter(
-        "fedq_task_retries", "Tasks that were issued again.", "site cause", monitor.retries
+    yield gauge("fedq_backlog_tasks", "Open tasks, waiting or running.", "site state", tasks)
+    yield gauge(
+        "fedq_site_workers",
+        "Live workers, as the broker counts them. Absent while it is away.",
+        "site",
+        workers,
     )
     yield counter(
-        "fedq_refused_updates", "Clients left out of a round.", "site cause", monitor.refusals
+        "fedq_task_retries",
+        "Tasks issued again: after a trainer's crash, after a worker's refusal, because they "
+        "seemed lost, or redelivered because their worker left.",
+        "site cause",
+        monitor.retries,
+    )
+    yield counter(
+        "fedq_refused_updates",
+        "Clients left out of a round: the task failed, or the update was invalid or late.",
+        "site cause",
+        monitor.refusals,
     )
 
 
@@ -64,8 +76,19 @@ def _of_rounds(monitor: Monitor) -> Iterator[Metric]:
     phases = {(phase,): timing for phase, timing in monitor.phases.items()}
     moved = {labels: monitor.bytes[key] for key, labels in _DIRECTION_AND_CONTENT.items()}
     yield counter("fedq_rounds", "Committed rounds.", "", {(): monitor.rounds})
-    yield summary("fedq_round_phase_seconds", "Time in each phase of a round.", "phase", phases)
-    yield counter("fedq_transferred_bytes", "From and to workers.", "direction content", moved)
+    yield summary(
+        "fedq_round_phase_seconds",
+        "Time in each phase of a round: train (until the updates are checked), merge, commit, "
+        "and evaluate, which overlaps the next round's train.",
+        "phase",
+        phases,
+    )
+    yield counter(
+        "fedq_transferred_bytes",
+        "Models, state and data, up from workers and down to them, as in history.jsonl.",
+        "direction content",
+        moved,
+    )
 
 
 async def _of_runs(subject: StatusSource) -> list[Metric]:
@@ -85,7 +108,12 @@ async def _of_runs(subject: StatusSource) -> list[Metric]:
         for last in (await subject.recent(run))[-1:]
     }
     return [
-        gauge("fedq_runs", "Runs.", "state", {(s,): states[s] for s in get_args(RunState)}),
+        gauge(
+            "fedq_runs",
+            "Runs that are running, finished, failed or stopped.",
+            "state",
+            {(s,): states[s] for s in get_args(RunState)},
+        ),
         gauge("fedq_run_rounds_done", "A run's evaluated rounds.", "run name", done),
         gauge("fedq_run_rounds_planned", "The rounds that a run is to have.", "run name", planned),
         gauge("fedq_run_epsilon", "What a private run has spent so far.", "run name", spent),

@@ -30,6 +30,7 @@ def record_of(info: RunInfo, run: StoredRun, job: Job | None = None) -> RunRecor
     job = job or run.plan.job
     tables = job.model_dump(mode="json")
     tables["strategy"] = {"name": job.strategy.name, **job.strategy.args}
+    tables["evaluate"] = job.evaluate.model_dump(mode="json")  # A dump omits it while unused.
     if job.data.sites:  # The plan has the count that their data turned out to have.
         tables["data"]["clients"] = None
     best = early_stopping.best_round(job, run.history[: run.evaluated])

@@ -64,10 +64,13 @@ def charts_of(history: History) -> list[Chart]:
 def chart(title: str, curves: Sequence[Curve], spanning: Sequence[History]) -> Chart:
     """Its axis has the rounds of all the histories in `spanning`. Empty curves are left out."""
     scored = (c._replace(history=[each for each in c.history if c.key in each]) for c in curves)
-    drawn = [(each, _stretches(each), _band(each)) for each in scored if each.history]
+    lines = [(each, _stretches(each)) for each in scored if each.history]
+    is_fraction = all(0 <= v <= 1 for _, parts in lines for part in parts for _, v in part)
+    is_share = is_fraction and title.endswith("accuracy")
+    # A band would otherwise reach past what such a score can be.
+    limits = (0, 1) if is_fraction and not title.endswith("loss") else (-math.inf, math.inf)
+    drawn = [(each, parts, _band(each, *limits)) for each, parts in lines]
     values = [v for _, parts, band in drawn for part in (*parts, *band) for _, v in part] or [0, 1]
-    centres = [value for _, parts, _ in drawn for part in parts for _, value in part]
-    is_share = title.endswith("accuracy") and all(0 <= value <= 1 for value in centres)
     last = max(history[-1]["round"] for history in spanning if history)
     across = round_axis(min(history[0]["round"] for history in spanning if history), last)
     up = value_axis(min(values), max(values), ceiling=1 if is_share else math.inf)
@@ -138,7 +141,7 @@ def _buckets(history: History, key: str) -> Iterator[_Stretch]:
         yield sorted({*by_value[:1], *by_value[-1:], *last})
 
 
-def _band(curve: Curve) -> list[_Stretch]:
+def _band(curve: Curve, lowest: float, highest: float) -> list[_Stretch]:
     """Outlines: along the top, and back along the bottom."""
     if not (spread := curve.spread):
         return []
@@ -147,6 +150,7 @@ def _band(curve: Curve) -> list[_Stretch]:
     for has_values, group in groupby(some, lambda each: is_finite(each[key])):
         if has_values:
             rounds = list(group)
-            top = [(each["round"], each[key] + each[spread]) for each in rounds]
-            outlines.append(top + [(e["round"], e[key] - e[spread]) for e in reversed(rounds)])
+            top = [(each["round"], min(each[key] + each[spread], highest)) for each in rounds]
+            bottom = [(each["round"], max(each[key] - each[spread], lowest)) for each in rounds]
+            outlines.append(top + bottom[::-1])
     return outlines

@@ -10,7 +10,7 @@ from fedq_coordinator.monitoring.run_record import RunRecord
 # By a key such as train.optimizer.lr.
 Settings = dict[str, str]
 
-UNSET = "default"
+_UNSET = "not set"
 # What counts is their content, so a copy of a folder has the same settings.
 _FILE_KEYS = ("data.train", "data.validation", "data.test", "model.file", "model.weights")
 # A factory's arguments may hold one, and the page has no login.
@@ -34,6 +34,11 @@ def _flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
 def _text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_text, value))
+    if isinstance(value, dict):  # As a metric, or a group of parameters.
+        parts = dict(_flat(value, ""))
+        name = parts.pop("name", "")
+        others = [f"{k} = {v}" for k, v in parts.items() if (k, v) != ("takes", "predictions")]
+        return f"{name} ({', '.join(others)})".lstrip() if others else name
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
@@ -44,7 +49,7 @@ def differing(records: Sequence[RunRecord]) -> list[Settings]:
         _account_for_content(key, [each.sources.get(key) for each in records], tables)
     keys = dict.fromkeys(key for table in tables for key in table)
     unlike = [key for key in keys if len({table.get(key) for table in tables}) > 1]
-    return [{key: table.get(key, UNSET) for key in unlike} for table in tables]
+    return [{key: table.get(key, _UNSET) for key in unlike} for table in tables]
 
 
 def _account_for_content(key: str, hashes: list[str | None], tables: list[Settings]) -> None:
@@ -59,7 +64,7 @@ def _account_for_content(key: str, hashes: list[str | None], tables: list[Settin
         if content not in (seen := versions.setdefault(str(own), [])):
             seen.append(content)
         if version := seen.index(content):
-            table[key] = f"{table.get(key, '')} (changed content, version {version + 1})".lstrip()
+            table[key] = f"{table.get(key, '')} (other content, version {version + 1})".lstrip()
 
 
 def summary(settings: Settings) -> str:

@@ -20,11 +20,27 @@ def metrics_of(workers: Sequence[HasStats]) -> Iterator[Metric]:
         if its.memory
         for kind in ("allocated", "reserved", "capacity")
     }
-    yield gauge("fedq_worker_ready", "1 if it can take tasks.", "site slot", ready)
-    yield counter("fedq_worker_tasks", "Tasks, by how they ended.", "site slot outcome", tasks)
+    yield gauge(
+        "fedq_worker_ready",
+        "1 if it can take tasks. The slot numbers one command's workers from 0.",
+        "site slot",
+        ready,
+    )
+    yield counter(
+        "fedq_worker_tasks",
+        "Tasks, by how they ended: done, error, crash, refusal, or dropped as nobody waited.",
+        "site slot outcome",
+        tasks,
+    )
     yield summary(
-        "fedq_worker_phase_seconds", "Time in each phase of a task.", "site slot phase", phases
+        "fedq_worker_phase_seconds",
+        "Time in a task's download, compute and upload.",
+        "site slot phase",
+        phases,
     )
     yield gauge(
-        "fedq_worker_gpu_memory_bytes", "As torch counts it.", "site slot device kind", memory
+        "fedq_worker_gpu_memory_bytes",
+        "Allocated and reserved by torch in the trainer, and the GPU's capacity.",
+        "site slot device kind",
+        memory,
     )

@@ -30,7 +30,8 @@ function update(node, fresh) {
 // Each fresh child takes over the first old one of its kind, or of its id if it has one.
 function updateChildren(parent, fresh) {
   const kindOf = (node) => `${node.nodeName}#${node.id ?? ""}`;
-  const unused = Map.groupBy(parent.childNodes, kindOf);
+  const unused = new Map([...parent.childNodes].map((node) => [kindOf(node), []]));
+  for (const node of parent.childNodes) unused.get(kindOf(node)).push(node);
   const wanted = [...fresh.childNodes].map((child) => {
     const old = unused.get(kindOf(child))?.shift();
     if (old) update(old, child);
