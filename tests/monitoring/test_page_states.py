@@ -103,7 +103,7 @@ async def test_a_job_that_waits_for_a_site_is_listed_and_then_has_its_scores(tmp
             run = await submitting
             *_, last = await aside(run.wait, None)
         await expect(waiting).to_have_count(0)
-        await expect(tab.locator("#runs")).to_contain_text(f"test auc {last['test_auc']:.4g}")
+        await expect(tab.locator("#runs")).to_contain_text(f"auc {last['test_auc']:.4g}")
         await tab.locator("#runs a").click()
         score = tab.locator("[data-holder=south] [data-score=test_auc]")
         await expect(score).to_have_text(f"{last['sites']['south']['test_auc']:.4g}")
@@ -112,13 +112,13 @@ async def test_a_job_that_waits_for_a_site_is_listed_and_then_has_its_scores(tmp
 @pytest.mark.parametrize(
     ("order", "state", "told"),
     [
-        ("", "finished", "round 2 of 2"),
+        ("", "finished", "Its best round is round"),
         ("raise", "failed", "client 1 has a bad day"),
         pytest.param("", "stopped", "round 0 of 2", marks=pytest.mark.slow),
     ],
 )
 async def test_even_a_hidden_tab_learns_how_fedq_run_ended(tmp_path, order, state, told):
-    job = PuppetJob(tmp_path, [8, 8])
+    job = PuppetJob(tmp_path, [8, 8], data={"validation": "test.npz"})
     job.tell(0, "wait")
     job.tell(1, order)
     settings = load_job(job.file, [])

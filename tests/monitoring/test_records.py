@@ -207,6 +207,7 @@ def test_a_report_says_why_no_site_has_scores_under_masks(tmp_path):
 
 def test_settings_stay_text_and_secrets_stay_out(tmp_path):
     args = {"<b>key": "<script>", "hf_token": "hunter2", "db": [{"Password": "hunter2"}]}
+    args["source"] = "postgres://ada:hunter2@db.example/records"
     runs = made_up(tmp_path / "a", [1.0], args=args), made_up(tmp_path / "<i>", [1.0])
 
     for page in (report(runs[0]), report(*runs, "--out", tmp_path)):

@@ -74,6 +74,8 @@ class Pages:
                 last_page=last_page,
                 failed=[(run, await source.record(run)) for run in failed[:_FAILED_RUNS_SHOWN]],
                 cards=[await self._card(run) for run in featured],
+                # `fedq run` is gone before anybody could open its run's own page.
+                endings=[await source.record(run) for run in featured if run.ended],
                 sites=site_views(monitor),
                 incidents=monitor.incidents.newest_first({"", *names}),
                 names=names,

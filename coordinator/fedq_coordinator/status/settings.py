@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from fedq_coordinator.monitoring.run_record import RunRecord
+from fedq_coordinator.tracking.contents import without_logins
 
 # By a key such as train.optimizer.lr.
 Settings = dict[str, str]
@@ -14,7 +15,9 @@ _UNSET = "not set"
 # What counts is their content, so a copy of a folder has the same settings.
 _FILE_KEYS = ("data.train", "data.validation", "data.test", "model.file", "model.weights")
 # A factory's arguments may hold one, and the page has no login.
-_SECRET = re.compile(r"password|secret|credential|api_?key|(^|hf_|auth_|access_)token$", re.I)
+_SECRET = re.compile(
+    r"passw|passphrase|secret|credential|authorization|(api|access)_?key|token$", re.I
+)
 _SUMMARY_KEYS = 3
 _SUMMARY_VALUE = 30
 
@@ -39,7 +42,7 @@ def _text(value: Any) -> str:
         name = parts.pop("name", "")
         others = [f"{k} = {v}" for k, v in parts.items() if (k, v) != ("takes", "predictions")]
         return f"{name} ({', '.join(others)})".lstrip() if others else name
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return without_logins(value) if isinstance(value, str) else json.dumps(value)
 
 
 def differing(records: Sequence[RunRecord]) -> list[Settings]:
