@@ -13,13 +13,22 @@ import pytest
 from typer.testing import CliRunner
 
 from fedq._cli import app
+from fedq._run.job_file import load_job
 from fedq_common.errors import RunFailed
-from fedq_coordinator.monitoring.run_record import JOB, RECORD, RunRecord, read_record
+from fedq_coordinator.monitoring.recording import tables_of
+from fedq_coordinator.monitoring.run_record import JOB, RECORD, RunRecord, read_record, write_job
 from monitoring.probes import scalars
 from monitoring.puppets import PRIVATE_PUPPET
 from support.jobs import Job, PuppetJob
 from support.privacy import NOISY
+from support.processes import TESTS
 from support.sites import Site, SiteJob
+
+EXAMPLES = sorted(
+    file
+    for file in TESTS.parent.glob("examples/*/*.toml")
+    if "rounds" in tomllib.loads(file.read_text())
+)
 
 
 def report(*arguments):
@@ -56,6 +65,15 @@ async def test_the_kept_job_has_every_override_and_gives_the_same_bits(tmp_path)
     assert tomllib.loads(again.file.read_text())["train"]["optimizer"]["lr"] == 0.03
     assert again.bits == job.bits
     assert "train.optimizer.lr 0.03" in words(report(job.out))
+
+
+@pytest.mark.parametrize("file", EXAMPLES, ids=lambda file: f"{file.parent.name}/{file.stem}")
+def test_any_kept_job_reads_back_as_the_same_job(tmp_path, file):
+    job = load_job(file, [])
+
+    write_job(tmp_path, tables_of(job), tmp_path)
+
+    assert load_job(tmp_path / JOB, []) == job
 
 
 async def test_a_report_has_each_sites_scores(tmp_path, with_workers):

@@ -28,21 +28,26 @@ def bare_record(info: RunInfo, *, is_private: bool) -> RunRecord:
 def record_of(info: RunInfo, run: StoredRun, job: Job | None = None) -> RunRecord:
     """`job` is the one that was given, where the caller has it."""
     job = job or run.plan.job
-    tables = job.model_dump(mode="json")
-    tables["strategy"] = {"name": job.strategy.name, **job.strategy.args}
-    tables["evaluate"] = job.evaluate.model_dump(mode="json")  # A dump omits it while unused.
-    if job.data.sites:  # The plan has the count that their data turned out to have.
-        tables["data"]["clients"] = None
     best = early_stopping.best_round(job, run.history[: run.evaluated])
     is_early = info.state == "finished" and run.head.round < job.rounds
     known = {
-        "job": _with_stored_parts(tables, info),
+        "job": _with_stored_parts(tables_of(job), info),
         # With a guess at one record, the hash of private data would confirm it.
         "sources": {} if job.privacy else run.plan.sources,
         "best": best and BestRound(round=best, metric=job.best_metric),
         "early_stop": _why_early(job) if is_early else None,
     }
     return bare_record(info, is_private=bool(job.privacy)).model_copy(update=known)
+
+
+def tables_of(job: Job) -> dict[str, Any]:
+    """As a job file has them."""
+    tables = job.model_dump(mode="json")
+    tables["strategy"] = {"name": job.strategy.name, **job.strategy.args}
+    tables["evaluate"] = job.evaluate.model_dump(mode="json")  # A dump omits it while unused.
+    if job.data.sites:  # A plan has the count that their data turned out to have.
+        tables["data"]["clients"] = None
+    return tables
 
 
 def _with_stored_parts(tables: dict[str, Any], info: RunInfo) -> dict[str, Any]:

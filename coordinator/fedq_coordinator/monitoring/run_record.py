@@ -67,9 +67,9 @@ def write_record(folder: Path, record: RunRecord, drafts: Path) -> None:
         draft.write_text(record.model_dump_json(indent=2) + "\n", encoding="utf-8")
 
 
-def write_job(folder: Path, record: RunRecord, drafts: Path) -> None:
+def write_job(folder: Path, tables: dict[str, JsonValue], drafts: Path) -> None:
     with replacing(folder / JOB, drafts) as draft:
-        text = _ABOUT_THE_JOB + tomlkit.dumps(_without_nulls(record.job))
+        text = _ABOUT_THE_JOB + tomlkit.dumps(_without_nulls(tables))
         draft.write_text(text, encoding="utf-8")
 
 

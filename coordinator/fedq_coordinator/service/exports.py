@@ -202,7 +202,7 @@ def _outputs(
         writer.write_layout()
         write_record(fresh, record := record_of(info, run), drafts=fresh)
         if not info.model:  # No job file can name a learner's model.
-            write_job(fresh, record, drafts=fresh)
+            write_job(fresh, record.job, drafts=fresh)
         places = [(fresh, "**/*"), (out, "best.*"), (out, "best.*/*"), (out, "checkpoints/**/*")]
     for folder, pattern in places:
         for path in filter(Path.is_file, folder.glob(pattern)):

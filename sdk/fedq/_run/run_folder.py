@@ -138,7 +138,8 @@ class RunFolder:
         if earlier and (earlier.state, earlier.round, earlier.rounds) == as_it_was:
             return
         started = earlier.started if earlier else None
-        # Of a run from before there were records, the start is not known.
+        # Of a run from before there were records, the dates are not known.
+        had_ended = not earlier and early_stopping.is_finished(run)
         created = started.timestamp() if started else 0 if run.head.round else time.time()
         info = RunInfo(
             identifier=run.id,
@@ -150,16 +151,15 @@ class RunFolder:
         )
 
         def record_end(_kind: object, error: BaseException | None, _traceback: object) -> None:
-            ended = info.model_copy(
-                update=ending_after(error)._asdict() | {"round": run.head.round}
-            )
+            ending = ending_after(error)._asdict() | {"round": run.head.round}
+            ended = info.model_copy(update=ending | ({"ended": None} if had_ended else {}))
             try:
                 write_record(self._out, record_of(ended, run, self._job), run.blobs.folder)
             except OSError as failure:  # The run's own result or error is the one to tell.
                 log.warning("cannot record how the run ended", reason=one_line(failure))
 
         record = record_of(info, run, self._job)
-        write_job(self._out, record, run.blobs.folder)
+        write_job(self._out, record.job, run.blobs.folder)
         write_record(self._out, record, run.blobs.folder)
         self._resources.push(record_end)
 
