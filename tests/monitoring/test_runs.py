@@ -1,6 +1,7 @@
 """Watching a coordinator and its workers in this process, where faults come on cue."""
 
 import re
+import shutil
 from contextlib import AsyncExitStack, asynccontextmanager
 from types import SimpleNamespace
 
@@ -14,9 +15,11 @@ from fedq._run.local_cluster import ClusterSettings
 from fedq._run.watching import watched
 from fedq_common.concurrency import race
 from fedq_common.errors import RunFailed
+from fedq_common.transport.memory import MemoryTransport
 from fedq_common.transport.rabbit import RabbitTransport
 from fedq_coordinator.monitoring.serving import monitored
 from fedq_coordinator.monitoring.status_source import StatusSource
+from fedq_coordinator.service.service import ServiceSettings, serve
 from fedq_protos.names import POOL
 from fedq_protos.reports import Claim, Environment, Failed, Result
 from fedq_protos.service import RunInfo
@@ -25,7 +28,7 @@ from fedq_protos.wire import decode
 from monitoring.probes import READY, aside, scalars, server_in
 from support.jobs import Job
 from support.privacy import NOISY
-from support.processes import until
+from support.processes import TESTS, until
 from support.stand_in import Turn
 
 
@@ -171,3 +174,25 @@ async def test_a_crowded_page_stays_small_and_draws_a_history_once():
     assert crowd.histories_read == 40
     assert re.findall(r'data-site="(.*?)"', first) == sites
     assert ("run-999<" in first, "run-0<" in first, "run-0<" in last) == (True, False, True)
+
+
+async def test_the_runs_of_an_earlier_releases_service_have_their_pages(tmp_path):
+    state = shutil.copytree(TESTS / "fixtures" / "service-1", tmp_path / "state")
+
+    async def read(monitor, server):
+        await until(lambda: monitor.source.has_started)
+        runs = {run.kind: run.identifier for run in monitor.source.runs()}
+        paths = [*(f"/runs/{run}" for run in runs.values()), "/"]
+        paths.append("/compare?" + "&".join(f"run={run}" for run in (*runs.values(), "gone")))
+        return [await aside(server.get, path) for path in paths]
+
+    with capture_logs() as events:
+        async with monitored(monitor_settings(None, "0", None), [POOL]) as monitor:
+            serving = serve(MemoryTransport(), ServiceSettings(state), monitor)
+            answers = await race(read(monitor, server_in(events, "the status page")), serving)
+
+    assert [answer.status for answer in answers] == [200] * 4
+    trained, tested, _, compared = (answer.text for answer in answers)
+    assert re.search(r"train.optimizer.name.*>adam<", trained)
+    assert 'data-curve="test_accuracy"' in tested
+    assert "There is no run <code>gone" in compared
