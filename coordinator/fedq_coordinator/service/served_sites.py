@@ -1,18 +1,19 @@
 """Which private sites the service's runs may use."""
 
+import asyncio
 import secrets
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
 import structlog
 from pydantic import TypeAdapter, ValidationError
 
-from fedq_common.concurrency import in_thread
+from fedq_common.concurrency import in_thread, within
 from fedq_common.errors import InvalidInput, one_line
 from fedq_common.files import replacing, sync
-from fedq_common.transport.interface import Delivery, Transport, WorkerLink
+from fedq_common.transport.interface import Delivery, LinkLost, Transport
 from fedq_coordinator.monitoring.monitor import Monitor
 from fedq_protos.names import POOL, SiteName
 from fedq_protos.site_changes import SITE_CHANGES, SiteChange
@@ -20,6 +21,8 @@ from fedq_protos.wire import BadMessage, decode
 
 log = structlog.get_logger()
 
+_START_SECONDS = 10
+_RETRY_SECONDS = 2
 _NAMES = TypeAdapter(set[SiteName])
 
 
@@ -31,6 +34,7 @@ class ServedSites:
 
     def __init__(self, named: Iterable[str], state: Path, monitor: Monitor) -> None:
         self._named, self._file, self._monitor = set(named), state / "sites.json", monitor
+        self._has_tried = asyncio.Event()
         try:
             self._added = _NAMES.validate_json(
                 self._file.read_bytes() if self._file.exists() else "[]"
@@ -45,9 +49,24 @@ class ServedSites:
     def names(self) -> list[str]:
         return sorted((self._named | self._added) - {POOL})
 
-    @asynccontextmanager
-    async def caught_up(self, transport: Transport) -> AsyncIterator[WorkerLink]:
-        """A link for `follow`, once the changes that were waiting have been made."""
+    async def start_following(self, transport: Transport, background: asyncio.TaskGroup) -> None:
+        """Returns once the changes that were waiting have been made, or could not be fetched."""
+        background.create_task(self._keep_following(transport))
+        with suppress(TimeoutError):
+            await within(_START_SECONDS, self._has_tried.wait())
+
+    async def _keep_following(self, transport: Transport) -> NoReturn:
+        """The service goes on without news of sites, as when the broker limits its connections."""
+        while True:
+            try:
+                await self._follow(transport)
+            except LinkLost as error:
+                if not self._has_tried.is_set():
+                    log.warning("cannot hear of new sites yet", reason=str(error))
+            self._has_tried.set()
+            await asyncio.sleep(_RETRY_SECONDS)
+
+    async def _follow(self, transport: Transport) -> NoReturn:
         counting = await transport.coordinator_link(f"sites-{secrets.token_hex(8)}", [SITE_CHANGES])
         try:
             waiting = (await counting.queue_stats(SITE_CHANGES)).queued
@@ -58,13 +77,11 @@ class ServedSites:
         try:
             for _ in range(waiting):
                 await self._adopt(await link.next_task())
-            yield link
+            self._has_tried.set()
+            while True:
+                await self._adopt(await link.next_task())
         finally:
             await link.close()
-
-    async def follow(self, link: WorkerLink) -> NoReturn:
-        while True:
-            await self._adopt(await link.next_task())
 
     async def _adopt(self, delivery: Delivery) -> None:
         try:

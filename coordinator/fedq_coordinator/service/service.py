@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import structlog
 
-from fedq_common.concurrency import in_thread, race, task_group
+from fedq_common.concurrency import in_thread, task_group
 from fedq_common.errors import InvalidInput
 from fedq_common.transport.interface import AlreadyServed, ServiceLink, Transport
 from fedq_common.transport.reconnect import Reconnector
@@ -82,6 +82,7 @@ class Service:
         self._transport, self._settings, self._catalog = transport, settings, catalog
         self._monitor, self._reconnector = monitor, Reconnector(transport.address, self._connect)
         self._has_served = self.has_started = self._is_connected = False
+        self._background = background
         self._rival_since: float | None = None
         budgets = Budgets(catalog, folders)
         runs = self.runs = RunSupervisor(catalog, folders, budgets, transport, background, monitor)
@@ -159,14 +160,14 @@ class Service:
     async def _use(self, link: ServiceLink) -> NoReturn:
         if not self._has_served:
             self._has_served = True
+            await self._served.start_following(self._transport, self._background)
             await self.runs.take_up()
             log.info("service ready", state=str(self._settings.state), runs=len(self.runs.live))
-        async with self._served.caught_up(self._transport) as changes:
-            self._is_connected = self.has_started = True
-            try:
-                await race(self._rpc.serve(link), self._served.follow(changes))
-            finally:
-                self._is_connected = False
+        self._is_connected = self.has_started = True
+        try:
+            await self._rpc.serve(link)
+        finally:
+            self._is_connected = False
 
     async def _sweep(self) -> NoReturn:
         while True:
