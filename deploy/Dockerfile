@@ -29,7 +29,7 @@ RUN [ -z "$WHEELS" ] || : >/constraints.txt
 RUN python3 -m venv /opt/fedq \
  && sed -n '/^torch/p' /constraints.txt >/torch.txt \
  && /opt/fedq/bin/pip install --index-url "$TORCH_INDEX" -c /torch.txt $(grep ^torch /requirements.txt) \
- && if /opt/fedq/bin/pip list --format=freeze | grep -q '^torch==.*+'; then \
+ && if /opt/fedq/bin/pip list --format=freeze | grep '^torch==.*+'; then \
       sed -i -E '/^(cuda-|nvidia-|triton)/d' /constraints.txt; \
     fi \
  && /opt/fedq/bin/pip install -c /constraints.txt --requirement /requirements.txt

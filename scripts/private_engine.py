@@ -26,7 +26,9 @@ WHEELS = "deploy/wheels/private-engine"
 STAND_INS = {"BASE_IMAGE": "python", "RABBITMQ_IMAGE": "rabbitmq", "PROMETHEUS_IMAGE": "prometheus"}
 # Whatever runs in a process namespace ends with it, however this script ends.
 UNSHARE = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
-TESTS = [sys.executable, "-m", "pytest", "-m", "slow", "tests/deploy"]
+KUBERNETES = ["kubernetes-helm", "kubernetes-client=1.34", "kubernetes-server=1.34", "etcd"]
+SLOW = [sys.executable, "-m", "pytest", "-m", "slow"]
+TESTS = [*SLOW, "tests/deploy", "--ignore=tests/deploy/test_cluster.py"]
 
 
 def run(*command: str | Path) -> None:
@@ -38,7 +40,7 @@ def succeeds(*command: str) -> bool:
 
 
 def download(torch: str) -> None:
-    """All that is needed once the network is gone."""
+    """What the images are built from, for when the network is gone."""
     if not (CONTEXT / "debian").exists():
         draft = CACHE / "unfinished"
         shutil.rmtree(draft, ignore_errors=True)
@@ -47,10 +49,6 @@ def download(torch: str) -> None:
         draft.rename(CONTEXT / "debian")
     servers = ["rabbitmq-server>=4.2,<5", "prometheus"]
     programs.install(CONTEXT / "servers", *servers, runs_at=Path("/opt/servers"))
-    # Later Docker clients refuse Debian's engine as too old.
-    docker = ["docker-cli<29", "docker-compose<3"]
-    kubernetes = ["kubernetes-helm", "kubernetes-client", "kubernetes-server", "etcd"]
-    programs.install(CACHE / "clients", *docker, *kubernetes)
     for_bookworm = ["--python-version=3.11", "--only-binary=:all:", f"--dest={WHEELS}"]
     wanted = [".[privacy]", "hatchling", torch]
     run(sys.executable, "-m", "pip", "download", "--quiet", *for_bookworm, *wanted)
@@ -117,6 +115,8 @@ def main() -> None:
         if os.geteuid() or not all(map(shutil.which, ["dockerd", "debootstrap", "ip"])):
             sys.exit(__doc__)
         download(options.torch)
+        # Later Docker clients refuse Debian's engine as too old.
+        programs.install(CACHE / "clients", "docker-cli<29", "docker-compose<3", *KUBERNETES)
         os.execvp("unshare", [*UNSHARE, sys.executable, __file__, "--inside", *sys.argv[1:]])
     with engine():
         remove_leftovers()

@@ -68,8 +68,8 @@ def options_of(words, variables):
     return {option.opts[0]: parsed.get(option.name) for option in command.params}
 
 
-def helm(*arguments, values, **options):
-    return run("helm", *arguments, CHART, "--values=-", input=json.dumps(values), **options)
+def helm(*arguments, values, chart=CHART, **options):
+    return run("helm", *arguments, chart, "--values=-", input=json.dumps(values), **options)
 
 
 def rendered(values):

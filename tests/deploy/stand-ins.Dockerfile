@@ -22,3 +22,6 @@ RUN install -d -o nobody /prometheus
 USER nobody
 ENTRYPOINT ["prometheus"]
 CMD ["--config.file=/etc/prometheus/prometheus.yml", "--storage.tsdb.path=/prometheus"]
+
+FROM python AS pause
+CMD ["sleep", "infinity"]
