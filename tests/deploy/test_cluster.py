@@ -117,7 +117,7 @@ def pods(role):
 
 def coordinator_values(folder, jobs):
     provide("fedq-coordinator", new_folder(folder / "state"))
-    own = {"brokerSecret": {"name": "broker"}, "sites": ["north"]}
+    own = {"brokerSecret": {"name": "broker"}}
     return SMALL | own | mounting({claimed("jobs", jobs): "/jobs"})
 
 
@@ -145,7 +145,7 @@ def install_the_last_release(folder, job):
 async def test_scaling_deleting_pods_and_upgrading_in_mid_run_change_no_bit(node_folder, jobs):
     job, unbroken = GatedJob(jobs / "trained"), GatedJob(jobs / "unbroken")
     install_the_last_release(node_folder, job)
-    alone = "unset FEDQ_BROKER FEDQ_METRICS FEDQ_SITE; fedq run job.toml --out=out"
+    alone = "unset FEDQ_BROKER FEDQ_METRICS; fedq run job.toml --out=out"
     shell("fedq-coordinator", f"cd /jobs/unbroken; {alone}")
     run = administer("submit job.toml")
     job.allow(rounds=1)

@@ -10,7 +10,7 @@ coordinator:
   brokerSecret: {name: "", key: url}
   # Broker users who see and manage everybody's runs.
   admins: []
-  # The private sites that runs may use.
+  # Private sites that runs may use, beside those from `fedq site add`.
   sites: []
   # It needs hard links, and outlives `helm uninstall`.
   storage:
