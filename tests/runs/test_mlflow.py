@@ -147,7 +147,7 @@ async def test_a_server_that_hangs_holds_up_nothing_and_hears_no_telemetry(tmp_p
     assert events[-1]["event"] == "MLflow's copy of the run is incomplete"
 
 
-def test_a_resumed_fit_from_python_goes_on_in_the_same_copy(store):
+def test_a_resumed_fit_from_python_goes_on_in_the_same_copy(store, thread_host):
     with fedq.connect(device="cpu", mlflow=store.uri) as fed:
         data = fed.RemoteDataset(records(), name="rows").federate(2)
         learner = fed.RemoteLearner(zoo.mlp(), data, model_name="fitted", **QUIET)
