@@ -22,7 +22,7 @@ class _Thread(threading.Thread):
 
     def __init__(self, command, stdin, **_):
         super().__init__(daemon=True)
-        self._settings = host.TrackedHostSettings.model_validate_json(command[-1])
+        self._settings = host.HostSettings.model_validate_json(command[-1])
         self._caller = socket.fromfd(stdin, socket.AF_UNIX, socket.SOCK_STREAM)
         self.start()
 

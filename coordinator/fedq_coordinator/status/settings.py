@@ -1,12 +1,11 @@
 """A run's settings as they are shown, and those in which several runs differ."""
 
 import json
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fedq_coordinator.monitoring.redaction import names_a_secret, without_logins
 from fedq_coordinator.monitoring.run_record import RunRecord
-from fedq_coordinator.tracking.contents import without_logins
 
 # By a key such as train.optimizer.lr.
 Settings = dict[str, str]
@@ -14,10 +13,6 @@ Settings = dict[str, str]
 _UNSET = "not set"
 # What counts is their content, so a copy of a folder has the same settings.
 _FILE_KEYS = ("data.train", "data.validation", "data.test", "model.file", "model.weights")
-# A factory's arguments may hold one, and the page has no login.
-_SECRET = re.compile(
-    r"passw|passphrase|secret|credential|authorization|(api|access)_?key|token$", re.I
-)
 _SUMMARY_KEYS = 3
 _SUMMARY_VALUE = 30
 
@@ -28,10 +23,10 @@ def settings_of(record: RunRecord) -> Settings:
 
 def _flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
     for key, value in table.items():
-        if isinstance(value, dict) and not _SECRET.search(key):
+        if isinstance(value, dict) and not names_a_secret(key):
             yield from _flat(value, f"{prefix}{key}.")
         elif value is not None and value != []:
-            yield f"{prefix}{key}", "(hidden)" if _SECRET.search(key) else _text(value)
+            yield f"{prefix}{key}", "(hidden)" if names_a_secret(key) else _text(value)
 
 
 def _text(value: Any) -> str:

@@ -5,29 +5,20 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from fedq_coordinator.monitoring.redaction import names_a_secret, without_logins
 from fedq_coordinator.monitoring.status_source import Round
 from fedq_protos.job import Job
 from fedq_protos.metrics import SPLITS
 
 _WITHHELD = "(withheld)"
-# By its last word, so that `tokenizer` and `pad_token_id` are not taken for secrets.
-_SECRET_KEY = re.compile(
-    r"(password|passwd|passphrase|secret|token|credentials?|auth|authorization|key)$", re.I
-)
-_URL = re.compile(r"(?P<scheme>\w://)(?:\S*@)?(?P<place>[^\s?]*)(?:\?\S*)?")
 _LONGEST_NAME, _LONGEST_VALUE = 200, 5000
-
-
-def without_logins(text: str) -> str:
-    """Each URL loses its user and password, and its query, which may hold a signature."""
-    return _URL.sub(r"\g<scheme>\g<place>", text)
 
 
 def settings_of(job: Job) -> dict[str, str]:
     """Every key that has a value, defaults included, named as for --set."""
 
     def screened(value: Any, key: str = "") -> Any:
-        if value is not None and (_SECRET_KEY.search(key) or (job.privacy and "seed" in key)):
+        if value is not None and (names_a_secret(key) or (job.privacy and "seed" in key)):
             return _WITHHELD
         if isinstance(value, dict):
             return {without_logins(name): screened(each, name) for name, each in value.items()}

@@ -11,7 +11,8 @@ import structlog
 
 from fedq_common.concurrency import in_thread, within
 from fedq_common.errors import one_line
-from fedq_coordinator.tracking.contents import numbers_of, settings_of, without_logins
+from fedq_coordinator.monitoring.redaction import without_logins
+from fedq_coordinator.tracking.contents import numbers_of, settings_of
 from fedq_coordinator.tracking.store_process import NotLogged, StoreProcess
 from fedq_protos.service import RunInfo
 

@@ -12,8 +12,7 @@ from typing import Any, Concatenate, Literal, ParamSpec, Self, TypeVar
 from torch import Tensor, nn
 
 from fedq._api import data, finding, models, optimizers
-from fedq._api.embedded import HostLink
-from fedq._api.host_settings import TrackedHostSettings
+from fedq._api.embedded import HostLink, HostSettings
 from fedq._api.learner import RemoteLearner
 from fedq._api.local_data import Examples, TensorDataset, read_dataset
 from fedq._api.references import (
@@ -83,7 +82,7 @@ def connect(
     if workers is not None and workers < 1:
         raise InvalidInput(f"workers must be at least 1, not {workers}")
     settings = made(
-        TrackedHostSettings,
+        HostSettings,
         mlflow=mlflow,
         state=None if state is None else str(Path(state).absolute()),
         device=device,

@@ -32,6 +32,7 @@ class HostSettings(Message):
     workers: int | None
     site_files: list[str]
     import_path: list[str]
+    mlflow: str | None
 
 
 def frame(ticket: int, body: bytes) -> bytes:

@@ -14,7 +14,6 @@ from pathlib import Path
 import torch
 
 from fedq._api.embedded import LAST_WORDS, HostSettings, frame, read_frame
-from fedq._api.host_settings import TrackedHostSettings
 from fedq._more_workers import add_workers_while_useful
 from fedq._worker import load_site
 from fedq_common.concurrency import race, task_group
@@ -35,7 +34,7 @@ _ANSWER_SECONDS = 600
 _STARTING_SECONDS = 0.01
 
 
-async def host(settings: TrackedHostSettings, caller: socket.socket) -> None:
+async def host(settings: HostSettings, caller: socket.socket) -> None:
     inbound, outbound = await asyncio.open_unix_connection(sock=caller)
     transport = MemoryTransport(shares_shards=True)
     try:
@@ -100,7 +99,7 @@ async def _relay(
 
 
 if __name__ == "__main__":
-    _settings = TrackedHostSettings.model_validate_json(sys.argv[1])
+    _settings = HostSettings.model_validate_json(sys.argv[1])
     sys.path[:] = _settings.import_path
     configure_logs(_LOG_LEVEL)
     torch.set_num_threads(1)
