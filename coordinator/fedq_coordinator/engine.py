@@ -141,11 +141,8 @@ class Engine:
             # Only now are the weights certain.
             self._rounds = await in_thread(self._aggregator.rounds, self._strategy)
         outlook = partial(self._outlook, time.monotonic(), self.run.head.round)
-        self._monitor.outlooks.append(outlook)
-        try:
+        with self._monitor.outlooks.including(outlook):
             await self._train()
-        finally:
-            self._monitor.outlooks.remove(outlook)
 
     def _outlook(self, since: float, first_round: int) -> Outlook:
         job, done = self.run.plan.job, self.rounds_done

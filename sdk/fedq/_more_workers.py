@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from importlib import import_module
 from typing import NamedTuple, NoReturn
@@ -10,11 +10,11 @@ from typing import NamedTuple, NoReturn
 import psutil
 import structlog
 
-from fedq_common.concurrency import in_thread, task_group
+from fedq_common.concurrency import in_thread, race, task_group
 from fedq_common.errors import FedqError
 from fedq_common.memory import available_memory
 from fedq_common.transport.interface import Transport
-from fedq_coordinator.monitoring.outlook import Outlook
+from fedq_coordinator.monitoring.outlook import Outlook, Outlooks
 from fedq_worker.stats import HasStats
 from fedq_worker.worker import Worker, WorkerSettings
 
@@ -27,6 +27,8 @@ _SHORTEST_RUN_SECONDS = 5
 _SHORTEST_SHARE_SECONDS = 0.05
 # A few at a time, so that it shows when the coordinator has become the slowest part.
 _GROWTH = 4
+# Only early in a run, since a new worker imports the user's modules, which may be edited meanwhile.
+_GROWING_SECONDS = 30
 _BUSY_COORDINATOR = 0.7
 
 
@@ -79,33 +81,42 @@ def cores_allowed() -> int:
 async def add_workers_while_useful(
     transport: Transport,
     first: WorkerSettings,
-    outlooks: Sequence[Callable[[], Outlook]],
+    outlooks: Outlooks,
     on_added: Callable[[HasStats], None] = lambda worker: None,
 ) -> NoReturn:
-    """Beside one worker that trains in this process. Those added last until this is cancelled."""
+    """Beside one worker that trains in this process. They leave when no run is training."""
 
-    async def serve(worker: Worker) -> None:
-        try:
-            await worker.serve()
-        except (FedqError, OSError) as error:
-            log.warning("going on without an added worker", reason=str(error))
-            worker.warm.set()
+    def new_worker() -> Worker:
+        on_added(worker := Worker(transport, replace(first, in_process=False)))
+        return worker
 
-    workers = 1
+    while True:
+        await outlooks.some_run.wait()
+        await race(_grow(outlooks, new_worker), outlooks.no_run.wait())
+
+
+async def _grow(outlooks: Outlooks, new_worker: Callable[[], Worker]) -> bool:
+    workers, until = 1, time.monotonic() + _GROWING_SECONDS
     async with task_group() as serving:
-        while True:
+        while time.monotonic() < until:
             spare, count = await watch_the_machine(), 0
-            for outlook in [each() for each in outlooks]:
+            for outlook in outlooks.now():
                 if wanted := workers_to_add(outlook, workers, spare):
                     allowed = await in_thread(cores_allowed) // outlook.threads_a_worker
                     count = max(count, min(wanted, allowed - workers))
-            added = [Worker(transport, replace(first, in_process=False)) for _ in range(count)]
-            if added:
-                log.info(
-                    "starting more workers on idle cores", workers=(workers := workers + count)
-                )
+            if added := [new_worker() for _ in range(count)]:
+                workers += count
+                log.info("starting more workers on idle cores", workers=workers)
             for worker in added:
-                on_added(worker)
-                serving.create_task(serve(worker))
+                serving.create_task(_serve(worker))
             for worker in added:
                 await worker.warm.wait()
+    return await outlooks.no_run.wait()
+
+
+async def _serve(worker: Worker) -> None:
+    try:
+        await worker.serve()
+    except (FedqError, OSError) as error:
+        log.warning("going on without an added worker", reason=str(error))
+        worker.warm.set()

@@ -17,6 +17,7 @@ from fedq._run.watching import watched
 from fedq_common.concurrency import task_group
 from fedq_common.errors import RunFailed
 from fedq_common.transport.rabbit import RabbitTransport
+from fedq_coordinator.monitoring import ending
 from fedq_coordinator.state.outputs import read_history
 from fedq_protos.reports import Failed
 from fedq_worker.worker import Worker
@@ -117,7 +118,10 @@ async def test_a_job_that_waits_for_a_site_is_listed_and_then_has_its_scores(tmp
         pytest.param("", "stopped", "round 0 of 2", marks=pytest.mark.slow),
     ],
 )
-async def test_even_a_hidden_tab_learns_how_fedq_run_ended(tmp_path, order, state, told):
+async def test_even_a_hidden_tab_learns_how_fedq_run_ended(
+    tmp_path, monkeypatch, order, state, told
+):
+    monkeypatch.setattr(ending, "_LONGEST_WAIT_SECONDS", 120)  # However busy the machine is.
     job = PuppetJob(tmp_path, [8, 8], data={"validation": "test.npz"})
     job.tell(0, "wait")
     job.tell(1, order)

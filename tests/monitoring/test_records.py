@@ -123,6 +123,7 @@ async def test_a_private_runs_report_has_neither_the_cause_nor_a_time(tmp_path):
         assert "The cause is withheld" in said
         assert not any(text in said for text in ("a bad day", "UTC"))
     assert read_record(job.out).sources == {}
+    assert "a bad day" not in (job.out / RECORD).read_text()
 
 
 async def test_an_early_stop_has_its_reason_and_its_best_round(tmp_path):
@@ -185,6 +186,29 @@ def test_what_is_no_further_sample_is_not_averaged(tmp_path, unlike):
     assert last_scores(report(*runs, "--out", tmp_path)) == ["1", "3"]
 
 
+@pytest.mark.parametrize("key", ["label_key", "source"])
+def test_a_difference_that_is_hidden_still_counts(tmp_path, key):
+    runs = [
+        made_up(tmp_path / str(n), [loss], seed=n, args={key: f"https://host/x?version={n}"})
+        for n, loss in enumerate([1.0, 3.0])
+    ]
+
+    page = report(*runs, "--out", tmp_path)
+
+    assert last_scores(page) == ["1", "3"]
+    assert rows(page, "setting")[f"train.args.{key}"][2].endswith("(value 2)")
+    assert "version=" not in page
+
+
+def test_the_variable_for_a_runs_folder_does_not_move_a_report(tmp_path, monkeypatch):
+    monkeypatch.setenv("FEDQ_OUT", str(tmp_path / "next"))
+
+    report(run := made_up(tmp_path / "a", [1.0]))
+
+    assert (run / "report.html").exists()
+    assert not (tmp_path / "next").exists()
+
+
 def test_a_file_that_changed_between_two_runs_is_a_difference(tmp_path):
     job = {"seed": 0, "data": {"test": "/x"}}
     first = made_up(tmp_path / "a", [1.0], job=job)
@@ -224,13 +248,13 @@ def test_a_report_says_why_no_site_has_scores_under_masks(tmp_path):
 
 
 def test_settings_stay_text_and_secrets_stay_out(tmp_path):
-    args = {"<b>key": "<script>", "hf_token": "hunter2", "db": [{"Password": "hunter2"}]}
+    args = {"<b>name": "<script>", "hf_token": "hunter2", "db": [{"Password": "hunter2"}]}
     args["source"] = "postgres://ada:hunter2@db.example/records"
     runs = made_up(tmp_path / "a", [1.0], args=args), made_up(tmp_path / "<i>", [1.0])
 
     for page in (report(runs[0]), report(*runs, "--out", tmp_path)):
         assert "&lt;script&gt;" in page
-        assert not any(text in page for text in ("<script>", "<b>key", "<i>", "hunter2"))
+        assert not any(text in page for text in ("<script>", "<b>name", "<i>", "hunter2"))
 
 
 def test_a_report_replaces_nothing_else_and_names_a_garbled_record(tmp_path):

@@ -1,6 +1,7 @@
 """A long embedded run takes idle cores unasked."""
 
 import asyncio
+import math
 import os
 
 import pytest
@@ -11,8 +12,10 @@ from fedq._run.command import run_job
 from fedq._run.job_file import load_job
 from fedq._run.local_cluster import ClusterSettings
 from fedq_common.errors import RunFailed
-from fedq_coordinator.monitoring.outlook import Outlook
+from fedq_common.transport.memory import MemoryTransport
+from fedq_coordinator.monitoring.outlook import Outlook, Outlooks
 from fedq_worker import supervisor
+from fedq_worker.worker import Worker, WorkerSettings
 from support.jobs import PuppetJob
 from support.processes import until
 
@@ -48,19 +51,15 @@ async def test_the_machine_is_measured_within_what_it_has():
 
 
 @pytest.fixture
-def looks(monkeypatch):
-    """Each look at a machine that has one idle core."""
-    taken = []
-
+def _one_idle_core(monkeypatch):
     async def watch():
         await asyncio.sleep(0.02)
-        taken.append(spare := IDLE._replace(cores=1))
-        return spare
+        return IDLE._replace(cores=1)
 
     monkeypatch.setattr(_more_workers, "watch_the_machine", watch)
     monkeypatch.setattr(_more_workers, "cores_allowed", lambda: 2)
     monkeypatch.setattr(_more_workers, "_SHORTEST_RUN_SECONDS", 0)
-    return taken
+    monkeypatch.setattr(_more_workers, "_GROWING_SECONDS", math.inf)
 
 
 async def run_held_until(job, condition):
@@ -76,7 +75,8 @@ async def run_held_until(job, condition):
 
 
 @pytest.mark.processes
-async def test_an_added_worker_takes_clients_and_changes_no_bit(tmp_path, looks):
+@pytest.mark.usefixtures("_one_idle_core")
+async def test_an_added_worker_takes_clients_and_changes_no_bit(tmp_path):
     job = PuppetJob(tmp_path)
 
     await run_held_until(job, lambda: job.steps(2))
@@ -89,7 +89,8 @@ async def test_an_added_worker_takes_clients_and_changes_no_bit(tmp_path, looks)
     assert job.bits == await job.unbroken()
 
 
-async def test_a_worker_that_cannot_start_is_done_without(tmp_path, looks, monkeypatch):
+@pytest.mark.usefixtures("_one_idle_core")
+async def test_a_worker_that_cannot_start_is_done_without(tmp_path, monkeypatch):
     tries = []
 
     async def fail(self, connection):
@@ -109,12 +110,37 @@ async def test_a_worker_that_cannot_start_is_done_without(tmp_path, looks, monke
 @pytest.mark.parametrize(
     "tables", [{"strategy": {"name": "fed_buff"}}, {"round": {"deadline": 600}}], ids=str
 )
-async def test_none_is_added_where_the_order_of_arrival_counts(
-    tmp_path, looks, monkeypatch, tables
-):
+@pytest.mark.usefixtures("_one_idle_core")
+async def test_none_is_added_where_the_order_of_arrival_counts(tmp_path, monkeypatch, tables):
     seen = []
     monkeypatch.setattr(_more_workers, "workers_to_add", lambda outlook, *_: seen.append(outlook))
 
     await run_held_until(PuppetJob(tmp_path, **tables), lambda: seen)
 
     assert {outlook.most_workers for outlook in seen} == {1}
+
+
+@pytest.mark.usefixtures("_one_idle_core")
+async def test_added_workers_leave_with_their_run(monkeypatch):
+    """Or a later run whose order of arrival counts would have them too."""
+    serving, outlooks = [], Outlooks()
+
+    async def serve(self):
+        serving.append(self)
+        try:
+            await asyncio.Event().wait()
+        finally:
+            serving.remove(self)
+
+    monkeypatch.setattr(Worker, "serve", serve)
+    adding = asyncio.create_task(
+        _more_workers.add_workers_while_useful(MemoryTransport(), WorkerSettings(), outlooks)
+    )
+    for _ in range(2):
+        with outlooks.including(lambda: LONG):
+            await until(lambda: serving)
+        await until(lambda: not serving)
+    adding.cancel()
+    await asyncio.wait([adding])
+
+    assert adding.cancelled()

@@ -74,6 +74,8 @@ class BlobCache:
     async def keep_states(self, task: Task, trained: TrainOutcome | ReceiptOutcome) -> None:
         """If the result counts, the client's next task names the state that was just uploaded."""
         states = {each.client: each.state for each in trained.clients if each.state}
+        if not states:
+            return
         for upload in states.values():
             self._take(self._setup.outbox / upload.id, upload.blob)
         newer = {(task.run, "state", client): upload.blob for client, upload in states.items()}

@@ -1,6 +1,7 @@
 """The messages between a worker and its trainer, over a socket that only they share."""
 
 import struct
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, get_args
 
@@ -35,6 +36,11 @@ class StoreAddress(Message):
         return cls(place=site.state, options=options)
 
 
+@lru_cache  # Parsing a path takes longer than looking whether its file is there.
+def _blobs_in(scratch: str) -> Path:
+    return Path(scratch, "blobs")
+
+
 class Setup(Message, wire_type="Setup"):
     device: str
     lanes: int | None = None  # None for as many as fit
@@ -56,7 +62,7 @@ class Setup(Message, wire_type="Setup"):
 
     @property
     def blobs(self) -> Path:
-        return Path(self.scratch, "blobs")
+        return _blobs_in(self.scratch)
 
     def path(self, blob: Blob) -> Path:
         return self.blobs / blob.sha256

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 from fedq_common.monitoring.timing import Timing
 from fedq_coordinator.monitoring.ending import EndNotice
 from fedq_coordinator.monitoring.incidents import Incidents
-from fedq_coordinator.monitoring.outlook import Outlook
+from fedq_coordinator.monitoring.outlook import Outlooks
 from fedq_coordinator.monitoring.roster import Roster
 from fedq_coordinator.monitoring.status_source import StatusSource
 
@@ -36,7 +36,7 @@ class Monitor:
         self.end_notice: EndNotice | None = None  # Only `fedq run` has one.
         self.tracker: Tracker | None = None
         self.reporters: list[RunReporter] = []
-        self.outlooks: list[Callable[[], Outlook]] = []  # Of the runs that are training.
+        self.outlooks = Outlooks()
         self.roster, self.incidents = Roster(), Incidents()
         # What takes work to find out is found out only once somebody wants it.
         self.wants_worker_counts, self.wants_balances = asyncio.Event(), asyncio.Event()

@@ -14,7 +14,8 @@ def bare_record(info: RunInfo, *, is_private: bool) -> RunRecord:
     """Of a run whose store is gone, or that did not train."""
     settings = {key: value for key, value in info.settings.items() if key in Job.model_fields}
     return RunRecord(
-        **info.model_dump(include={"identifier", "name", "owner", "state", "error"}),
+        **info.model_dump(include={"identifier", "name", "owner", "state"}),
+        error=None if is_private else info.error,
         started=_date(info.created),
         ended=_date(info.ended),
         round=info.round,

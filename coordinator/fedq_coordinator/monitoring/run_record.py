@@ -38,7 +38,7 @@ class RunRecord(BaseModel):
     best: BestRound | None = None
     # Why it finished before its last round.
     early_stop: str | None = None
-    # Then its error may quote a record, and its times are not for publishing.
+    # Then its error is left out, as it may quote a record, and its times are not for publishing.
     is_private: bool
     job: dict[str, JsonValue]
     # As in the plan. They only tell whether two runs had the same files, and are never shown.

@@ -87,4 +87,7 @@ def check_plan(plan: Plan, served: list[str], *, trusted: bool = False) -> None:
 
 def check_sites(sites: Iterable[str], served: list[str]) -> None:
     for site in sorted(set(sites) - {POOL, *served}):
-        raise InvalidInput(f"{unknown('site', site, served)} (`fedq site add NAME` adds one)")
+        raise InvalidInput(
+            f"{unknown('site', site, served)} (`fedq site add NAME` adds one; for a site that "
+            "has credentials already, start `fedq coordinator` with `--site NAME`)"
+        )

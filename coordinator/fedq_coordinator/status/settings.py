@@ -18,22 +18,28 @@ _SUMMARY_VALUE = 30
 
 
 def settings_of(record: RunRecord) -> Settings:
-    return dict(_flat(record.job, ""))
+    return _shown(record.job)
 
 
-def _flat(table: Mapping[str, Any], prefix: str) -> Iterator[tuple[str, str]]:
+def _shown(table: Mapping[str, Any]) -> Settings:
+    return {
+        key: "(hidden)" if is_secret else _text(value) for key, value, is_secret in _flat(table)
+    }
+
+
+def _flat(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any, bool]]:
     for key, value in table.items():
         if isinstance(value, dict) and not names_a_secret(key):
             yield from _flat(value, f"{prefix}{key}.")
         elif value is not None and value != []:
-            yield f"{prefix}{key}", "(hidden)" if names_a_secret(key) else _text(value)
+            yield f"{prefix}{key}", value, names_a_secret(key)
 
 
 def _text(value: Any) -> str:
     if isinstance(value, list):
         return ", ".join(map(_text, value))
     if isinstance(value, dict):  # As a metric, or a group of parameters.
-        parts = dict(_flat(value, ""))
+        parts = _shown(value)
         name = parts.pop("name", "")
         others = [f"{k} = {v}" for k, v in parts.items() if (k, v) != ("takes", "predictions")]
         return f"{name} ({', '.join(others)})".lstrip() if others else name
@@ -43,11 +49,23 @@ def _text(value: Any) -> str:
 def differing(records: Sequence[RunRecord]) -> list[Settings]:
     """For each run, its value of every setting that is not the same in all."""
     tables = [settings_of(each) for each in records]
+    _account_for_what_is_hidden(records, tables)
     for key in dict.fromkeys(key for each in records for key in each.sources):
         _account_for_content(key, [each.sources.get(key) for each in records], tables)
     keys = dict.fromkeys(key for table in tables for key in table)
     unlike = [key for key in keys if len({table.get(key) for table in tables}) > 1]
     return [{key: table.get(key, _UNSET) for key in unlike} for table in tables]
+
+
+def _account_for_what_is_hidden(records: Sequence[RunRecord], tables: list[Settings]) -> None:
+    """Values that are only shown alike get numbers, so that their runs are not taken for one."""
+    shown_as: dict[tuple[str, str], list[Any]] = {}
+    for record, table in zip(records, tables, strict=True):
+        for key, value, _ in _flat(record.job):
+            if value not in (seen := shown_as.setdefault((key, table[key]), [])):
+                seen.append(value)
+            if number := seen.index(value):
+                table[key] += f" (value {number + 1})"
 
 
 def _account_for_content(key: str, hashes: list[str | None], tables: list[Settings]) -> None:

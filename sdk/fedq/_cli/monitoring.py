@@ -60,7 +60,8 @@ def report(
         Path | None,
         typer.Option(
             metavar="FILE",
-            help="Default: report.html in DIR, or for several runs in the current folder.",
+            help="Default: report.html in DIR, or for several runs in the current folder. "
+            "No variable or settings file sets this.",
         ),
     ] = None,
     tensorboard: TensorBoard = None,

@@ -57,7 +57,11 @@ def coordinator(
     ] = None,
     sites: Annotated[
         list[str] | None,
-        typer.Option("--site", metavar="NAME", help="A private site not made by `fedq site add`."),
+        typer.Option(
+            "--site",
+            metavar="NAME",
+            help="A private site, besides those that `fedq site add` has told this service of.",
+        ),
     ] = None,
     blob_store: BlobStorePlace = None,
     metrics: Metrics = None,

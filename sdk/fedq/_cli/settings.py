@@ -16,6 +16,8 @@ from fedq_common.startup import VARIABLE_PREFIX
 
 _GIVEN = "fedq.given"
 _FOLDER_OR_URL = {"blob_store"}
+# FEDQ_OUT names a run's folder, which is no place for another run's report.
+_ONLY_FLAGS = {("report", "out")}
 # Between the values of a repeatable option. Those of --set may hold commas.
 _SEPARATORS = {"set": ";"}
 
@@ -139,7 +141,8 @@ def _commands_of(group: Any, table: str | None = None) -> Iterator[tuple[str, Ty
 
 def _options_of(command: Any) -> dict[str, TyperOption]:
     options = (each for each in command.params if isinstance(each, TyperOption) and not each.hidden)
-    return {each.opts[0].removeprefix("--").replace("-", "_"): each for each in options}
+    by_key = {each.opts[0].removeprefix("--").replace("-", "_"): each for each in options}
+    return {key: each for key, each in by_key.items() if (command.name, key) not in _ONLY_FLAGS}
 
 
 def _variable(key: str) -> str:
