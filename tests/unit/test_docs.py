@@ -84,6 +84,10 @@ def test_the_manual_names_all(names):
     assert names - set(re.findall(r"[\w-]+", code)) == set()
 
 
+def test_the_manual_stays_short():
+    assert sum(len(page.read_text().split()) for page in MANUAL) < 28_000
+
+
 def test_the_walk_through_a_round_names_functions_that_exist():
     page = ROOT / "docs" / "development.md"
     steps = re.findall(r"\]\((\S+\.py)\),\s+`(?:\w+\.)?(\w+)`", page.read_text())
