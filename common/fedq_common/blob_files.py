@@ -5,9 +5,9 @@ import os
 import shutil
 import threading
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fedq_common.files import write_at
@@ -18,6 +18,19 @@ _SMALL_BYTES = 2**20  # Hashed in less time than a thread takes to start and sto
 _LARGE_BYTES = 2**24
 
 _closing = ThreadPoolExecutor(1, "freeing")
+_hashers = ThreadPoolExecutor(4, "hashing")
+
+
+@contextmanager
+def _hashing(update: Callable[[bytes], None], data: bytes) -> Iterator[None]:
+    """On another core, if it is worth that."""
+    if len(data) > _SMALL_BYTES:
+        hashed = _hashers.submit(update, data)
+        yield
+        hashed.result()
+    else:
+        yield
+        update(data)
 
 
 class Coverage:
@@ -51,13 +64,15 @@ class Assembly:
 
     def write(self, position: int, data: bytes) -> None:
         with self._writing:
-            write_at(self.path, position, data)
-            self._coverage.add(position, len(data))
             if position < self._hashed:
                 self._digest, self._hashed = hashlib.sha256(), 0
-            if position == self._hashed:
-                self._digest.update(data)
-                self._hashed += len(data)
+            # A copy, which counts only if the write succeeds.
+            digest, is_next = self._digest.copy(), position == self._hashed
+            with _hashing(digest.update, data if is_next else b""):
+                write_at(self.path, position, data)
+            self._coverage.add(position, len(data))
+            if is_next:
+                self._digest, self._hashed = digest, position + len(data)
 
     def blob(self) -> Blob:
         if self.path.stat().st_size == self._hashed:
