@@ -20,10 +20,10 @@ from peers.environments import install_rabbitmq
 
 ROOT = Path(__file__).resolve().parent.parent
 PACKAGES = ("sdk", "coordinator", "worker", "common", "protos")
-# What any training script pays, at its quickest: torch imports its compiler with an optimizer.
-ONLY_TORCH = (
-    "import gc, os; gc.disable(); import torch; torch.optim.SGD([torch.zeros(1)]); os._exit(0)"
-)
+# What any training script pays: torch imports its compiler with the first optimizer.
+ONLY_TORCH = "import torch; torch.optim.SGD([torch.zeros(1)])"
+# fedq imports it more quickly, and that saving should not hide its own costs.
+WITHOUT_COLLECTOR = f"import gc; gc.disable(); {ONLY_TORCH}; gc.freeze()"
 
 
 class Times(NamedTuple):
@@ -32,9 +32,9 @@ class Times(NamedTuple):
     in_rounds: float
 
 
-def torch_alone() -> float:
+def seconds_of(script: str) -> float:
     began = time.time()
-    subprocess.check_call([sys.executable, "-c", ONLY_TORCH])
+    subprocess.check_call([sys.executable, "-c", script])
     return time.time() - began
 
 
@@ -58,7 +58,9 @@ def main() -> None:
     install_rabbitmq()
     # As pip leaves an installed package.
     subprocess.check_call([sys.executable, "-m", "compileall", "-q", *PACKAGES], cwd=ROOT)
-    print("| Seconds | To the model | To the exit | In rounds | Importing torch | Neither |")
+    print(
+        "| Seconds | To the model | To the exit | In rounds | Torch alone | Without its collector |"
+    )
     print("|---|--:|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         digits = shutil.copytree(ROOT / "examples" / "digits", Path(scratch, "digits"))
@@ -71,8 +73,10 @@ def main() -> None:
             ),
         }
         for name, (folder, flags) in cases.items():
-            runs = [(*timed(folder / "job.toml", *flags), torch_alone()) for _ in repeats]
-            runs = [(*each, each[1] - each[2] - each[3]) for each in runs]
+            scripts = ONLY_TORCH, WITHOUT_COLLECTOR
+            runs = [
+                (*timed(folder / "job.toml", *flags), *map(seconds_of, scripts)) for _ in repeats
+            ]
             figures = (f"{median(column):.2f} |" for column in zip(*runs, strict=True))
             print(f"| {name} |", *figures, flush=True)
 

@@ -43,7 +43,8 @@ def _is_free(port: int) -> bool:
 
 
 def _free_port(*spoken_for: int) -> int:
-    ports = random.SystemRandom().sample(_PORTS, len(_PORTS))
+    # Its own generator: the global one may have been seeded, and the system's is slow.
+    ports = random.Random().sample(_PORTS, len(_PORTS))
     return next(port for port in ports if port not in spoken_for and _is_free(port))
 
 

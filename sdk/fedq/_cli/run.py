@@ -84,9 +84,10 @@ def run(
     level = log_level or (Level.warning if sys.stderr.isatty() else Level.info)
 
     async def start() -> None:
-        from fedq._run.job_file import load_job
-        from fedq._run.watching import watched
-        from fedq_coordinator.tracking.tracker import tracking
+        with quick_imports():
+            from fedq._run.job_file import load_job
+            from fedq._run.watching import watched
+            from fedq_coordinator.tracking.tracker import tracking
 
         settings = load_job(job, overrides or [])  # Before the seconds that torch takes to import.
         async with (
