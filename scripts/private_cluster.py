@@ -12,7 +12,6 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -26,15 +25,15 @@ from private_engine import (
     SLOW,
     UNSHARE,
     WHEELS,
+    daemon,
     download,
     run,
-    succeeds,
 )
 
 LAST_RELEASE = "7700e78"
 TESTS = [*SLOW, "tests/deploy/test_cluster.py"]
 NODE = CACHE / "node"  # Emptied at each start.
-SOCKET = "/run/containerd/containerd.sock"
+CTR = ["ctr", "--address=/run/containerd/containerd.sock", "--namespace=k8s.io"]
 BUILDAH = ["buildah", f"--root={CACHE / 'images'}", "--storage-driver=overlay"]
 # The kubelet does not start until it has read these, or has set them for the whole machine.
 KERNEL_SETTINGS = {
@@ -93,17 +92,9 @@ def runtime() -> Iterator[None]:
     (NODE / "runc").write_text('#!/bin/sh\nexec runc --rootless=true "$@"\n')
     (NODE / "runc").chmod(0o755)
     (NODE / "containerd.toml").write_text(CONTAINERD)
-    with (NODE / "containerd.log").open("w") as log:
-        daemon = subprocess.Popen(["containerd", f"--config={NODE}/containerd.toml"], stderr=log)
-    try:
-        while not succeeds("ctr", f"--address={SOCKET}", "version"):
-            if daemon.poll() is not None:
-                sys.exit(f"containerd did not start. See {log.name}")
-            time.sleep(0.2)
+    containerd = ["containerd", f"--config={NODE}/containerd.toml"]
+    with daemon(containerd, NODE / "containerd.log", probe=[*CTR, "version"]):
         yield
-    finally:
-        daemon.terminate()
-        daemon.wait()
 
 
 def add_image(name: str, context: Path, recipe: Path, *options: str) -> None:
@@ -111,7 +102,7 @@ def add_image(name: str, context: Path, recipe: Path, *options: str) -> None:
     run(*BUILDAH, *build, f"--tag={name}", *options, context)
     archive = NODE / "image.tar"
     run(*BUILDAH, "push", "--quiet", name, f"docker-archive:{archive}:localhost/{name}")
-    run("ctr", f"--address={SOCKET}", "--namespace=k8s.io", "images", "import", archive)
+    run(*CTR, "images", "import", archive)
     archive.unlink()
 
 

@@ -39,6 +39,21 @@ def succeeds(*command: str) -> bool:
     return subprocess.run(command, capture_output=True).returncode == 0
 
 
+@contextmanager
+def daemon(command: list[str], log: Path, *, probe: list[str]) -> Iterator[None]:
+    with log.open("w") as file:
+        process = subprocess.Popen(command, stderr=file)
+    try:
+        while not succeeds(*probe):
+            if process.poll() is not None:
+                sys.exit(f"{command[0]} did not start. See {log}")
+            time.sleep(0.2)
+        yield
+    finally:
+        process.terminate()
+        process.wait()
+
+
 def download(torch: str) -> None:
     """What the images are built from, for when the network is gone."""
     if not (CONTEXT / "debian").exists():
@@ -71,19 +86,9 @@ def engine() -> Iterator[None]:
     )
     Path("/run/daemon.json").write_text("{}")
     places = [f"--host={os.environ['DOCKER_HOST']}", f"--data-root={CACHE / 'engine'}"]
-    with (CACHE / "engine.log").open("w") as log:
-        daemon = subprocess.Popen(
-            ["dockerd", *places, "--config-file=/run/daemon.json", "--iptables=false"], stderr=log
-        )
-    try:
-        while not succeeds("docker", "version"):
-            if daemon.poll() is not None:
-                sys.exit(f"The engine did not start. See {log.name}")
-            time.sleep(0.2)
+    dockerd = ["dockerd", *places, "--config-file=/run/daemon.json", "--iptables=false"]
+    with daemon(dockerd, CACHE / "engine.log", probe=["docker", "version"]):
         yield
-    finally:
-        daemon.terminate()
-        daemon.wait()
 
 
 def remove_leftovers() -> None:

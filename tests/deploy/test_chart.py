@@ -152,6 +152,14 @@ def test_the_cluster_may_choose_the_ids_and_a_site_may_add_its_datas_group():
     assert worker == coordinator | ids
 
 
+def test_values_that_are_reused_from_an_older_chart_keep_its_ids():
+    older = values({"podSecurityContext": None}) | {"defaultsVersion": None}
+    pod, _ = pod_of(rendered(older)["Deployment", "coordinator"])
+
+    ids = [pod["securityContext"][name] for name in ("runAsUser", "runAsGroup", "fsGroup")]
+    assert ids == [10001] * 3
+
+
 @pytest.mark.parametrize(
     ("workers", "requested"),
     [

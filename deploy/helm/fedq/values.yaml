@@ -80,3 +80,6 @@ worker:
   nodeSelector: {}
   tolerations: []
   affinity: {}
+
+# Leave this alone. It tells the templates which chart's defaults an upgrade has reused.
+defaultsVersion: 2

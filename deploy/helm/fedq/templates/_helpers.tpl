@@ -32,7 +32,9 @@ annotations:
 enableServiceLinks: false
 automountServiceAccountToken: false
 {{- $restricted := dict "runAsNonRoot" true "fsGroupChangePolicy" "OnRootMismatch" "seccompProfile" (dict "type" "RuntimeDefault") }}
-securityContext: {{ toJson (mergeOverwrite $restricted ($role.podSecurityContext | default dict)) }}
+{{- /* `helm upgrade --reuse-values` brings an older chart's defaults, whose pods had these ids. */}}
+{{- $ids := hasKey $values "defaultsVersion" | ternary (dict) (dict "runAsUser" 10001 "runAsGroup" 10001 "fsGroup" 10001) }}
+securityContext: {{ toJson (mergeOverwrite $restricted $ids ($role.podSecurityContext | default dict)) }}
 {{- range $key, $value := merge (pick $role "serviceAccountName" "runtimeClassName" "nodeSelector" "tolerations" "affinity") (pick $values "imagePullSecrets") }}
 {{- if $value }}
 {{ $key }}: {{ toJson $value }}
