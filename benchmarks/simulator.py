@@ -1,6 +1,6 @@
 """Seconds a round with many small clients on one machine, for fedq and pfl-research.
 
-    python benchmarks/simulator.py [--rounds N]
+    python benchmarks/simulator.py [--rounds N] [--repeats N] [--rows logistic mlp cnn]
 
 The first run installs pfl from PyPI into the user's cache.
 """
@@ -56,22 +56,30 @@ def with_fedq(name: str, rounds: int, *flags: str) -> float:
     return settled([each["seconds"] for each in history])
 
 
+def side_by_side(name: str, rounds: int) -> tuple[float, float, float]:
+    return (
+        min(with_pfl(name, rounds, threads) for threads in {1, CORES}),
+        with_fedq(name, rounds),
+        with_fedq(name, rounds, "--workers=1"),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("--rounds", type=int, default=20)
-    rounds = parser.parse_args().rounds
+    parser.add_argument("--repeats", type=int, default=3, help="taken in turn; the median is shown")
+    parser.add_argument("--rows", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    options = parser.parse_args()
     PFL.install()
     print("| Seconds a round | pfl | fedq | fedq with `--workers 1` |\n|---|--:|--:|--:|")
-    for name, workload in WORKLOADS.items():
-        figures = (
-            min(with_pfl(name, rounds, threads) for threads in {1, CORES}),
-            with_fedq(name, rounds),
-            with_fedq(name, rounds, "--workers=1"),
-        )
-        row = f"{name}, {workload.sampled} of {workload.population:,} clients"
-        print(f"| {row} |", *(f"{each:.2f} |" for each in figures), flush=True)
+    for name in options.rows:
+        trials = [side_by_side(name, options.rounds) for _ in range(options.repeats)]
+        print(name, trials, file=sys.stderr)
+        row = f"{name}, {WORKLOADS[name].sampled} of {WORKLOADS[name].population:,} clients"
+        figures = (f"{median(column):.2f} |" for column in zip(*trials, strict=True))
+        print(f"| {row} |", *figures, flush=True)
 
 
 if __name__ == "__main__":

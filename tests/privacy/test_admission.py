@@ -18,6 +18,7 @@ from fedq._run.job_file import load_job
 from fedq_common.errors import InvalidInput, NotAllowed, OverBudget
 from fedq_coordinator.admission import survey
 from fedq_coordinator.service import service
+from fedq_coordinator.service.rpc import RpcServer
 from support import zoo
 from support.cluster import wait_for
 from support.jobs import Job
@@ -275,11 +276,18 @@ def test_a_new_fit_waits_for_an_absent_site_only_until_its_deadline(tmp_path, wo
 def test_a_fit_that_is_interrupted_while_a_site_is_away_never_starts(
     tmp_path, workers, monkeypatch
 ):
-    site, asked = site_of(tmp_path, "north", limit=50.0), []
+    site, asked, unanswered = site_of(tmp_path, "north", limit=50.0), [], []
 
     async def ask_sites(*arguments, real=survey.ask_sites):
         asked.append(await real(*arguments))
         return asked[-1]
+
+    async def outcome(server, user, call, real=RpcServer._outcome):
+        unanswered.append(call.id)
+        try:
+            return await real(server, user, call)
+        finally:
+            unanswered.remove(call.id)
 
     def interrupt(reason):
         if reason:
@@ -289,10 +297,14 @@ def test_a_fit_that_is_interrupted_while_a_site_is_away_never_starts(
         learner = learner_at(fed, site)
         workers.stop(site)
         monkeypatch.setattr(survey, "ask_sites", ask_sites)
+        monkeypatch.setattr(RpcServer, "_outcome", outcome)
         with monkeypatch.context() as impatient:
             impatient.setattr(launching, "notice", lambda _: nullcontext(interrupt))
             with pytest.raises(KeyboardInterrupt):
                 learner.fit(1)
+        # Until the fit's last try is answered, the service cannot know that its caller has left.
+        assert fed.get_runs() == []
+        wait_for(lambda: not unanswered)
         workers.restart(site)
         wait_for(lambda: asked)
 
